@@ -1,0 +1,185 @@
+//! RabbitMQ.
+//!
+//! Publishing and consuming have a connection each, because under an alarm the broker stops
+//! reading from a publisher, acks included. A broken connection is simply replaced on next use;
+//! lapin's own recovery would not bring back a channel that the broker closed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
+use lapin::options::{
+    BasicAckOptions, BasicConsumeOptions, BasicPublishOptions, BasicQosOptions, BasicRejectOptions,
+    ConfirmSelectOptions, QueueDeclareOptions,
+};
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::uri::AMQPUri;
+use lapin::{BasicProperties, Channel, Confirmation, Connection, ConnectionProperties};
+use tokio::sync::Mutex;
+
+use super::{Broker, Delivery, Verdict};
+use crate::config::{Name, Queues};
+use crate::domain::fault::{Fault, Result};
+use crate::domain::message::Queue;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const PERSISTENT: u8 = 2;
+const NORMAL_CLOSE: u16 = 200;
+
+pub struct RabbitMq {
+    uri: AMQPUri,
+    deployment: Name,
+    settings: Queues,
+    queues: Vec<Queue>,
+    publisher: Mutex<Option<(Connection, Channel)>>,
+    consumer: Mutex<Option<Arc<Connection>>>,
+}
+
+impl RabbitMq {
+    pub async fn connect(url: &str, deployment: &Name, settings: &Queues, queues: &[Queue]) -> Result<Self> {
+        let mut uri: AMQPUri =
+            url.parse().map_err(|_| Fault::blocked("AMQP_URL is not a URL like amqp://user:password@host:5672/%2f"))?;
+        if uri.vhost.is_empty() {
+            uri.vhost = "/".to_owned();
+        }
+        let (deployment, settings, queues) = (deployment.clone(), settings.clone(), queues.to_vec());
+        let broker =
+            Self { uri, deployment, settings, queues, publisher: Mutex::default(), consumer: Mutex::default() };
+        broker.publish(&[]).await?;
+        Ok(broker)
+    }
+
+    fn name(&self, queue: &Queue) -> String {
+        self.settings.name(&self.deployment, queue)
+    }
+
+    async fn dial(&self, purpose: &str) -> lapin::Result<Connection> {
+        let name = format!("tenant-purge {} {purpose}", self.deployment);
+        Connection::connect_uri(self.uri.clone(), ConnectionProperties::default().with_connection_name(name.into()))
+            .await
+    }
+
+    async fn declare(&self, channel: &Channel, queue: &Queue) -> lapin::Result<()> {
+        let mut arguments = FieldTable::default();
+        let mut set = |name: &str, value: &str| _ = arguments.insert(name.into(), AMQPValue::LongString(value.into()));
+        set("x-queue-type", "quorum");
+        if *queue != Queue::DeadLetter {
+            set("x-dead-letter-exchange", "");
+            set("x-dead-letter-routing-key", &self.name(&Queue::DeadLetter));
+            // At-least-once silently falls back to at-most-once under the default overflow.
+            set("x-dead-letter-strategy", "at-least-once");
+            set("x-overflow", "reject-publish");
+        }
+        let limit = self.settings.settings(queue).delivery_limit.get();
+        arguments.insert("x-delivery-limit".into(), AMQPValue::LongLongInt(limit.into()));
+        let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
+        channel.queue_declare(self.name(queue).into(), durable, arguments).await.map(drop)
+    }
+
+    async fn open_publisher(&self) -> lapin::Result<(Connection, Channel)> {
+        let connection = self.dial("publisher").await?;
+        let channel = connection.create_channel().await?;
+        for queue in &self.queues {
+            self.declare(&channel, queue).await?;
+        }
+        channel.confirm_select(ConfirmSelectOptions::default()).await?;
+        Ok((connection, channel))
+    }
+
+    /// Returns whether every message reached its queue.
+    async fn send(&self, channel: &Channel, messages: &[(Queue, String)]) -> lapin::Result<bool> {
+        let mandatory = BasicPublishOptions { mandatory: true, ..BasicPublishOptions::default() };
+        let mut confirms = Vec::new();
+        for (queue, body) in messages {
+            let properties =
+                BasicProperties::default().with_delivery_mode(PERSISTENT).with_content_type("application/json".into());
+            confirms.push(
+                channel
+                    .basic_publish("".into(), self.name(queue).into(), mandatory, body.as_bytes(), properties)
+                    .await?,
+            );
+        }
+        // A message that no queue took is acknowledged too, but comes back with the ack.
+        let confirmed = futures_util::future::try_join_all(confirms).await?;
+        Ok(confirmed.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None))))
+    }
+
+    async fn consume(&self, connection: &Connection, queue: &Queue) -> lapin::Result<(Channel, lapin::Consumer)> {
+        let channel = connection.create_channel().await?;
+        self.declare(&channel, queue).await?;
+        channel.basic_qos(self.settings.settings(queue).concurrency.get(), BasicQosOptions::default()).await?;
+        let (name, options) = (self.name(queue).into(), BasicConsumeOptions::default());
+        let consumer = channel.basic_consume(name, "".into(), options, FieldTable::default()).await?;
+        Ok((channel, consumer))
+    }
+
+    async fn bounded<T>(&self, call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
+        let cause = match tokio::time::timeout(TIMEOUT, call).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "no answer within 10 seconds".to_owned(),
+        };
+        Err(Fault::passing(format!(
+            "cannot use RabbitMQ at {}:{}: {cause}",
+            self.uri.authority.host, self.uri.authority.port
+        )))
+    }
+}
+
+#[async_trait]
+impl Broker for RabbitMq {
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    async fn publish(&self, messages: &[(Queue, String)]) -> Result<()> {
+        let mut slot = self.publisher.lock().await;
+        // It goes back into the slot only after a success. A new one declares the queues again.
+        let (connection, channel) = match slot.take().filter(|(_, channel)| channel.status().connected()) {
+            Some(open) => open,
+            None => self.bounded(self.open_publisher()).await?,
+        };
+        if !self.bounded(self.send(&channel, messages)).await? {
+            return Err(Fault::passing("RabbitMQ refused a message, or its queue is gone"));
+        }
+        *slot = Some((connection, channel));
+        Ok(())
+    }
+
+    async fn subscribe(&self, queue: &Queue) -> Result<BoxStream<'static, Delivery>> {
+        let mut slot = self.consumer.lock().await;
+        let connection = match slot.clone().filter(|connection| connection.status().connected()) {
+            Some(open) => open,
+            None => slot.insert(Arc::new(self.bounded(self.dial("consumer")).await?)).clone(),
+        };
+        let (channel, consumer) = self.bounded(self.consume(&connection, queue)).await?;
+        let deliver = move |lapin::message::Delivery { data, acker, .. }| {
+            // The channel must stay open until its last delivery is settled.
+            let channel = channel.clone();
+            let settle = move |verdict| {
+                let settled = async move {
+                    let settled = match verdict {
+                        Verdict::Handled => acker.ack(BasicAckOptions::default()).await,
+                        Verdict::Unreadable => acker.reject(BasicRejectOptions { requeue: false }).await,
+                    };
+                    if !settled.unwrap_or(false) {
+                        tracing::debug!(channel = channel.id(), "the channel closed; the message will come again");
+                    }
+                };
+                settled.boxed()
+            };
+            Delivery { body: data, settle: Box::new(settle) }
+        };
+        let until_broken = consumer.scan((), |(), delivery| std::future::ready(delivery.ok()));
+        Ok(until_broken.map(deliver).boxed())
+    }
+
+    async fn close(&self) {
+        let publisher = self.publisher.lock().await.take().map(|(connection, _)| Arc::new(connection));
+        for connection in publisher.into_iter().chain(self.consumer.lock().await.take()) {
+            self.bounded(connection.close(NORMAL_CLOSE, "stopping".into())).await.ok();
+        }
+    }
+}

@@ -1,0 +1,31 @@
+use anyhow::Result;
+
+use super::output::{Output, note};
+use super::{Exit, Reason, follow};
+use crate::domain::request::State;
+use crate::operator::request::{Lookup, cancel};
+use crate::purge::Deployment;
+
+/// Take back a scheduled purge. Once it has started, this fails
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tenant's key
+    #[arg(allow_negative_numbers = true)]
+    tenant: String,
+    #[command(flatten)]
+    reason: Reason,
+}
+
+pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+    deployment.require_ready().await?;
+    let key = Lookup::of(deployment, &args.tenant).await?.key;
+    let request = cancel(deployment, &key, &args.reason.decision(deployment).await?).await?;
+    follow::read(deployment, &[request.id]).await?.iter().for_each(|status| out.status(status));
+    if request.state != State::Cancelled {
+        note(format!(
+            "error: too late to cancel: the purge of tenant {key} has passed the boundary, and is {}",
+            request.state
+        ));
+    }
+    Ok(Exit::of(request.state == State::Cancelled))
+}

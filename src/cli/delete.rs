@@ -1,0 +1,74 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::confirm::confirm;
+use super::output::{Output, note};
+use super::{Exit, Reason, follow};
+use crate::domain::request::State;
+use crate::operator::install;
+use crate::operator::request::{self, Lookup};
+use crate::purge::Deployment;
+use crate::worker::{Roles, Worker};
+
+/// Purge tenants now, and work in this process until that has settled
+///
+/// Installs the schema if needed, and skips the grace period. Run again, it resumes where it
+/// stopped. A purge that has failed needs `retry`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tenants' keys
+    #[arg(required = true, value_name = "TENANT", allow_negative_numbers = true)]
+    tenants: Vec<String>,
+    #[command(flatten)]
+    reason: Reason,
+    /// Do not ask for each tenant's label
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Result<Exit> {
+    // All that can be wrong with the call is found before anything is requested.
+    let decision = args.reason.decision(&deployment).await?;
+    let mut lookups: Vec<Lookup> = Vec::new();
+    for typed in &args.tenants {
+        let lookup = Lookup::of(&deployment, typed).await?;
+        if lookups.iter().all(|other| other.key != lookup.key) {
+            lookups.push(lookup);
+        }
+    }
+    let is_to_start =
+        |lookup: &&Lookup| lookup.open_request().map_or(lookup.row.is_some(), |open| open.state == State::Scheduled);
+    let starting: Vec<&Lookup> = lookups.iter().filter(is_to_start).collect();
+    install::inspect(&deployment).await?;
+    if !starting.is_empty() {
+        deployment.full_plan().await?;
+    }
+    if let Some(obstacle) =
+        request::obstacle(&deployment, &starting.iter().map(|lookup| &lookup.key).collect::<Vec<_>>()).await?
+    {
+        note(format!("error: {obstacle}; nothing was requested"));
+        return Ok(Exit::Failure);
+    }
+    let worker = Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await?;
+    if !args.yes {
+        starting
+            .iter()
+            .filter_map(|lookup| lookup.row.as_ref())
+            .try_for_each(|tenant| confirm(tenant, "starting now"))?;
+    }
+    install::migrate(&deployment).await?;
+
+    let mut ids = Vec::new();
+    for lookup in &lookups {
+        ids.push(match (&lookup.row, &lookup.request) {
+            (Some(tenant), _) if is_to_start(&lookup) => {
+                request::schedule(&deployment, tenant, &decision, Duration::ZERO).await?.id
+            }
+            (_, Some(known)) => request::bring_forward_if_scheduled(&deployment, known, &decision).await?,
+            (_, None) => return Err(deployment.tenants.unknown(&lookup.key).into()),
+        });
+    }
+    follow::work(worker, &deployment, ids, out).await
+}

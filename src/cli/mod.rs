@@ -1,0 +1,153 @@
+//! The command line: a file for each command.
+
+mod adopt;
+mod cancel;
+mod check;
+mod confirm;
+mod delete;
+mod dlq;
+mod events;
+mod follow;
+mod init;
+mod migrate;
+mod output;
+mod plan;
+mod request;
+mod retry;
+mod serve;
+mod sql;
+mod standing;
+mod status;
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+use self::output::Output;
+use crate::config::Config;
+use crate::domain::request::Decision;
+use crate::purge::Deployment;
+
+const AFTER_HELP: &str = "\
+Environment:
+  DATABASE_URL  The database with the tenant table
+  AMQP_URL      RabbitMQ. Without it, queues run inside the process
+  AWS_*         The AWS SDK's usual variables
+  RUST_LOG      How much to log, such as tenant_purge=debug
+
+Exit status: 0 on success, 1 for a failed purge or for findings, 2 for a wrong call or configuration.
+
+To begin: tenant-purge init --tenant-table workspaces";
+
+/// Removes one tenant from a multi-tenant SaaS, proves that nothing is left, and touches no neighbour
+#[derive(Parser)]
+#[command(version, after_help = AFTER_HELP)]
+struct Cli {
+    /// The configuration file
+    #[arg(long, global = true, value_name = "FILE", default_value = "purge.toml", display_order = 100)]
+    config: PathBuf,
+    /// Print JSON Lines
+    #[arg(long, global = true, display_order = 101)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Init(init::Args),
+    Check(check::Args),
+    Plan(plan::Args),
+    Delete(delete::Args),
+    /// Install or upgrade the tenant_purge schema in each database, and mark the ledger
+    Migrate,
+    Serve(serve::Args),
+    Request(request::Args),
+    Cancel(cancel::Args),
+    Retry(retry::Args),
+    Status(status::Args),
+    Events(events::Args),
+    Standing(standing::Args),
+    #[command(subcommand)]
+    Dlq(dlq::Command),
+    Adopt(adopt::Args),
+    #[command(subcommand)]
+    Sql(sql::Command),
+}
+
+/// Every decision takes one.
+#[derive(clap::Args)]
+struct Reason {
+    /// Why; recorded with who decided
+    #[arg(long, value_name = "TEXT")]
+    reason: String,
+}
+
+impl Reason {
+    async fn decision(&self, deployment: &Deployment) -> Result<Decision> {
+        let role: String = sqlx::query_scalar("SELECT session_user::text").fetch_one(deployment.control.pool()).await?;
+        let user = whoami::username().unwrap_or_else(|_| "unknown".to_owned());
+        Ok(Decision::new(format!("{user} (database role {role})"), &self.reason)?)
+    }
+}
+
+/// How a command that ran went. One that could not run returns an error, and exits with 2.
+#[derive(Clone, Copy)]
+enum Exit {
+    Success = 0,
+    Failure = 1,
+}
+
+impl Exit {
+    fn of(succeeded: bool) -> Self {
+        if succeeded { Self::Success } else { Self::Failure }
+    }
+}
+
+pub async fn run() -> ExitCode {
+    let cli = Cli::parse();
+    let level =
+        if matches!(cli.command, Command::Serve(_)) { "off,tenant_purge=info" } else { "off,tenant_purge=warn" };
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
+    let is_terminal = std::io::stderr().is_terminal();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(is_terminal)
+        .with_writer(std::io::stderr)
+        .init();
+    match dispatch(cli).await {
+        Ok(exit) => ExitCode::from(exit as u8),
+        Err(error) => {
+            output::note(format!("error: {error}"));
+            ExitCode::from(2)
+        }
+    }
+}
+
+async fn dispatch(cli: Cli) -> Result<Exit> {
+    let out = &Output { json: cli.json };
+    let open = async || anyhow::Ok(Arc::new(Deployment::open(Config::load(&cli.config)?).await?));
+    match cli.command {
+        Command::Init(args) => init::run(args, &cli.config, out).await,
+        Command::Check(args) => check::run(args, &*open().await?, out).await,
+        Command::Plan(args) => plan::run(args, &*open().await?, out).await,
+        Command::Delete(args) => delete::run(args, open().await?, out).await,
+        Command::Migrate => migrate::run(&*open().await?, out).await,
+        Command::Serve(args) => serve::run(args, open().await?, out).await,
+        Command::Request(args) => request::run(args, &*open().await?, out).await,
+        Command::Cancel(args) => cancel::run(args, &*open().await?, out).await,
+        Command::Retry(args) => retry::run(args, open().await?, out).await,
+        Command::Status(args) => status::run(args, &*open().await?, out).await,
+        Command::Events(args) => events::run(args, &*open().await?, out).await,
+        Command::Standing(args) => standing::run(args, &*open().await?, out).await,
+        Command::Dlq(command) => dlq::run(command, &*open().await?, out).await,
+        Command::Adopt(args) => adopt::run(args, &*open().await?, out).await,
+        Command::Sql(command) => sql::run(command, &*open().await?, out).await,
+    }
+}

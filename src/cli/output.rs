@@ -1,0 +1,93 @@
+//! Results go to standard output, for people or as JSON Lines. All else goes to standard error.
+
+use std::io::Write;
+
+use chrono::{DateTime, Utc};
+use indicatif::HumanCount;
+use serde::Serialize;
+
+use crate::domain::request::State;
+use crate::operator::status::Status;
+
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `value` as JSON, or else the lines.
+    pub fn print(&self, value: &impl Serialize, lines: impl IntoIterator<Item = String>) {
+        let text = match self.json {
+            true => serde_json::to_string(value).expect("results are plain data") + "\n",
+            false => lines.into_iter().map(|line| printable(&line) + "\n").collect(),
+        };
+        raw(&text);
+    }
+
+    pub fn status(&self, status: &Status) {
+        let mut lines = vec![format!("tenant {}: {}", status.tenant, headline(status))];
+        let width = status
+            .removed
+            .iter()
+            .flat_map(|(_, counts)| counts.iter())
+            .map(|(_, count)| HumanCount(count).to_string().len())
+            .max();
+        for (participant, counts) in status.removed.iter() {
+            let line = |(resource, count)| {
+                format!("  {:>1$}  {participant}/{resource}", HumanCount(count).to_string(), width.unwrap_or(0))
+            };
+            lines.extend(counts.iter().map(line));
+        }
+        lines.extend(status.failure.iter().map(|failure| format!("  why: {}", failure.summary)));
+        lines.extend(status.waiting.iter().map(|why| format!("  waiting: {why}")));
+        lines.extend(
+            status.owed.iter().map(|debt| {
+                format!("  owed: {} ({})", debt.what, debt.last_fault.as_deref().unwrap_or("not tried yet"))
+            }),
+        );
+        match (&status.next, status.state) {
+            (Some(command), State::Scheduled) => lines.push(format!("  to stop it: {command}")),
+            (Some(command), _) => lines.push(format!("  once that is put right: {command}")),
+            (None, _) => {}
+        }
+        self.print(status, lines);
+    }
+}
+
+pub fn headline(status: &Status) -> String {
+    let removed = HumanCount(status.removed.sum());
+    let failed_step = status.failure.as_ref().and_then(|failure| failure.step.as_ref());
+    match (status.state, status.step.as_ref().or(failed_step)) {
+        (State::Scheduled, _) => format!("scheduled for {}", time(&status.due_at)),
+        (State::Cancelled, _) => "cancelled".to_owned(),
+        (state, Some(step)) => format!("{state} at {step}, {removed} removed"),
+        (state, None) => format!("{state}, {removed} removed"),
+    }
+}
+
+pub fn time(at: &DateTime<Utc>) -> String {
+    at.format("%Y-%m-%d %H:%M:%S UTC").to_string()
+}
+
+/// A reader that has gone away, such as `head`, must not end a purge.
+pub fn raw(text: &str) {
+    std::io::stdout().write_all(text.as_bytes()).ok();
+}
+
+pub fn note(line: impl AsRef<str>) {
+    writeln!(std::io::stderr(), "{}", printable(line.as_ref())).ok();
+}
+
+/// One line, with no control characters that a name could bring into a terminal, and no password
+/// from a URL that was typed in the wrong place.
+pub fn printable(line: &str) -> String {
+    let mut parts = line.split("://");
+    let mut text = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let url = part.split_whitespace().next().unwrap_or_default();
+        match url.rfind('@') {
+            Some(at) if !url.starts_with("user:password@") => text += &format!("://***{}", &part[at..]),
+            _ => text += &format!("://{part}"),
+        }
+    }
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}

@@ -1,0 +1,108 @@
+use anyhow::Result;
+use indicatif::HumanCount;
+use serde_json::json;
+
+use super::Exit;
+use super::output::{Output, raw};
+use crate::domain::fault::{Kind, Within};
+use crate::domain::tenant::Subject;
+use crate::operator::request::Lookup;
+use crate::participants::{Blocker, Preview};
+use crate::purge::Deployment;
+
+/// Show what a purge would remove, in which order, and what would block it. Writes nothing
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tenant's key
+    #[arg(allow_negative_numbers = true)]
+    tenant: String,
+    /// Print who owns what as a Mermaid diagram instead
+    #[arg(long)]
+    graph: bool,
+}
+
+pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+    let lookup = Lookup::of(deployment, &args.tenant).await?;
+    deployment.full_plan().await?;
+    // A purge that is under way also owns what its saved keys name.
+    let request = lookup.open_request().filter(|request| request.job_id.is_some()).map(|request| request.id);
+    let subject = Subject { key: lookup.key.clone(), request };
+    let mut previews = Vec::new();
+    for (name, participant) in &deployment.participants {
+        previews.push((
+            name,
+            match participant.preview(&subject).await {
+                Err(fault) if fault.kind == Kind::Blocked => Preview {
+                    blockers: vec![Blocker { summary: fault.to_string(), query: None }],
+                    ..Preview::default()
+                },
+                other => other.within(name)?,
+            },
+        ));
+    }
+    let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
+    let exit = Exit::of(refusal.is_none() && previews.iter().all(|(_, preview)| preview.blockers.is_empty()));
+    let (tenant, label) = (lookup.key.to_string(), lookup.row.map(|row| row.label));
+    if args.graph {
+        let diagram = mermaid(&previews);
+        if out.json {
+            out.print(&json!({ "tenant": tenant, "graph": diagram }), [])
+        } else {
+            raw(&diagram)
+        }
+        return Ok(exit);
+    }
+    let mut lines =
+        vec![format!("tenant {tenant}{}", label.as_ref().map(|label| format!(", \"{label}\"")).unwrap_or_default())];
+    lines.extend(previews.iter().flat_map(|(name, preview)| describe(name, preview)));
+    lines.push(format!("{} in all", HumanCount(previews.iter().map(|(_, preview)| preview.counts.sum()).sum())));
+    lines.extend(refusal.iter().cloned());
+    for (name, blocker) in
+        previews.iter().flat_map(|(name, preview)| preview.blockers.iter().map(move |blocker| (name, blocker)))
+    {
+        lines.push(format!("blocker: {name}: {}", blocker.summary));
+        lines.extend(blocker.query.iter().flat_map(|query| query.lines()).map(|line| format!("    {line}")));
+    }
+    let participants: Vec<_> = previews.iter().map(|(name, p)| json!({ "name": name, "order": p.order, "counts": p.counts, "stays": p.stays, "blockers": p.blockers })).collect();
+    out.print(&json!({ "tenant": tenant, "label": label, "refusal": refusal, "participants": participants }), lines);
+    Ok(exit)
+}
+
+fn describe(name: &str, preview: &Preview) -> Vec<String> {
+    let line = |resource: &String| {
+        let count = HumanCount(preview.counts.get(resource)).to_string();
+        match preview.stays.get(resource) {
+            0 => format!("{count:>13}  {resource}"),
+            stays => format!("{count:>13}  {resource} ({} more stay, because others refer to them)", HumanCount(stays)),
+        }
+    };
+    [format!("{name}, in this order:")].into_iter().chain(preview.order.iter().map(line)).collect()
+}
+
+fn mermaid(previews: &[(&String, Preview)]) -> String {
+    let text = |name: &str| -> String {
+        name.chars()
+            .map(|c| {
+                if c.is_alphanumeric() || " _.,-()".contains(c) { c.to_string() } else { format!("#{};", u32::from(c)) }
+            })
+            .collect()
+    };
+    let mut lines = vec!["flowchart LR".to_owned(), "    tenant((tenant))".to_owned()];
+    for (number, (name, preview)) in previews.iter().enumerate() {
+        let node = |resource: &String| {
+            format!("p{number}_{}", preview.order.iter().position(|other| other == resource).unwrap_or_default())
+        };
+        lines.push(format!("    subgraph p{number}[\"{}\"]", text(name)));
+        lines.extend(preview.order.iter().map(|resource| {
+            format!("        {}[\"{}: {}\"]", node(resource), text(resource), preview.counts.get(resource))
+        }));
+        lines.push("    end".to_owned());
+        for edge in &preview.owners {
+            let (owner, arrow) =
+                (edge.owner.as_ref().map_or("tenant".to_owned(), node), if edge.shared { "-.->" } else { "-->" });
+            lines.push(format!("    {owner} {arrow}|\"{}\"| {}", text(&edge.how), node(&edge.resource)));
+        }
+        lines.extend(preview.owners.is_empty().then(|| format!("    tenant --> p{number}")));
+    }
+    lines.join("\n") + "\n"
+}

@@ -1,0 +1,45 @@
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::confirm::confirm;
+use super::output::{Output, note};
+use super::{Exit, Reason, follow};
+use crate::domain::text::duration;
+use crate::operator::request::{Lookup, schedule};
+use crate::purge::Deployment;
+
+/// Schedule a purge, which a running `serve` starts once the grace period is over
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tenant's key
+    #[arg(allow_negative_numbers = true)]
+    tenant: String,
+    #[command(flatten)]
+    reason: Reason,
+    /// The grace period, such as 30d, 12h or 0s [default: `grace_period`, which is 30d unless set]
+    #[arg(long, value_name = "SPAN", value_parser = duration)]
+    after: Option<Duration>,
+    /// Do not ask for the tenant's label
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+    let decision = args.reason.decision(deployment).await?;
+    let lookup = Lookup::of(deployment, &args.tenant).await?;
+    let tenant = lookup.row.as_ref().ok_or_else(|| deployment.tenants.unknown(&lookup.key))?;
+    deployment.require_ready().await?;
+    // Better to hear of a table without a rule now than in thirty days.
+    crate::participants::Participant::manifest(deployment.home().1).await?;
+    let after = args.after.unwrap_or(deployment.limits().grace_period);
+    if !args.yes {
+        confirm(tenant, &format!("after {}", humantime::format_duration(after)))?;
+    }
+    let request = schedule(deployment, tenant, &decision, after).await?;
+    if lookup.open_request().is_some() && !after.is_zero() {
+        note("This tenant has an open request already, which is unchanged.");
+    }
+    follow::read(deployment, &[request.id]).await?.iter().for_each(|status| out.status(status));
+    Ok(Exit::Success)
+}

@@ -1,0 +1,43 @@
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::Output;
+use super::{Exit, follow};
+use crate::purge::Deployment;
+use crate::worker::{Role, Roles, Worker, metrics};
+
+/// Run workers until SIGTERM or Ctrl-C. Any number of processes may have any role
+#[derive(clap::Args)]
+pub struct Args {
+    /// Any of watcher, participant, participant:NAME, verifier and failure [default: all]
+    #[arg(long, value_delimiter = ',', num_args = 1.., value_name = "ROLE")]
+    roles: Vec<Role>,
+    /// Where to serve /metrics [default: 127.0.0.1:9464, or a free port if that is taken]
+    #[arg(long, value_name = "ADDRESS", env = "TENANT_PURGE_METRICS")]
+    metrics: Option<SocketAddr>,
+}
+
+pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Result<Exit> {
+    let interrupted = follow::interruption()?;
+    deployment.require_ready().await?;
+    let roles = Roles::new(&args.roles, &deployment)?;
+    if roles.pays_debts() {
+        deployment.ledger.require().await?;
+    }
+    let worker = Worker::connect(deployment.clone(), roles).await?;
+    let queue = if worker.has_shared_broker() { "rabbitmq" } else { "in-process" };
+    let metrics = format!("http://{}/metrics", metrics::serve(args.metrics).await?);
+    let mut running = worker.start(None).await?;
+    tracing::info!(deployment = deployment.name(), queue, metrics, "serving");
+    out.print(&json!({ "deployment": deployment.name(), "queue": queue, "metrics": metrics }), []);
+    let crash = tokio::select! {
+        () = interrupted => None,
+        fault = running.crashed() => Some(fault),
+    };
+    running.stop().await;
+    tracing::info!("stopped");
+    crash.map_or(Ok(Exit::Success), |fault| Err(fault.into()))
+}

@@ -1,0 +1,65 @@
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::{Output, headline, note};
+use super::{Exit, follow};
+use crate::domain::request::State;
+use crate::operator::request::Lookup;
+use crate::purge::Deployment;
+use crate::store::requests;
+use crate::store::schema::{self, Part, Version};
+
+const CLOSED_SHOWN: i64 = 20;
+
+/// Show what is happening, why it waits, and the next command
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tenant's key [default: all open purges, and the last 20 others]
+    #[arg(allow_negative_numbers = true)]
+    tenant: Option<String>,
+    /// Keep showing changes until these purges have ended. Exits with 1 if one has failed
+    #[arg(long, short)]
+    watch: bool,
+}
+
+pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+    let requests = match &args.tenant {
+        Some(typed) => {
+            let lookup = Lookup::of(deployment, typed).await?;
+            if lookup.request.is_none() {
+                let nothing =
+                    json!({ "tenant": lookup.key.to_string(), "state": "none", "removed": {}, "failure": null });
+                out.print(&nothing, [format!("tenant {}: no purge has been requested", lookup.key)]);
+            }
+            lookup.request.into_iter().collect()
+        }
+        None if schema::version(&deployment.control, Part::Control).await? == Version::Missing => Vec::new(),
+        None => requests::recent(&mut *deployment.control.begin().await?, CLOSED_SHOWN).await?,
+    };
+    if requests.is_empty() {
+        args.tenant.is_none().then(|| note("No purge has been requested."));
+        return Ok(Exit::Success);
+    }
+    let ids: Vec<_> = requests.iter().map(|request| request.id).collect();
+    let mut shown = follow::read(deployment, &ids).await?;
+    for status in &shown {
+        match args.tenant.is_none() && !status.state.is_open() && status.owed.is_empty() {
+            true => out.print(status, [format!("tenant {}: {}", status.tenant, headline(status))]),
+            false => out.status(status),
+        }
+    }
+    while args.watch && shown.iter().any(|status| status.state == State::Scheduled || !status.is_settled()) {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let now = follow::read(deployment, &ids).await?;
+        for (status, _) in now.iter().zip(&shown).filter(|(now, before)| now != before) {
+            match status.is_settled() || status.waiting.is_some() {
+                true => out.status(status),
+                false => out.print(status, [format!("tenant {}: {}", status.tenant, headline(status))]),
+            }
+        }
+        shown = now;
+    }
+    Ok(Exit::of(!args.watch || shown.iter().all(|status| status.state != State::Failed)))
+}

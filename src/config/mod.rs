@@ -1,0 +1,128 @@
+//! `purge.toml`, read and checked as far as that can be done without a server.
+
+pub mod draft;
+mod participants;
+mod queues;
+mod source;
+mod tables;
+mod values;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use participants::{Kind, Participant, Postgres, S3};
+pub use queues::Queues;
+pub use source::Source;
+pub use tables::{Link, Rule};
+pub use values::{Expanded, Name};
+
+use crate::domain::fault::Result;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub deployment: Name,
+    pub tenants: Tenants,
+    pub ledger: Ledger,
+    #[serde(default)]
+    pub limits: Limits,
+    /// In build order. Read apart, by their `kind`.
+    #[serde(default, deserialize_with = "participants::skip")]
+    pub participants: Vec<Participant>,
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tenants {
+    pub table: String,
+    pub key: String,
+    #[serde(skip_serializing)]
+    pub label: Option<String>,
+    #[serde(default, deserialize_with = "values::one_or_many")]
+    pub fingerprint: Vec<String>,
+    // These run before a job exists, so they are no part of its plan.
+    #[serde(skip_serializing)]
+    pub on_scheduled: Option<String>,
+    #[serde(skip_serializing)]
+    pub on_cancelled: Option<String>,
+    #[serde(skip_serializing)]
+    pub on_deleting: Option<String>,
+    #[serde(default, skip_serializing)]
+    pub refuse_if: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ledger {
+    pub url: Expanded,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    pub purges_per_hour: NonZeroU32,
+    #[serde(deserialize_with = "values::duration")]
+    pub grace_period: Duration,
+    pub batch_rows: NonZeroU32,
+    pub lanes: NonZeroU32,
+    pub rounds: NonZeroU32,
+    pub attempts: NonZeroU32,
+    pub idle_batches: NonZeroU32,
+    #[serde(deserialize_with = "values::duration")]
+    pub retry_delay: Duration,
+    #[serde(deserialize_with = "values::duration")]
+    pub lease: Duration,
+    #[serde(deserialize_with = "values::duration")]
+    pub lost_after: Duration,
+    #[serde(deserialize_with = "values::duration")]
+    pub rollout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let count = |n| NonZeroU32::new(n).expect("defaults are positive");
+        Self {
+            purges_per_hour: count(50),
+            grace_period: Duration::from_secs(30 * 86_400),
+            batch_rows: count(20_000),
+            lanes: count(2),
+            rounds: count(3),
+            attempts: count(10),
+            idle_batches: count(100),
+            retry_delay: Duration::from_millis(250),
+            lease: Duration::from_secs(3),
+            lost_after: Duration::from_secs(15),
+            rollout: Duration::from_secs(60),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        Self::parse(&Source::read(path)?)
+    }
+
+    pub fn parse(source: &Source) -> Result<Self> {
+        let document = source.document()?;
+        let mut config: Self = source.deserialize(source::whole(&document))?;
+        config.participants = participants::read(source, document.get_ref())?;
+        config.folder = source.folder();
+        let limits = &config.limits;
+        if limits.lease.min(limits.lost_after) < Duration::from_secs(1) {
+            return Err(source.error("`lease` and `lost_after` must each be at least 1s"));
+        }
+        if limits.batch_rows.get() > 1_000_000 || limits.lanes.get() > 64 {
+            return Err(source.error("`batch_rows` may be at most 1000000, and `lanes` at most 64"));
+        }
+        Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,95 @@
+//! Kinds of value that several settings share.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
+use serde::de::{Error, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::domain::text::is_name;
+
+/// Text in which `${NAME}` has been read from the environment. It may be a secret, so it cannot be
+/// printed or serialized by accident.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Expanded(String);
+
+impl Expanded {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Expanded {
+    type Error = String;
+
+    // A bare `$` stays as it is, since passwords have them.
+    fn try_from(text: String) -> Result<Self, String> {
+        let mut parts = text.split("${");
+        let mut expanded = parts.next().unwrap_or_default().to_owned();
+        for part in parts {
+            let (name, rest) = part.split_once('}').ok_or("`${` has no closing `}`")?;
+            let value = std::env::var(name).ok().filter(|value| !value.is_empty());
+            expanded += &value.ok_or_else(|| format!("the environment variable {name} is not set"))?;
+            expanded += rest;
+        }
+        if expanded.trim().is_empty() {
+            return Err("this must not be empty".into());
+        }
+        Ok(Self(expanded.trim().to_owned()))
+    }
+}
+
+/// Goes into the names of queues.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "Expanded")]
+pub struct Name(pub String);
+
+impl TryFrom<Expanded> for Name {
+    type Error = &'static str;
+
+    fn try_from(text: Expanded) -> Result<Self, Self::Error> {
+        let valid = is_name(&text.0);
+        valid.then_some(Self(text.0)).ok_or("a name is 1 to 63 letters, digits, `-`, `_` or `.`")
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    crate::domain::text::duration(&String::deserialize(input)?).map_err(Error::custom)
+}
+
+/// A list, whose brackets may be left out around a single item. An untagged enum would do the
+/// same, but would lose the line and the cause of an error.
+pub fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    struct Items<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Items<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+            out.write_str("text, a table, or a list of them")
+        }
+
+        fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
+            Ok(vec![T::deserialize(StrDeserializer::new(text))?])
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<T>, A::Error> {
+            Ok(vec![T::deserialize(MapAccessDeserializer::new(map))?])
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+            Vec::deserialize(SeqAccessDeserializer::new(items))
+        }
+    }
+
+    input.deserialize_any(Items(PhantomData))
+}

@@ -1,0 +1,101 @@
+//! Connections to PostgreSQL, for the control schema and the participants alike.
+
+mod errors;
+mod query;
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
+
+pub use errors::{code, is_raised};
+pub use query::{Query, keyed, literal, quote, run, set_local, unkeyed};
+
+use crate::domain::fault::{Fault, Result};
+
+pub type Transaction = sqlx::Transaction<'static, Postgres>;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const OLDEST_SERVER: u32 = 150_000;
+
+/// Every transaction starts so, whatever the server's defaults. The set-based check needs a fresh
+/// snapshot for each statement; keys and fingerprints travel as text, which must read back the
+/// same anywhere; and a worker that freezes must not keep its locks.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; \
+    SET LOCAL DateStyle = 'ISO, MDY'; SET LOCAL IntervalStyle = 'postgres'; SET LOCAL extra_float_digits = 3; \
+    SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off; SET LOCAL idle_in_transaction_session_timeout = '30s'";
+
+#[derive(Clone)]
+pub struct Database {
+    pool: PgPool,
+    /// Host, port and name: safe to show and to store.
+    pub address: String,
+}
+
+impl Database {
+    /// Connects on first use. `setting` names where the URL came from.
+    pub fn new(url: &str, setting: &str) -> Result<Self> {
+        let is_postgres = ["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme));
+        let options = PgConnectOptions::from_str(url).ok().filter(|_| is_postgres).ok_or_else(|| {
+            Fault::blocked(format!(
+                "{setting} is not a URL like postgres://user:password@host:5432/name, with special characters \
+                 percent-encoded"
+            ))
+        })?;
+        let host = options.get_socket().map_or(options.get_host().to_lowercase(), |path| path.display().to_string());
+        let address =
+            format!("{host}:{}/{}", options.get_port(), options.get_database().unwrap_or(options.get_username()));
+        let name = options.get_application_name().unwrap_or("tenant-purge").to_owned();
+        let pool = PgPoolOptions::new()
+            .max_connections(16)
+            .acquire_timeout(CONNECT_TIMEOUT)
+            .idle_timeout(Duration::from_secs(60))
+            .connect_lazy_with(options.application_name(&name).disable_statement_logging());
+        Ok(Self { pool, address })
+    }
+
+    /// Fails at once with the cause, where the pool would keep trying and report only a timeout.
+    pub async fn probe(&self) -> Result<()> {
+        let options = self.pool.connect_options();
+        let connection = match tokio::time::timeout(CONNECT_TIMEOUT, PgConnection::connect_with(&options)).await {
+            Ok(connected) => connected.map_err(|error| self.unreachable(error))?,
+            Err(_) => return Err(self.unreachable(sqlx::Error::PoolTimedOut)),
+        };
+        let too_old = connection.server_version_num().is_some_and(|version| version < OLDEST_SERVER);
+        connection.close().await?;
+        match too_old {
+            true => {
+                Err(Fault::blocked(format!("PostgreSQL at {} is older than 15, the oldest supported", self.address)))
+            }
+            false => Ok(()),
+        }
+    }
+
+    pub async fn begin(&self) -> Result<Transaction> {
+        self.pool.begin_with(BEGIN).await.map_err(|error| self.unreachable(error))
+    }
+
+    /// For single statements that only read.
+    pub fn pool(&self) -> &PgPool {
+        &self.pool
+    }
+
+    /// Whether two URLs lead to one database. Names and system identifiers cannot tell: a clone
+    /// has the same, and another route has other ones. A lock is seen only in its own database.
+    pub async fn is_same_as(&self, other: &Self) -> Result<bool> {
+        if self.address == other.address {
+            return Ok(true);
+        }
+        let token = uuid::Uuid::new_v4().as_u64_pair().1 as i64;
+        let try_lock = || sqlx::query_scalar::<_, bool>("SELECT pg_try_advisory_xact_lock($1)").bind(token);
+        let (mut ours, mut theirs) = (self.begin().await?, other.begin().await?);
+        try_lock().fetch_one(&mut *ours).await?;
+        Ok(!try_lock().fetch_one(&mut *theirs).await?)
+    }
+
+    fn unreachable(&self, error: sqlx::Error) -> Fault {
+        let cause = Fault::from(error).summary;
+        Fault::passing(format!("cannot connect to PostgreSQL at {}: {cause}", self.address))
+    }
+}

@@ -1,0 +1,97 @@
+//! Errors, sorted by what we do about them.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::counts::Totals;
+use super::step::Step;
+
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    /// May go away by itself: try again later.
+    Passing,
+    /// Needs a person.
+    Blocked,
+    /// Someone else has this work now: drop it.
+    Superseded,
+}
+
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub kind: Kind,
+    /// Stored and shown. Holds no row values, object keys or secrets.
+    pub summary: String,
+    /// A server's own words, which may quote data. Logged, never stored.
+    pub diagnostics: Option<String>,
+    pub retry_after: Option<Duration>,
+}
+
+impl Fault {
+    pub fn new(kind: Kind, summary: impl Into<String>) -> Self {
+        Self { kind, summary: summary.into(), diagnostics: None, retry_after: None }
+    }
+
+    pub fn passing(summary: impl Into<String>) -> Self {
+        Self::new(Kind::Passing, summary)
+    }
+
+    pub fn blocked(summary: impl Into<String>) -> Self {
+        Self::new(Kind::Blocked, summary)
+    }
+
+    pub fn superseded() -> Self {
+        Self::new(Kind::Superseded, "the job has ended or been replaced")
+    }
+
+    pub fn because(mut self, diagnostics: impl Display) -> Self {
+        self.diagnostics = Some(diagnostics.to_string());
+        self
+    }
+
+    pub fn within(mut self, place: impl Display) -> Self {
+        self.summary = format!("{place}: {}", self.summary);
+        self
+    }
+}
+
+impl Display for Fault {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match &self.diagnostics {
+            Some(diagnostics) => write!(out, "{} ({diagnostics})", self.summary),
+            None => out.write_str(&self.summary),
+        }
+    }
+}
+
+impl std::error::Error for Fault {}
+
+pub trait Within<T> {
+    /// Says where a fault happened.
+    fn within(self, place: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<Fault>> Within<T> for Result<T, E> {
+    fn within(self, place: impl Display) -> Result<T> {
+        self.map_err(|error| error.into().within(place))
+    }
+}
+
+/// Why a job ended without completing, as it is stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub summary: String,
+    pub step: Option<Step>,
+    pub attempts: u32,
+    #[serde(default, skip_serializing_if = "Totals::is_empty")]
+    pub left: Totals,
+}
+
+impl Failure {
+    pub fn new(summary: impl Into<String>, step: Option<Step>, attempts: u32) -> Self {
+        Self { summary: summary.into(), step, attempts, left: Totals::default() }
+    }
+}

@@ -1,0 +1,12 @@
+//! The product's words as types. Nothing here does I/O or reads a clock.
+
+pub mod counts;
+pub mod delay;
+pub mod entry;
+pub mod fault;
+pub mod message;
+pub mod plan;
+pub mod request;
+pub mod step;
+pub mod tenant;
+pub mod text;

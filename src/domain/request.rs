@@ -1,0 +1,57 @@
+//! The decision to delete a tenant, and the people who make decisions.
+
+use serde::{Deserialize, Serialize};
+
+use super::fault::{Fault, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, sqlx::Type, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    Scheduled,
+    Cancelled,
+    Executing,
+    Completed,
+    Failed,
+}
+
+impl State {
+    /// A tenant has at most one open request.
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::Scheduled | Self::Executing | Self::Failed)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, sqlx::Type, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Standing {
+    Active,
+    Scheduled,
+    Deleting,
+    Deleted,
+}
+
+const MAX_REASON_BYTES: usize = 2000;
+
+/// Who decided something, and why.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    pub by: String,
+    pub reason: String,
+}
+
+impl Decision {
+    pub fn new(by: String, reason: &str) -> Result<Self> {
+        let reason = reason.trim();
+        if reason.is_empty() {
+            return Err(Fault::blocked("the reason is empty"));
+        }
+        if reason.len() > MAX_REASON_BYTES {
+            return Err(Fault::blocked(format!("the reason is longer than {MAX_REASON_BYTES} bytes")));
+        }
+        Ok(Self { by, reason: reason.to_owned() })
+    }
+}

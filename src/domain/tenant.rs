@@ -1,0 +1,99 @@
+//! How a tenant is named and recognised.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+pub const MAX_KEY_BYTES: usize = 500;
+
+/// The type of the tenant's key, as far as it decides how `$1` is bound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KeyType {
+    Int2,
+    Int4,
+    Int8,
+    Uuid,
+    Text,
+}
+
+impl KeyType {
+    /// From the name that PostgreSQL prints for a base type.
+    pub fn of(type_name: &str) -> Self {
+        match type_name {
+            "smallint" => Self::Int2,
+            "integer" => Self::Int4,
+            "bigint" => Self::Int8,
+            "uuid" => Self::Uuid,
+            _ => Self::Text,
+        }
+    }
+
+    pub fn sql(self) -> &'static str {
+        match self {
+            Self::Int2 => "smallint",
+            Self::Int4 => "integer",
+            Self::Int8 => "bigint",
+            Self::Uuid => "uuid",
+            Self::Text => "text",
+        }
+    }
+
+    pub fn parse(self, text: &str) -> Option<TenantKey> {
+        Some(match self {
+            Self::Int2 => TenantKey::Int2(text.trim().parse().ok()?),
+            Self::Int4 => TenantKey::Int4(text.trim().parse().ok()?),
+            Self::Int8 => TenantKey::Int8(text.trim().parse().ok()?),
+            Self::Uuid => TenantKey::Uuid(text.trim().parse().ok()?),
+            Self::Text => TenantKey::Text(text.to_owned()),
+        })
+    }
+}
+
+/// Prints as PostgreSQL prints it: `7` for `007`, and a uuid in lower case.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TenantKey {
+    Int2(i16),
+    Int4(i32),
+    Int8(i64),
+    Uuid(Uuid),
+    Text(String),
+}
+
+impl TenantKey {
+    pub fn key_type(&self) -> KeyType {
+        match self {
+            Self::Int2(_) => KeyType::Int2,
+            Self::Int4(_) => KeyType::Int4,
+            Self::Int8(_) => KeyType::Int8,
+            Self::Uuid(_) => KeyType::Uuid,
+            Self::Text(_) => KeyType::Text,
+        }
+    }
+}
+
+impl fmt::Display for TenantKey {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Int2(key) => key.fmt(out),
+            Self::Int4(key) => key.fmt(out),
+            Self::Int8(key) => key.fmt(out),
+            Self::Uuid(key) => key.fmt(out),
+            Self::Text(key) => key.fmt(out),
+        }
+    }
+}
+
+/// Tells a tenant from a later one with the same key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub columns: Vec<String>,
+    pub hash: String,
+}
+
+/// Whose data to count. With a request, that includes what its saved keys name.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    pub key: TenantKey,
+    pub request: Option<Uuid>,
+}

@@ -1,0 +1,47 @@
+//! A ledger in an S3 bucket.
+
+use async_trait::async_trait;
+use aws_sdk_s3::error::ProvideErrorMetadata;
+
+use super::Shelf;
+use crate::aws;
+use crate::domain::fault::{Fault, Result};
+
+pub struct Bucket {
+    pub name: String,
+    pub prefix: String,
+}
+
+impl Bucket {
+    /// From `bucket/prefix`, with or without a slash at the end.
+    pub fn new(location: &str) -> Self {
+        match location.trim_end_matches('/').split_once('/') {
+            Some((name, prefix)) => Self { name: name.to_owned(), prefix: format!("{prefix}/") },
+            None => Self { name: location.trim_end_matches('/').to_owned(), prefix: String::new() },
+        }
+    }
+}
+
+#[async_trait]
+impl Shelf for Bucket {
+    async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        match aws::s3().await.get_object().bucket(&self.name).key(format!("{}{path}", self.prefix)).send().await {
+            Ok(object) => match object.body.collect().await {
+                Ok(body) => Ok(Some(body.to_vec())),
+                Err(error) => Err(Fault::passing(format!("cannot read {path} to its end")).because(error)),
+            },
+            Err(error) if error.code() == Some("NoSuchKey") => Ok(None),
+            Err(error) => Err(aws::fault(&format!("read {path}"), error)),
+        }
+    }
+
+    async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()> {
+        let put = aws::s3().await.put_object().bucket(&self.name).key(format!("{}{path}", self.prefix));
+        match put.if_none_match("*").content_type("application/json").body(bytes.into()).send().await {
+            Err(error) if error.code() != Some("PreconditionFailed") => {
+                Err(aws::fault(&format!("write {path}"), error))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Sets a deployment up, and takes over a restore or a copy of one.
+
+use crate::database::Database;
+use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::request::Decision;
+use crate::purge::Deployment;
+use crate::store::schema::{self, Part, Version};
+use crate::store::{authority, events, identity, requests};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Adoption {
+    /// The same deployment: restored, upgraded, or reached by another route
+    Original,
+    /// Another deployment, such as staging. Inherited requests are voided
+    Copy,
+}
+
+/// Each database once, the control database first.
+fn databases(deployment: &Deployment) -> Vec<(&Database, Vec<String>)> {
+    let mut addresses = vec![deployment.control.address.clone(), deployment.home().1.database.address.clone()];
+    addresses.dedup();
+    let others = deployment.databases.iter().map(|(_, postgres)| postgres).filter(|postgres| !postgres.is_home);
+    [(&deployment.control, addresses)]
+        .into_iter()
+        .chain(others.map(|other| (&other.database, vec![other.database.address.clone()])))
+        .collect()
+}
+
+async fn recorded(database: &Database) -> Result<Option<identity::Identity>> {
+    database.probe().await?;
+    match schema::version(database, Part::Local).await? {
+        Version::Missing => Ok(None),
+        Version::Older | Version::Current => identity::read(&mut *database.begin().await?).await,
+    }
+}
+
+/// Fails if a database is a copy, or the ledger is not this deployment's. Returns whether this
+/// deployment is new. Writes nothing.
+pub async fn inspect(deployment: &Deployment) -> Result<bool> {
+    let mut is_new = false;
+    for (position, (database, addresses)) in databases(deployment).into_iter().enumerate() {
+        if recorded(database).await?.is_none() {
+            is_new |= position == 0;
+            continue;
+        }
+        for address in &addresses {
+            identity::require(&mut *database.begin().await?, deployment.name(), address).await?;
+        }
+    }
+    match is_new {
+        true => deployment.ledger.is_marked().await.map(|_| true),
+        false => deployment.ledger.require().await.map(|()| false),
+    }
+}
+
+/// Returns whether anything was installed.
+pub async fn migrate(deployment: &Deployment) -> Result<bool> {
+    if inspect(deployment).await? {
+        // Before the identity is recorded, after which a ledger without a mark is an error.
+        deployment.ledger.claim().await?;
+    }
+    let mut changed = schema::install(&deployment.control, Part::Control).await?;
+    for (database, addresses) in databases(deployment) {
+        changed |= schema::install(database, Part::Local).await?;
+        let mut tx = database.begin().await?;
+        if identity::read(&mut tx).await?.is_none() {
+            identity::record(&mut tx, deployment.name(), &addresses).await?;
+        }
+        tx.commit().await?;
+    }
+    Ok(changed)
+}
+
+/// Returns how many inherited requests were voided.
+pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decision) -> Result<usize> {
+    schema::require(&deployment.control, Part::Control).await?;
+    let mut adoptees = Vec::new();
+    for (database, mut addresses) in databases(deployment) {
+        let Some(known) = recorded(database).await? else { continue };
+        let (is_in_place, same_name) = (known.is_at(&database.address), known.deployment == deployment.name());
+        let refuse = |why: String| Err(Fault::blocked(why).within(&database.address));
+        match adoption {
+            Adoption::Original if !same_name => {
+                return refuse(format!(
+                    "it belongs to the deployment `{}`; to give it another, adopt it as a copy",
+                    known.deployment
+                ));
+            }
+            Adoption::Original if known.same_server => addresses.extend(known.addresses),
+            Adoption::Original => {}
+            // Adopted by an earlier run, which then failed at another database.
+            Adoption::Copy if is_in_place && same_name && !std::ptr::eq(database, &deployment.control) => continue,
+            Adoption::Copy if is_in_place => {
+                return refuse(format!("this is the original of `{}`, not a copy", known.deployment));
+            }
+            Adoption::Copy if same_name => {
+                return refuse(format!(
+                    "a copy needs another `deployment` than `{}`, and a ledger of its own",
+                    known.deployment
+                ));
+            }
+            Adoption::Copy => {}
+        }
+        addresses.sort();
+        addresses.dedup();
+        adoptees.push((database, addresses));
+    }
+    match adoption {
+        Adoption::Original => deployment.ledger.require().await?,
+        Adoption::Copy => deployment.ledger.claim().await.within("a copy needs a ledger of its own")?,
+    }
+    let mut voided = 0;
+    // The control database last, since it is what lets workers start.
+    for (database, addresses) in adoptees.into_iter().rev() {
+        let mut tx = database.begin().await?;
+        identity::record(&mut tx, deployment.name(), &addresses).await?;
+        if adoption == Adoption::Copy {
+            authority::void_all(&mut tx).await?;
+        }
+        if std::ptr::eq(database, &deployment.control) {
+            let inherited = if adoption == Adoption::Copy { requests::void_all(&mut tx).await? } else { Vec::new() };
+            for request in &inherited {
+                events::decided(&mut tx, None, Some(request.id), "voided", decision).await?;
+            }
+            voided = inherited.len();
+            events::decided(&mut tx, None, None, &format!("adopted_as_{adoption}"), decision).await?;
+        }
+        tx.commit().await?;
+    }
+    Ok(voided)
+}

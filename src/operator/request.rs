@@ -1,0 +1,144 @@
+//! Asking for a purge, and taking that back.
+
+use std::time::Duration;
+
+use sqlx::PgConnection;
+
+use crate::domain::fault::{Fault, Result};
+use crate::domain::request::{Decision, Standing, State};
+use crate::domain::tenant::TenantKey;
+use crate::domain::text::argument;
+use crate::purge::Deployment;
+use crate::store::requests::{self, Request};
+use crate::store::schema::{self, Part, Version};
+use crate::store::tenant_table::Tenant;
+use crate::store::{events, standings};
+
+/// What is known under a key that someone typed.
+pub struct Lookup {
+    pub key: TenantKey,
+    pub row: Option<Tenant>,
+    /// The latest request, unless it is closed and was for an earlier tenant with this key.
+    pub request: Option<Request>,
+}
+
+impl Lookup {
+    /// Fails for a key that has neither a row nor a request. Works before `migrate`, too.
+    pub async fn of(deployment: &Deployment, typed: &str) -> Result<Self> {
+        let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(typed)?);
+        let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
+        let mut tx = deployment.control.begin().await?;
+        let row = tenants.find(&mut tx, &key).await?;
+        let key = row.as_ref().map_or(key, |row| row.key.clone());
+        let mut request = if is_installed { requests::latest(&mut tx, &key.to_string()).await? } else { None };
+        if let Some(closed) = request.as_ref().filter(|request| !request.state.is_open())
+            && tenants.recognises(&mut tx, &key, &closed.fingerprint).await? == Some(false)
+        {
+            request = None;
+        }
+        match (&row, &request) {
+            (None, None) => Err(tenants.unknown(&key)),
+            _ => Ok(Self { key, row, request }),
+        }
+    }
+
+    pub fn open_request(&self) -> Option<&Request> {
+        self.request.as_ref().filter(|request| request.state.is_open())
+    }
+}
+
+/// Schedules a purge of the tenant as it was looked up. If one is open, that one is returned; a
+/// request with no grace period brings it forward.
+pub async fn schedule(
+    deployment: &Deployment,
+    tenant: &Tenant,
+    decision: &Decision,
+    after: Duration,
+) -> Result<Request> {
+    let (tenants, key, mut tx) = (&deployment.tenants, tenant.key.to_string(), deployment.begin().await?);
+    standings::lock(&mut tx, &key).await?;
+    match tenants.recognises(&mut tx, &tenant.key, &tenant.fingerprint).await? {
+        Some(true) => {}
+        Some(false) => return Err(tenants.stranger(&tenant.fingerprint)),
+        None => return Err(tenants.unknown(&tenant.key)),
+    }
+    let id = match requests::latest(&mut tx, &key).await?.filter(|request| request.state.is_open()) {
+        Some(open) if open.state == State::Scheduled && after.is_zero() => {
+            bring_forward(&mut tx, &open, decision).await.map(|()| open.id)?
+        }
+        Some(open) => open.id,
+        None => {
+            let request = requests::insert(&mut tx, &key, &tenant.fingerprint, decision, after).await?;
+            standings::set(&mut tx, &key, Standing::Scheduled).await?;
+            tenants.run(&mut tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &tenant.key).await?;
+            events::decided(&mut tx, None, Some(request.id), "requested", decision).await?;
+            request.id
+        }
+    };
+    let request = requests::get(&mut tx, id).await?;
+    tx.commit().await?;
+    Ok(request)
+}
+
+/// For a request whose tenant's row is gone already, or that has started.
+pub async fn bring_forward_if_scheduled(
+    deployment: &Deployment,
+    request: &Request,
+    decision: &Decision,
+) -> Result<uuid::Uuid> {
+    if request.state == State::Scheduled {
+        let mut tx = deployment.begin().await?;
+        bring_forward(&mut tx, request, decision).await?;
+        tx.commit().await?;
+    }
+    Ok(request.id)
+}
+
+async fn bring_forward(tx: &mut PgConnection, request: &Request, decision: &Decision) -> Result<()> {
+    requests::make_due(tx, request.id).await?;
+    events::decided(tx, None, Some(request.id), "brought_forward", decision).await
+}
+
+/// Why these tenants cannot all start now, if they cannot.
+pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Option<String>> {
+    let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
+    let mut tx = deployment.control.begin().await?;
+    for key in keys {
+        if let Some(refusal) = deployment.tenants.refusal(&mut tx, key).await? {
+            return Ok(Some(format!("tenant {key} is {refusal}")));
+        }
+    }
+    let (most, started) = (
+        deployment.limits().purges_per_hour.get(),
+        if is_installed { requests::started_in_the_last_hour(&mut tx).await? } else { 0 },
+    );
+    Ok((keys.len() > most.saturating_sub(started) as usize).then(|| {
+        format!(
+            "the brake allows {most} purges an hour (`purges_per_hour`), {started} have started, and this asks for {}",
+            keys.len()
+        )
+    }))
+}
+
+/// Returns the request as it then stands, which is not cancelled if the boundary came first.
+pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decision) -> Result<Request> {
+    let (tenants, tenant, mut tx) = (&deployment.tenants, key.to_string(), deployment.begin().await?);
+    standings::lock(&mut tx, &tenant).await?;
+    let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
+    if request.state != State::Scheduled {
+        return Ok(request);
+    }
+    requests::cancel(&mut tx, request.id).await?;
+    standings::set(&mut tx, &tenant, Standing::Active).await?;
+    if tenants.recognises(&mut tx, key, &request.fingerprint).await? != Some(false) {
+        tenants.run(&mut tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), key).await?;
+    }
+    events::decided(&mut tx, None, Some(request.id), "cancelled", decision).await?;
+    let request = requests::get(&mut tx, request.id).await?;
+    tx.commit().await?;
+    Ok(request)
+}
+
+pub fn no_request(key: &TenantKey) -> Fault {
+    Fault::blocked(format!("no purge of tenant {} has been requested", argument(&key.to_string())))
+}

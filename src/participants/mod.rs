@@ -1,0 +1,141 @@
+//! The owners of tenant data. Each states its manifest, removes one batch, and counts what is left.
+
+pub mod postgres;
+pub mod s3;
+
+use async_trait::async_trait;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::domain::counts::{Counts, Removed};
+use crate::domain::fault::{Fault, Kind, Result};
+use crate::domain::plan::Manifest;
+use crate::domain::tenant::Subject;
+use crate::store::authority::Authority;
+
+/// What follows a batch. A cursor is the participant's own note of where it is.
+pub enum Next {
+    More(Value),
+    /// Run `lanes` side by side, each until it is done, and go on at `then`. Those lanes do not split.
+    Split {
+        lanes: Vec<Value>,
+        then: Value,
+    },
+    Done,
+    /// The batch's removals count, but then it met this.
+    Stopped(Fault),
+}
+
+pub struct Batch {
+    pub removed: Removed,
+    /// For metrics: rows or objects removed by this batch alone.
+    pub size: u64,
+    /// Whether it got any nearer to the end.
+    pub progressed: bool,
+    pub next: Next,
+}
+
+pub struct Inventory {
+    pub left: Counts,
+    /// The exact count of all removals, where the participant keeps one.
+    pub tally: Option<Counts>,
+}
+
+/// Something that will stop a purge.
+#[derive(Serialize)]
+pub struct Blocker {
+    pub summary: String,
+    /// Finds the rows behind it.
+    pub query: Option<String>,
+}
+
+/// What a purge would do, for `plan`.
+#[derive(Default)]
+pub struct Preview {
+    pub order: Vec<String>,
+    pub counts: Counts,
+    /// Rows that the tenant refers to and that stay, because others do too.
+    pub stays: Counts,
+    pub blockers: Vec<Blocker>,
+    pub owners: Vec<Ownership>,
+}
+
+/// How a resource comes to be the tenant's.
+pub struct Ownership {
+    pub resource: String,
+    /// Another resource, or else the tenant itself.
+    pub owner: Option<String>,
+    pub how: String,
+    /// It goes only with the last row that refers to it.
+    pub shared: bool,
+}
+
+/// Something that `check` has to say.
+pub struct Finding {
+    /// Whether a purge would fail or be wrong, rather than slow or worth knowing about.
+    pub error: bool,
+    pub kind: &'static str,
+    pub message: String,
+    /// A statement that puts it right.
+    pub fix: Option<String>,
+}
+
+impl Finding {
+    pub fn error(kind: &'static str, message: String) -> Self {
+        Self { error: true, kind, message, fix: None }
+    }
+}
+
+impl std::fmt::Display for Finding {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match &self.fix {
+            Some(fix) => write!(out, "{}. Run: {fix}", self.message),
+            None => out.write_str(&self.message),
+        }
+    }
+}
+
+#[async_trait]
+pub trait Participant: Send + Sync {
+    /// Its address and rules, without secrets, as they go into a plan.
+    fn rules(&self) -> Value;
+
+    /// Read afresh from the store. Blocked where the rules do not fit it.
+    async fn manifest(&self) -> Result<Manifest>;
+
+    /// Runs before any participant has removed anything for this job.
+    async fn prepare(&self, authority: &Authority) -> Result<()>;
+
+    async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch>;
+
+    /// Counts afresh. What cannot be counted is a fault, never a zero.
+    async fn inventory(&self, subject: &Subject) -> Result<Inventory>;
+
+    async fn preview(&self, subject: &Subject) -> Result<Preview> {
+        let (order, counts) = (self.manifest().await?.resources, self.inventory(subject).await?.left);
+        Ok(Preview { order, counts, ..Preview::default() })
+    }
+
+    async fn findings(&self) -> Result<Vec<Finding>> {
+        match self.manifest().await {
+            Err(fault) if fault.kind == Kind::Blocked => Ok(vec![Finding::error("manifest", fault.to_string())]),
+            other => other.map(|_| Vec::new()),
+        }
+    }
+
+    /// Forgets what it kept for a request that has completed.
+    async fn clean_up(&self, _request: Uuid, _tenant: &str) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A cursor that cannot be read, as after an upgrade, starts the participant again from the top.
+fn read_cursor<T: DeserializeOwned + Default>(cursor: Option<&Value>) -> T {
+    cursor.and_then(|value| T::deserialize(value).ok()).unwrap_or_default()
+}
+
+fn write_cursor(cursor: &impl Serialize) -> Value {
+    serde_json::to_value(cursor).expect("a cursor is plain data")
+}

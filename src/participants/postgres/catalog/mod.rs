@@ -1,0 +1,315 @@
+//! What PostgreSQL says of its own tables. From `pg_catalog`, since `information_schema` hides
+//! what our role has no rights on.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+use sqlx::{FromRow, PgConnection};
+
+use crate::database::{self, Database};
+use crate::domain::fault::Result;
+use crate::domain::tenant::KeyType;
+
+pub type Oid = i64;
+
+/// Stands for any function among what a view reads.
+pub const A_FUNCTION: Oid = 0;
+
+const STAMP: &str = include_str!("stamp.sql");
+static RELATIONS: LazyLock<String> = LazyLock::new(|| include_str!("relations.sql").replace("/* stamp */", STAMP));
+static STAMPS: LazyLock<String> =
+    LazyLock::new(|| format!("SELECT c.oid::int8, {STAMP} FROM pg_class c WHERE c.oid = ANY ($1::int8[]::oid[])"));
+
+#[derive(Clone, Copy, PartialEq, sqlx::Type)]
+#[sqlx(type_name = "text")]
+pub enum Kind {
+    #[sqlx(rename = "r")]
+    Table,
+    #[sqlx(rename = "p")]
+    Partitioned,
+    #[sqlx(rename = "f")]
+    Foreign,
+    #[sqlx(rename = "m")]
+    Materialized,
+    #[sqlx(rename = "v")]
+    View,
+}
+
+#[derive(FromRow)]
+pub struct Relation {
+    pub oid: Oid,
+    /// As the configuration spells it.
+    pub name: String,
+    pub bare_name: String,
+    /// Quoted, with its schema.
+    pub sql: String,
+    pub kind: Kind,
+    pub is_partition: bool,
+    pub parents: Vec<Oid>,
+    /// An estimate.
+    pub pages: i64,
+    pub populated: bool,
+    /// Row security applies to our role.
+    pub filtered: bool,
+    pub may_select: bool,
+    pub may_delete: bool,
+    pub may_update: bool,
+    pub is_ours: bool,
+    pub from_extension: bool,
+    pub reads: Vec<Oid>,
+    stamp: String,
+    #[sqlx(skip)]
+    pub children: Vec<Oid>,
+    #[sqlx(skip)]
+    pub columns: Vec<Column>,
+    #[sqlx(skip)]
+    pub triggers: Vec<Trigger>,
+    #[sqlx(skip)]
+    pub indexes: Vec<Index>,
+}
+
+#[derive(Clone, FromRow)]
+pub struct Column {
+    relation: Oid,
+    number: i16,
+    pub name: String,
+    /// Beneath any domain, and without a length: a cast to it never cuts a value short.
+    pub base_type: String,
+    category: String,
+    /// The schema that has the type's `=`.
+    pub operators: String,
+    pub not_null: bool,
+    pub generated: bool,
+    pub collation: Option<String>,
+    deterministic: bool,
+    /// A CHECK constraint mentions it.
+    pub checked: bool,
+}
+
+#[derive(FromRow)]
+pub struct Trigger {
+    relation: Oid,
+    pub name: String,
+    pub on_delete: bool,
+    pub per_statement: bool,
+    /// ALWAYS or REPLICA: it fires where foreign keys do not.
+    pub for_replicas: bool,
+}
+
+#[derive(FromRow)]
+pub struct Index {
+    relation: Oid,
+    /// 0 stands for an expression.
+    columns: Vec<i16>,
+    is_unique: bool,
+    is_primary: bool,
+    is_partial: bool,
+}
+
+#[derive(FromRow)]
+pub struct ForeignKey {
+    pub name: String,
+    pub child: Oid,
+    pub parent: Oid,
+    child_columns: Vec<i16>,
+    parent_columns: Vec<i16>,
+    /// It cascades or sets a value.
+    pub acts: bool,
+    pub validated: bool,
+    pub match_full: bool,
+    #[sqlx(json)]
+    pub operators: Vec<Operator>,
+}
+
+/// A key's own equality: parent on the left. A polymorphic side has no type to cast to.
+#[derive(Clone, Deserialize)]
+pub struct Operator {
+    pub name: String,
+    pub left: Option<String>,
+    pub right: Option<String>,
+}
+
+pub struct Catalog {
+    pub relations: BTreeMap<Oid, Relation>,
+    pub keys: Vec<ForeignKey>,
+    pub role: String,
+    pub may_skip_triggers: bool,
+    pub skips_triggers_by_default: bool,
+    /// Whether our role may run each function that could be a guard, by its qualified name.
+    pub guards: BTreeMap<String, bool>,
+}
+
+impl Catalog {
+    pub async fn read(database: &Database) -> Result<Self> {
+        let mut tx = database.begin().await?;
+        // One snapshot for all of it, and every name with its schema.
+        let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SET LOCAL search_path = pg_catalog; \
+                     SET LOCAL statement_timeout = '5min'";
+        database::run(&mut tx, setup).await?;
+        let rows: Vec<Relation> = sqlx::query_as(RELATIONS.as_str()).fetch_all(&mut *tx).await?;
+        let oids: Vec<Oid> =
+            rows.iter().filter(|relation| relation.kind != Kind::View).map(|relation| relation.oid).collect();
+        let columns: Vec<Column> = sqlx::query_as(include_str!("columns.sql")).bind(&oids).fetch_all(&mut *tx).await?;
+        let indexes: Vec<Index> = sqlx::query_as(include_str!("indexes.sql")).bind(&oids).fetch_all(&mut *tx).await?;
+        let triggers: Vec<Trigger> = sqlx::query_as(include_str!("triggers.sql")).fetch_all(&mut *tx).await?;
+        let mut keys: Vec<ForeignKey> = sqlx::query_as(include_str!("keys.sql")).fetch_all(&mut *tx).await?;
+        let session = "SELECT quote_ident(current_user), has_parameter_privilege('session_replication_role', 'SET'),
+                              current_setting('session_replication_role') = 'replica'";
+        let (role, may_skip_triggers, skips_triggers_by_default) = sqlx::query_as(session).fetch_one(&mut *tx).await?;
+        let guards = "SELECT nspname || '.' || proname, has_schema_privilege(n.oid, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')
+                      FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+                      WHERE proargtypes = format('%s %s %s %s', 'text'::regtype::oid, 'int4'::regtype::oid,
+                                                 'oid'::regtype::oid, 'tid[]'::regtype::oid)::oidvector";
+        let guards: Vec<(String, bool)> = sqlx::query_as(guards).fetch_all(&mut *tx).await?;
+        tx.commit().await?;
+
+        let mut relations: BTreeMap<Oid, Relation> =
+            rows.into_iter().map(|relation| (relation.oid, relation)).collect();
+        let known: BTreeSet<Oid> = relations.keys().copied().collect();
+        relations.values_mut().for_each(|relation| relation.parents.retain(|parent| known.contains(parent)));
+        keys.retain(|key| known.contains(&key.child) && known.contains(&key.parent));
+        let lineage: Vec<(Oid, Oid)> =
+            relations.values().flat_map(|r| r.parents.iter().map(|parent| (*parent, r.oid))).collect();
+        attach(&mut relations, lineage, |pair| pair.0, |relation, pair| relation.children.push(pair.1));
+        attach(&mut relations, columns, |column| column.relation, |relation, column| relation.columns.push(column));
+        attach(&mut relations, indexes, |index| index.relation, |relation, index| relation.indexes.push(index));
+        attach(
+            &mut relations,
+            triggers,
+            |trigger| trigger.relation,
+            |relation, trigger| relation.triggers.push(trigger),
+        );
+        Ok(Self {
+            relations,
+            keys,
+            role,
+            may_skip_triggers,
+            skips_triggers_by_default,
+            guards: guards.into_iter().collect(),
+        })
+    }
+
+    /// Whether what was read of these relations still holds. Ask only while they are locked.
+    pub async fn still_holds(&self, connection: &mut PgConnection, oids: &[Oid]) -> sqlx::Result<bool> {
+        let live: Vec<(Oid, String)> = sqlx::query_as(STAMPS.as_str()).bind(oids).fetch_all(connection).await?;
+        Ok(live.len() == oids.len() && live.iter().all(|(oid, stamp)| self[*oid].stamp == *stamp))
+    }
+
+    /// The relation, then its parent, and so on up.
+    pub fn lineage(&self, oid: Oid) -> impl Iterator<Item = &Relation> {
+        std::iter::successors(Some(&self[oid]), |relation| relation.parents.first().map(|parent| &self[*parent]))
+    }
+
+    /// All that a view reads, through other views too.
+    pub fn reads(&self, view: Oid) -> BTreeSet<Oid> {
+        let (mut found, mut open) = (BTreeSet::new(), vec![view]);
+        while let Some(oid) = open.pop() {
+            let reads = self.relations.get(&oid).map_or(&[][..], |relation| &relation.reads);
+            open.extend(reads.iter().filter(|read| found.insert(**read)));
+        }
+        found
+    }
+
+    /// Each referring column of a key, with the column that it refers to.
+    pub fn pairs(&self, key: &ForeignKey) -> Vec<(&Column, &Column)> {
+        let pair =
+            |(child, parent): (&i16, &i16)| (self[key.child].numbered(*child), self[key.parent].numbered(*parent));
+        key.child_columns.iter().zip(&key.parent_columns).map(pair).collect()
+    }
+}
+
+fn attach<T>(
+    relations: &mut BTreeMap<Oid, Relation>,
+    items: Vec<T>,
+    owner: impl Fn(&T) -> Oid,
+    add: impl Fn(&mut Relation, T),
+) {
+    for item in items {
+        if let Some(relation) = relations.get_mut(&owner(&item)) {
+            add(relation, item);
+        }
+    }
+}
+
+impl std::ops::Index<Oid> for Catalog {
+    type Output = Relation;
+
+    fn index(&self, oid: Oid) -> &Relation {
+        &self.relations[&oid]
+    }
+}
+
+impl Relation {
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    fn numbered(&self, number: i16) -> &Column {
+        self.columns.iter().find(|column| column.number == number).expect("the catalog was read in one snapshot")
+    }
+
+    /// The rows that a foreign key on it covers: a partitioned table's, but no inheriting table's.
+    pub fn own_rows(&self) -> String {
+        if self.kind == Kind::Partitioned { self.sql.clone() } else { format!("ONLY {}", self.sql) }
+    }
+
+    fn covers(&self, index_columns: &[i16], names: &[&str]) -> bool {
+        index_columns.iter().all(|number| *number != 0 && names.contains(&self.numbered(*number).name.as_str()))
+    }
+
+    pub fn is_unique(&self, names: &[&str]) -> bool {
+        self.indexes.iter().any(|index| index.is_unique && self.covers(&index.columns, names))
+    }
+
+    /// Whether an index starts with one of these columns.
+    pub fn is_indexed(&self, names: &[&str]) -> bool {
+        self.indexes
+            .iter()
+            .any(|index| self.covers(&index.columns[..1], names) && !(index.is_partial && index.columns.len() > 1))
+    }
+
+    pub fn has_expression_index(&self) -> bool {
+        self.indexes
+            .iter()
+            .any(|index| index.columns.contains(&0) || self.numbered(index.columns[0]).base_type == "jsonb")
+    }
+
+    pub fn primary_key(&self) -> Vec<&Column> {
+        let numbers = self.indexes.iter().filter(|index| index.is_primary).flat_map(|index| &index.columns);
+        numbers.map(|number| self.numbered(*number)).collect()
+    }
+}
+
+impl Column {
+    pub fn is_integer(&self) -> bool {
+        matches!(KeyType::of(&self.base_type), KeyType::Int2 | KeyType::Int4 | KeyType::Int8)
+    }
+
+    pub fn is_number(&self) -> bool {
+        self.category == "N"
+    }
+
+    pub fn is_uuid(&self) -> bool {
+        self.base_type == "uuid"
+    }
+
+    pub fn is_string(&self) -> bool {
+        self.category == "S"
+    }
+
+    pub fn is_time(&self) -> bool {
+        self.category == "D"
+    }
+
+    /// Whether values that are equal also print alike, unlike `citext`, `char(n)` or `numeric`.
+    pub fn has_one_spelling(&self) -> bool {
+        self.is_integer()
+            || self.is_uuid()
+            || (self.deterministic && matches!(self.base_type.as_str(), "text" | "character varying"))
+    }
+
+    pub fn holds_large_objects(&self) -> bool {
+        self.base_type == "oid"
+    }
+}

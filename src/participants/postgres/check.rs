@@ -1,0 +1,175 @@
+//! `check`: what would stop, slow or surprise a purge of any tenant.
+
+use std::collections::BTreeSet;
+
+use sqlx::Row;
+
+use super::catalog::Oid;
+use super::model::{Claim, Model, TableId};
+use super::removal::Work;
+use super::sql::Sql;
+use super::{COUNT_TIMEOUT, Postgres, wording};
+use crate::database::quote;
+use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::tenant::Subject;
+use crate::domain::text::list;
+use crate::participants::Finding;
+
+const WITHOUT_REPLICA_IDENTITY: &str = "
+    SELECT DISTINCT c.oid::int8
+    FROM pg_publication p, pg_get_publication_tables(p.pubname::text) t,
+         LATERAL (SELECT t.relid UNION SELECT relid::oid FROM pg_partition_tree(t.relid)) family, pg_class c
+    WHERE p.pubdelete AND c.oid = family.relid AND c.relkind = 'r' AND c.relreplident <> 'f'
+      AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate
+                      AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)";
+
+fn warning(kind: &'static str, message: String, fix: Option<String>) -> Finding {
+    Finding { error: false, kind, message, fix }
+}
+
+impl Postgres {
+    pub(super) async fn examine(&self) -> Result<Vec<Finding>> {
+        let mut model = self.read_model().await?;
+        let mut findings = std::mem::take(&mut model.problems);
+        let is_readable =
+            !findings.iter().any(|finding| matches!(finding.kind, "wrong_rule" | "rights" | "row_security"));
+        findings.extend(self.without_replica_identity(&model).await?.into_iter().map(|(_, finding)| finding));
+        if is_readable {
+            findings.extend(self.read_tables(&model).await?);
+        }
+        findings.extend(delete_triggers(&model));
+        findings.extend(missing_indexes(&model));
+        findings.extend(kept_but_tied(&model));
+        Ok(findings)
+    }
+
+    pub(super) async fn without_replica_identity(&self, model: &Model) -> Result<Vec<(TableId, Finding)>> {
+        let oids: Vec<Oid> = sqlx::query_scalar(WITHOUT_REPLICA_IDENTITY).fetch_all(self.database.pool()).await?;
+        let describe = |leaf: &super::model::Leaf| {
+            let relation = &model.catalog[leaf.oid];
+            let message = format!(
+                "{} is published and has no replica identity, so PostgreSQL refuses to delete from it",
+                relation.name
+            );
+            let fix = Some(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", relation.sql));
+            (leaf.table, Finding { error: true, kind: "replica_identity", message, fix })
+        };
+        Ok(oids.iter().filter_map(|oid| model.leaves.get(oid)).map(describe).collect())
+    }
+
+    /// Has the server try the rules' own SQL, and looks for rows of tenants that no longer exist.
+    async fn read_tables(&self, model: &Model) -> Result<Vec<Finding>> {
+        let nobody =
+            ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.tenants.key_type().parse(key));
+        let subject = Subject { key: nobody.expect("every type of key reads one of these"), request: None };
+        let (sql, mut findings) = (Sql::new(model, &subject), Vec::new());
+        let mut tenants: Option<Option<Vec<String>>> = None;
+        for (id, table) in model.order.iter().map(|id| (*id, &model.tables[*id])) {
+            let has_own_sql = |claim: &Claim| match claim {
+                Claim::Column { filter, .. } | Claim::Via(_, filter) => !filter.is_empty(),
+                _ => true,
+            };
+            let is_loose = |claim: &&Claim| matches!(claim, Claim::Column { enforced: false, .. } | Claim::Orphan(_));
+            let has_rows = table.leaves.iter().any(|oid| model.catalog[*oid].kind == super::catalog::Kind::Table);
+            if !has_rows || !table.claims.iter().any(|claim| has_own_sql(claim) || is_loose(&claim)) {
+                continue;
+            }
+            let mut tx = self.database.begin().await?;
+            let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
+            if let Err(error) = sql.query(format!("EXPLAIN {}", sql.count(id))).execute(&mut *work.connection).await {
+                let message = format!("{}: {}: {}", table.rule.place, table.name, Fault::from(error));
+                findings.push(Finding::error("wrong_rule", message));
+                continue;
+            }
+            for claim in table.claims.iter().filter(is_loose).filter(|_| model.row_security() == "off") {
+                let found = match sql.unknown_tenants(id, claim) {
+                    Some(query) => {
+                        if tenants.is_none() {
+                            tenants = Some(self.tenants.all_keys(&self.control).await?);
+                        }
+                        let Some(Some(keys)) = &tenants else { continue };
+                        let row =
+                            sql.query(query).bind(keys).fetch_one(&mut *work.connection).await.within(&table.name)?;
+                        (
+                            row.try_get::<i64, _>(1)? as u64,
+                            format!("of tenants that no longer exist ({} of them)", row.try_get::<i64, _>(0)?),
+                        )
+                    }
+                    None => (
+                        work.count(&sql.ownerless(id, claim)).await.within(&table.name)?,
+                        "whose parent no longer exists".to_owned(),
+                    ),
+                };
+                if let (count @ 1.., whose) = found {
+                    findings.push(warning(
+                        "leftovers",
+                        format!("{} has {} {whose}", table.name, wording::rows(count)),
+                        None,
+                    ));
+                }
+            }
+            tx.commit().await?;
+        }
+        Ok(findings)
+    }
+}
+
+fn delete_triggers(model: &Model) -> impl Iterator<Item = Finding> {
+    let unguarded = model.order.iter().map(|id| &model.tables[*id]).filter(|table| table.rule.delete_with.is_none());
+    unguarded.filter_map(|table| {
+        let names: BTreeSet<&String> = table.leaves.iter().flat_map(|oid| &model.leaves[oid].triggers).collect();
+        let message = format!(
+            "deleting from {} runs {}. If that copies rows to a table that is kept, turn it off with `settings` or `skip_delete_triggers`",
+            table.name,
+            list(&names)
+        );
+        (!names.is_empty()).then(|| warning("triggers", message, None))
+    })
+}
+
+fn missing_indexes(model: &Model) -> Vec<Finding> {
+    let claims = model
+        .order
+        .iter()
+        .flat_map(|id| model.tables[*id].claims.iter().map(|claim| (*id, model.lookup_columns(claim))));
+    let referring = model.references.iter().map(|reference| (reference.child, reference.child_columns()));
+    let lookups: BTreeSet<(TableId, Vec<&str>)> =
+        claims.chain(referring).filter(|(_, columns)| !columns.is_empty()).collect();
+    let mut findings = Vec::new();
+    for (table, columns) in lookups {
+        let quoted = columns.iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ");
+        // A partitioned table cannot be indexed concurrently, but each partition can.
+        let fixes: Vec<String> = model
+            .unindexed(table, &columns)
+            .iter()
+            .map(|leaf| format!("CREATE INDEX CONCURRENTLY ON {} ({quoted});", leaf.sql))
+            .collect();
+        if !fixes.is_empty() {
+            let message = format!(
+                "{} has no index on {}, so a purge scans all of it",
+                model.tables[table].name,
+                columns.join(", ")
+            );
+            findings.push(warning("index", message, Some(fixes.join("\n"))));
+        }
+    }
+    findings
+}
+
+fn kept_but_tied(model: &Model) -> impl Iterator<Item = Finding> {
+    let kept = model
+        .references
+        .iter()
+        .filter(|reference| model.tables[reference.child].rule.keep && reference.set_null.is_empty());
+    kept.filter(|reference| !model.tables[reference.parent].is_by_reference()).map(|reference| {
+        let (child, parent) = (&model.tables[reference.child].name, &model.tables[reference.parent].name);
+        warning(
+            "kept_reference",
+            format!(
+                "{child} is kept and refers to {parent} through {}; any such row will block a purge",
+                reference.name
+            ),
+            None,
+        )
+    })
+}

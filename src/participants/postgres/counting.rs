@@ -1,0 +1,188 @@
+//! Everything that only counts a tenant's rows: the inventory, `plan`, and the checks before removal.
+
+use super::model::{Claim, LARGE_OBJECTS, Model};
+use super::removal::Work;
+use super::sql::{Sql, key_in};
+use super::{COUNT_TIMEOUT, Postgres, wording};
+use crate::database;
+use crate::domain::counts::Counts;
+use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::tenant::Subject;
+use crate::participants::{Blocker, Inventory, Ownership, Preview};
+use crate::store::tallies;
+
+/// A transaction keeps a lock for each table and index that it has read.
+const QUERIES_AT_ONCE: usize = 32;
+
+fn count_of(rows: &str) -> String {
+    format!("SELECT count(*) {rows}")
+}
+
+impl Postgres {
+    /// Runs queries that each return one number. Each comes with the table to blame for an error.
+    async fn numbers(&self, model: &Model, subject: &Subject, queries: &[(&str, String)]) -> Result<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for some in queries.chunks(QUERIES_AT_ONCE) {
+            let mut tx = self.database.begin().await?;
+            database::run(&mut tx, "SET TRANSACTION READ ONLY").await?;
+            let mut work = Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?;
+            for (table, query) in some {
+                numbers.push(work.value::<i64>(work.sql.query(query.clone())).await.within(table)? as u64);
+            }
+            tx.commit().await?;
+        }
+        Ok(numbers)
+    }
+
+    async fn count_all(&self, model: &Model, subject: &Subject) -> Result<Counts> {
+        let sql = Sql::new(model, subject);
+        let mut queries: Vec<(&str, String)> =
+            model.order.iter().map(|table| (model.tables[*table].name.as_str(), sql.count(*table))).collect();
+        if subject.request.is_some() && model.has_large_objects() {
+            queries.push((LARGE_OBJECTS, count_of(&sql.loose_large_objects())));
+        }
+        Ok(queries.iter().map(|(name, _)| name).zip(self.numbers(model, subject, &queries).await?).collect())
+    }
+
+    pub(super) async fn count_left(&self, model: &Model, subject: &Subject) -> Result<Inventory> {
+        let all = self.count_all(model, subject).await?;
+        let mut tx = self.database.begin().await?;
+        let pinned =
+            Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?.pinned_counts().await?;
+        // Read after the counts: once those are zero, every batch that removed a row has committed.
+        let tally = match subject.request {
+            Some(request) => Some(tallies::read(&mut tx, request).await?),
+            None => None,
+        };
+        tx.commit().await?;
+        Ok(Inventory {
+            left: all.iter().map(|(table, count)| (table, count.saturating_sub(pinned.get(table)))).collect(),
+            tally,
+        })
+    }
+
+    pub(super) async fn foresee(&self, model: &Model, subject: &Subject) -> Result<Preview> {
+        let sql = Sql::new(model, subject);
+        let mut preview =
+            Preview { order: model.manifest.resources.clone(), owners: owners(model), ..Preview::default() };
+        if let Err(fault) = self.require_clear_key(model, subject).await {
+            preview.blockers.push(Blocker { summary: fault.summary, query: None });
+        }
+        preview.counts = self.count_all(model, subject).await?;
+        let name = |table: usize| model.tables[table].name.as_str();
+        let has_rows = |table: usize| preview.counts.get(name(table)) > 0;
+
+        let shared = model.order.iter().filter(|table| model.tables[**table].is_by_reference());
+        let shared: Vec<(&str, String)> =
+            shared.map(|table| (name(*table), count_of(&sql.shared_rows(*table)))).collect();
+        preview.stays = shared.iter().map(|(name, _)| name).zip(self.numbers(model, subject, &shared).await?).collect();
+
+        type Words<'a> = Box<dyn Fn(&str) -> String + Send + Sync + 'a>;
+        let mut suspects: Vec<(&str, String, Words)> = Vec::new();
+        for table in model.order.iter().copied().filter(|table| has_rows(*table)) {
+            if model.tables[table].contestable {
+                suspects.push((
+                    name(table),
+                    sql.contested_rows(table),
+                    Box::new(move |rows| wording::contested(model, table, rows)),
+                ));
+            }
+            let inbound = model.tables[table].inbound.iter().map(|id| &model.references[*id]);
+            for reference in inbound.filter(|r| !r.confined && r.set_null.is_empty() && !model.is_left_to_postgres(r)) {
+                suspects.push((
+                    name(reference.child),
+                    sql.strangers(reference),
+                    Box::new(move |rows| wording::strangers(model, reference, rows)),
+                ));
+            }
+        }
+        let queries: Vec<(&str, String)> = suspects.iter().map(|(table, rows, _)| (*table, count_of(rows))).collect();
+        let unpublishable =
+            self.without_replica_identity(model).await?.into_iter().filter(|(table, _)| has_rows(*table));
+        let unpublishable: Vec<Blocker> =
+            unpublishable.map(|(_, finding)| Blocker { summary: finding.to_string(), query: None }).collect();
+        for ((_, rows, words), count) in suspects.iter().zip(self.numbers(model, subject, &queries).await?) {
+            if count > 0 {
+                preview
+                    .blockers
+                    .push(Blocker { summary: words(&wording::rows(count)), query: Some(sql.for_people(rows)) });
+            }
+        }
+        preview.blockers.extend(unpublishable);
+        Ok(preview)
+    }
+
+    /// A tenant column whose type differs from the key's may not tell this tenant from another.
+    pub(super) async fn require_clear_key(&self, model: &Model, subject: &Subject) -> Result<()> {
+        let mut blurring = None;
+        for table in &model.tables {
+            for claim in &table.claims {
+                let Claim::Column { column, .. } = claim else { continue };
+                key_in(column, &subject.key).within(&table.name)?;
+                blurring = blurring
+                    .or((column.is_string() && !column.has_one_spelling()).then_some((&table.name, &column.name)));
+            }
+        }
+        let Some((table, column)) = blurring else { return Ok(()) };
+        match self.tenants.has_lookalike(&mut *self.control.begin().await?, &subject.key).await? {
+            true => Err(Fault::blocked(format!(
+                "another tenant's key differs from this one only by case or spaces, which {table}.{column} ignores; say \
+                 with `match` which rows are the tenant's"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// A rule that came after its keys were lost cannot tell the tenant's leftovers from anyone's.
+    pub(super) async fn require_owners(&self, model: &Model, subject: &Subject) -> Result<()> {
+        let (sql, Some(request)) = (Sql::new(model, subject), subject.request) else { return Ok(()) };
+        let lost = tallies::lists(&mut *self.database.begin().await?, request).await?;
+        for (id, table) in model.tables.iter().enumerate() {
+            for (claim, reference) in table
+                .claims
+                .iter()
+                .filter(|claim| claim.uses_saved_keys())
+                .filter_map(|claim| Some((claim, claim.reference()?)))
+            {
+                let reference = &model.references[reference];
+                let source = &model.tables[if reference.child == id { reference.parent } else { reference.child }].name;
+                if lost.get(source).is_none_or(|lists| lists.contains(&sql.list(claim))) {
+                    continue;
+                }
+                let rows = sql.ownerless(id, claim);
+                if let [count @ (1..)] = self.numbers(model, subject, &[(&table.name, count_of(&rows))]).await?[..] {
+                    return Err(Fault::blocked(format!(
+                        "the rule of {} came after rows of {source} had been removed, and {} there now have no owner. \
+                         Remove them or give them one, then retry. This finds them: {}",
+                        table.name,
+                        wording::rows(count),
+                        sql.for_people(&rows)
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn owners(model: &Model) -> Vec<Ownership> {
+    let claims = model
+        .order
+        .iter()
+        .map(|id| &model.tables[*id])
+        .flat_map(|table| table.claims.iter().map(move |claim| (table, claim)));
+    let edges = claims.filter_map(|(table, claim)| {
+        let (owner, how) = match claim {
+            Claim::Column { column, .. } => (None, column.name.clone()),
+            Claim::Match(_) => (None, "match".to_owned()),
+            Claim::Via(id, _) => (Some(model.references[*id].parent), model.references[*id].child_columns().join(", ")),
+            Claim::Referred(id) => {
+                (Some(model.references[*id].child), model.references[*id].child_columns().join(", "))
+            }
+            Claim::Orphan(_) | Claim::Released(_) => return None,
+        };
+        let owner = owner.map(|owner| model.tables[owner].name.clone());
+        Some(Ownership { resource: table.name.clone(), owner, how, shared: matches!(claim, Claim::Referred(_)) })
+    });
+    edges.collect()
+}

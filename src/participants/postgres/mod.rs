@@ -1,0 +1,235 @@
+//! The PostgreSQL participant.
+
+mod catalog;
+mod check;
+mod counting;
+mod model;
+mod removal;
+mod sql;
+pub mod suggest;
+mod wording;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use self::catalog::Catalog;
+use self::model::Model;
+use self::removal::batch::Cursor;
+use self::removal::{Trouble, Work};
+use super::{Batch, Finding, Inventory, Participant, Preview, read_cursor};
+use crate::config::{self, Limits};
+use crate::database::Database;
+use crate::domain::counts::{Counts, Removed};
+use crate::domain::fault::{Fault, Result};
+use crate::domain::plan::Manifest;
+use crate::domain::tenant::Subject;
+use crate::store::authority::{self, Authority};
+use crate::store::schema::{self, Part};
+use crate::store::tenant_table::TenantTable;
+use crate::store::{identity, saved_keys, tallies, worklists};
+
+/// For statements that read all of a tenant's rows in a table.
+const COUNT_TIMEOUT: Duration = Duration::from_secs(3600);
+
+pub struct Postgres {
+    pub database: Database,
+    config: config::Postgres,
+    /// The database with the tenant table and the control schema.
+    control: Database,
+    /// Whether that is this one.
+    pub is_home: bool,
+    tenants: Arc<TenantTable>,
+    deployment: String,
+    limits: Limits,
+    /// Each batch checks it against the catalog, under a lock, before it relies on it.
+    cached: Mutex<Option<Arc<Model>>>,
+}
+
+/// What all PostgreSQL participants of a deployment share.
+pub struct Surroundings<'a> {
+    pub control: &'a Database,
+    pub tenants: &'a Arc<TenantTable>,
+    pub deployment: &'a str,
+    pub limits: Limits,
+}
+
+/// How a finalization went. Only `Removed` may be committed.
+pub enum Finalized {
+    Removed(Counts),
+    LateRow { table: String },
+}
+
+impl Postgres {
+    pub fn new(config: config::Postgres, database: Database, is_home: bool, around: &Surroundings) -> Self {
+        Self {
+            database,
+            config,
+            control: around.control.clone(),
+            is_home,
+            tenants: around.tenants.clone(),
+            deployment: around.deployment.to_owned(),
+            limits: around.limits,
+            cached: Mutex::default(),
+        }
+    }
+
+    /// With its problems, if it has any.
+    async fn read_model(&self) -> Result<Model> {
+        let tenants = self.is_home.then_some(&self.tenants.config);
+        Ok(Model::new(Catalog::read(&self.database).await?, &self.config.tables, tenants))
+    }
+
+    async fn fresh_model(&self) -> Result<Arc<Model>> {
+        self.forget_model();
+        let model = Arc::new(self.read_model().await?);
+        model.require_sound()?;
+        *self.cache() = Some(model.clone());
+        Ok(model)
+    }
+
+    async fn model(&self) -> Result<Arc<Model>> {
+        let cached = self.cache().clone();
+        match cached {
+            Some(model) => Ok(model),
+            None => self.fresh_model().await,
+        }
+    }
+
+    /// A model that agrees with the plan.
+    async fn planned_model(&self, planned: &Manifest, fresh: bool) -> Result<Arc<Model>> {
+        let cached = self.cache().clone();
+        if let Some(model) = cached.filter(|model| !fresh && model.manifest == *planned) {
+            return Ok(model);
+        }
+        let model = self.fresh_model().await?;
+        planned.require_same(&model.manifest)?;
+        Ok(model)
+    }
+
+    fn forget_model(&self) {
+        *self.cache() = None;
+    }
+
+    fn cache(&self) -> std::sync::MutexGuard<'_, Option<Arc<Model>>> {
+        self.cached.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    async fn try_batch(&self, authority: &Authority, model: &Model, cursor: Cursor) -> Result<Batch, Trouble> {
+        let (mut tx, subject) = (self.database.begin().await?, authority.subject());
+        identity::require(&mut tx, &self.deployment, &self.database.address).await?;
+        authority.hold(&mut tx).await?;
+        let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, cursor.timeout()).await?;
+        let (next, progressed) = work.batch(cursor, &self.limits).await?;
+        let size = work.removed.sum();
+        let removed = Removed::SoFar(tallies::read(&mut tx, authority.request().id).await?);
+        tx.commit().await?;
+        Ok(Batch { removed, size, progressed, next })
+    }
+
+    /// Runs in the caller's transaction, which completes the request too.
+    pub async fn finalize(
+        &self,
+        tx: &mut PgConnection,
+        authority: &Authority,
+        model: &FinalModel,
+    ) -> Result<Finalized> {
+        let (subject, request) = (authority.subject(), authority.request());
+        // Waits for any batch that is still on its way.
+        authority::close(tx, request.id, &request.tenant).await?;
+        let mut work = Work::begin(tx, &model.0, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
+        match work.finalize().await.inspect_err(|_| self.forget_model())? {
+            Some(table) => Ok(Finalized::LateRow { table }),
+            None => Ok(Finalized::Removed(tallies::read(tx, request.id).await?)),
+        }
+    }
+
+    /// Read before finalization takes its locks.
+    pub async fn final_model(&self, planned: &Manifest) -> Result<FinalModel> {
+        self.planned_model(planned, true).await.map(FinalModel)
+    }
+
+    pub async fn guards(&self) -> Result<String> {
+        let model = self.model_for_sql().await?;
+        Ok(sql::guards::write(&model, self.tenants.key_type(), self.config.loading_if.as_deref()))
+    }
+
+    pub async fn fence(&self) -> Result<String> {
+        Ok(sql::fence::write(&self.model_for_sql().await?, &self.tenants.config.key))
+    }
+
+    /// Missing guards and rights are what this SQL is there to put right.
+    async fn model_for_sql(&self) -> Result<Model> {
+        let mut model = self.read_model().await?;
+        model.problems.retain(|problem| matches!(problem.kind, "wrong_rule" | "no_table"));
+        model.require_sound()?;
+        Ok(model)
+    }
+}
+
+pub struct FinalModel(Arc<Model>);
+
+#[async_trait]
+impl Participant for Postgres {
+    fn rules(&self) -> Value {
+        // The control database's addresses are guarded by its identity, and may change by `adopt`.
+        let address = if self.is_home { "the control database" } else { &self.database.address };
+        json!({ "kind": "postgres", "address": address, "settings": self.config.settings, "tables": self.config.tables })
+    }
+
+    async fn manifest(&self) -> Result<Manifest> {
+        Ok(self.fresh_model().await?.manifest.clone())
+    }
+
+    async fn prepare(&self, authority: &Authority) -> Result<()> {
+        schema::require(&self.database, Part::Local).await?;
+        let (model, subject) = (self.model().await?, authority.subject());
+        self.require_clear_key(&model, &subject).await?;
+        self.require_owners(&model, &subject).await?;
+        let mut tx = self.database.begin().await?;
+        identity::require(&mut tx, &self.deployment, &self.database.address).await?;
+        authority.grant(&mut tx).await?;
+        Ok(tx.commit().await?)
+    }
+
+    async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
+        let cursor: Cursor = read_cursor(cursor);
+        let model = self.planned_model(planned, cursor.is_at_start()).await?;
+        let batch = match self.try_batch(authority, &model, cursor.clone()).await {
+            Err(Trouble::Stale) => self.try_batch(authority, &*self.planned_model(planned, true).await?, cursor).await,
+            other => other,
+        };
+        batch.inspect_err(|_| self.forget_model()).map_err(Fault::from)
+    }
+
+    async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
+        self.count_left(&*self.model().await?, subject).await.inspect_err(|_| self.forget_model())
+    }
+
+    async fn preview(&self, subject: &Subject) -> Result<Preview> {
+        self.foresee(&*self.model().await?, subject).await
+    }
+
+    async fn findings(&self) -> Result<Vec<Finding>> {
+        self.examine().await
+    }
+
+    async fn clean_up(&self, request: Uuid, tenant: &str) -> Result<()> {
+        let mut after = Some(saved_keys::Place::default());
+        while let Some(place) = after {
+            let mut tx = self.database.begin().await?;
+            authority::close(&mut tx, request, tenant).await?;
+            after = saved_keys::forget_some(&mut tx, request, &place).await?;
+            if after.is_none() {
+                worklists::forget(&mut tx, request).await?;
+                tallies::forget(&mut tx, request).await?;
+            }
+            tx.commit().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,256 @@
+//! The rules, resolved against the catalog: which rows are the tenant's, what refers to them, and
+//! in which order and manner they go. Built without I/O.
+
+mod claims;
+mod leaves;
+mod order;
+mod questions;
+mod references;
+mod tables;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::catalog::{Catalog, Column, Oid, Operator, Relation};
+use crate::config::{Rule, Tenants};
+use crate::domain::fault::{Fault, Result};
+use crate::domain::plan::Manifest;
+use crate::participants::Finding;
+
+pub use leaves::qualified;
+pub use tables::rule_for;
+
+pub type TableId = usize;
+pub type ReferenceId = usize;
+pub type Filter = BTreeMap<String, String>;
+
+pub const LARGE_OBJECTS: &str = "large objects";
+
+pub struct Model {
+    pub catalog: Catalog,
+    /// By name. A partition belongs to its parent's entry.
+    pub tables: Vec<Table>,
+    /// The table that each relation belongs to.
+    pub table_of: BTreeMap<Oid, TableId>,
+    pub leaves: BTreeMap<Oid, Leaf>,
+    /// Those that point at tenant data.
+    pub references: Vec<Reference>,
+    /// The tenant table, if it is in this database.
+    pub root: Option<TableId>,
+    /// The tables with tenant data, children first and the tenant table last.
+    pub order: Vec<TableId>,
+    /// Materialized views to refresh, each after those that it reads.
+    pub views: Vec<View>,
+    pub passes: Vec<Pass>,
+    pub manifest: Manifest,
+    /// Nothing may be removed while there is one.
+    pub problems: Vec<Finding>,
+}
+
+pub struct Table {
+    pub name: String,
+    pub oid: Oid,
+    pub rule: Rule,
+    /// The relations that hold its rows.
+    pub leaves: Vec<Oid>,
+    /// A row is the tenant's if any of these holds.
+    pub claims: Vec<Claim>,
+    pub inbound: Vec<ReferenceId>,
+    pub outbound: Vec<ReferenceId>,
+    /// The tables whose rows decide whose these are, directly or not.
+    pub depends_on: BTreeSet<TableId>,
+    /// A row could be claimed for this tenant and another at once.
+    pub contestable: bool,
+    /// It lies on a cycle of references that cannot be set to NULL.
+    pub knotted: bool,
+    /// Some of its rows may have to wait for the tenant's own row.
+    pub pinnable: bool,
+}
+
+#[derive(Clone)]
+pub enum Claim {
+    /// `enforced`: a foreign key keeps such rows from outliving the tenant's own.
+    Column {
+        column: Column,
+        filter: Filter,
+        enforced: bool,
+    },
+    Match(String),
+    /// Its parent is the tenant's.
+    Via(ReferenceId, Filter),
+    /// Its parent was the tenant's, and no foreign key made it go first.
+    Orphan(ReferenceId),
+    /// Only the tenant's rows refer to it.
+    Referred(ReferenceId),
+    /// Rows of the tenant referred to it, and now none does.
+    Released(ReferenceId),
+}
+
+/// A foreign key, or a link that only the configuration declares.
+pub struct Reference {
+    pub name: String,
+    pub child: TableId,
+    pub parent: TableId,
+    /// Where a foreign key is declared. A declared link covers its tables whole.
+    pub key: Option<Key>,
+    pub pairs: Vec<Pair>,
+    pub filter: Filter,
+    /// Our role may not see every referring row.
+    pub hidden: bool,
+    /// By the rules, whatever refers to the tenant's rows in this way is the tenant's too.
+    pub confined: bool,
+    /// The columns that a `set_null` rule lets us clear in rows that stay.
+    pub set_null: Vec<String>,
+    /// The columns that we clear in the tenant's own rows, to open a cycle.
+    pub cut: Vec<String>,
+    /// What the tenant's own row refers to in this way can only go together with it.
+    pub pins: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Key {
+    pub child: Oid,
+    pub parent: Oid,
+    pub acts: bool,
+    pub match_full: bool,
+    /// It holds for every row of the child table.
+    pub enforced: bool,
+}
+
+#[derive(Clone)]
+pub struct Pair {
+    pub child: Column,
+    pub parent: Column,
+    pub operator: Option<Operator>,
+}
+
+/// One relation that holds tenant data, and how its rows are deleted.
+pub struct Leaf {
+    pub oid: Oid,
+    pub table: TableId,
+    /// The relation that statements name. It is an ancestor where only that has the statement
+    /// triggers or our grants.
+    pub through: Oid,
+    pub inbound: Vec<ReferenceId>,
+    /// The application's delete triggers and rules that will run.
+    pub triggers: Vec<String>,
+    /// Deletes run as a replica, so that we check the keys and PostgreSQL does not.
+    pub silent: bool,
+    /// Rows may be deleted first and their referrers looked for afterwards.
+    pub quick: bool,
+}
+
+pub struct View {
+    pub oid: Oid,
+    /// It shows rows that only finalization removes.
+    pub last: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum Pass {
+    /// The rows of one leaf that one claim finds.
+    Rows(Oid, usize),
+    /// Clears what `set_null` allows among the references to the tenant's own row.
+    Detach,
+    /// Starts over if triggers may have written rows, or updates moved some.
+    Lap,
+    LargeObjects,
+    Refresh(Oid),
+}
+
+impl Model {
+    /// `tenants` is given for the database that has the tenant table.
+    pub fn new(catalog: Catalog, rules: &BTreeMap<String, Rule>, tenants: Option<&Tenants>) -> Self {
+        let mut model = Self {
+            catalog,
+            tables: Vec::new(),
+            table_of: BTreeMap::new(),
+            leaves: BTreeMap::new(),
+            references: Vec::new(),
+            root: None,
+            order: Vec::new(),
+            views: Vec::new(),
+            passes: Vec::new(),
+            manifest: Manifest::default(),
+            problems: Vec::new(),
+        };
+        model.match_rules(rules, tenants);
+        model.add_foreign_keys();
+        model.add_claims();
+        model.trace_dependencies();
+        model.treat_references(tenants);
+        model.sort();
+        model.add_leaves();
+        model.add_views(rules);
+        model.add_passes();
+        model
+    }
+
+    pub fn relation(&self, table: TableId) -> &Relation {
+        &self.catalog[self.tables[table].oid]
+    }
+
+    pub fn is_purged(&self, table: TableId) -> bool {
+        !self.tables[table].rule.links.is_empty()
+    }
+
+    pub fn has_large_objects(&self) -> bool {
+        self.leaves.keys().any(|leaf| self.catalog[*leaf].columns.iter().any(Column::holds_large_objects))
+    }
+
+    /// Row security stays on only if the rules rely on it. Off, a query that it would filter fails.
+    pub fn row_security(&self) -> &'static str {
+        let trusted = |table: &Table| table.rule.trust_row_security && self.is_filtered(table);
+        if self.tables.iter().any(trusted) { "on" } else { "off" }
+    }
+
+    fn is_filtered(&self, table: &Table) -> bool {
+        table.leaves.iter().chain([&table.oid]).any(|oid| self.catalog[*oid].filtered)
+    }
+
+    pub fn require_sound(&self) -> Result<()> {
+        let Some(first) = self.problems.first() else { return Ok(()) };
+        let more = match self.problems.len() - 1 {
+            0 => String::new(),
+            more => format!(" ({more} more; `tenant-purge check` lists all)"),
+        };
+        Err(Fault::blocked(format!("{first}{more}")))
+    }
+
+    fn problem(&mut self, kind: &'static str, message: String, fix: Option<String>) {
+        self.problems.push(Finding { error: true, kind, message, fix });
+    }
+
+    fn wrong_rule(&mut self, table: TableId, problem: String) {
+        let Table { name, rule, .. } = &self.tables[table];
+        self.problem("wrong_rule", format!("{}: {name}: {problem}", rule.place), None);
+    }
+}
+
+impl Table {
+    pub fn is_by_reference(&self) -> bool {
+        self.claims.iter().any(|claim| matches!(claim, Claim::Referred(_)))
+    }
+}
+
+impl Claim {
+    pub fn reference(&self) -> Option<ReferenceId> {
+        match self {
+            Self::Via(id, _) | Self::Orphan(id) | Self::Referred(id) | Self::Released(id) => Some(*id),
+            Self::Column { .. } | Self::Match(_) => None,
+        }
+    }
+
+    pub fn uses_saved_keys(&self) -> bool {
+        matches!(self, Self::Orphan(_) | Self::Released(_))
+    }
+}
+
+impl Reference {
+    pub fn child_columns(&self) -> Vec<&str> {
+        self.pairs.iter().map(|pair| pair.child.name.as_str()).collect()
+    }
+
+    pub fn parent_columns(&self) -> Vec<&str> {
+        self.pairs.iter().map(|pair| pair.parent.name.as_str()).collect()
+    }
+}

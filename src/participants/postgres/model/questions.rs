@@ -1,0 +1,61 @@
+//! What the statements and batches ask of a finished model.
+
+use super::{Claim, Leaf, Model, Reference, TableId};
+use crate::participants::postgres::catalog::Relation;
+
+impl Model {
+    /// Whether a row's owner depends on what refers to it or to one of its parents.
+    pub fn hangs_on_referrers(&self, table: TableId) -> bool {
+        self.tables[table].depends_on.iter().chain([&table]).any(|table| self.tables[*table].is_by_reference())
+    }
+
+    /// We cannot read this key's table, so triggers stay on and PostgreSQL's own check stops us.
+    pub fn is_left_to_postgres(&self, reference: &Reference) -> bool {
+        let holder = &self.catalog[reference.key.map_or(self.tables[reference.child].oid, |key| key.child)];
+        !holder.may_select || (holder.filtered && !self.tables[reference.child].rule.trust_row_security)
+    }
+
+    /// Whether the update that opens a cycle skips the table's triggers, as its deletes do.
+    pub fn updates_silently(&self, table: TableId) -> bool {
+        let table = &self.tables[table];
+        let mut triggers = table.leaves.iter().chain([&table.oid]).flat_map(|oid| &self.catalog[*oid].triggers);
+        table.rule.skip_delete_triggers && !triggers.any(|trigger| trigger.for_replicas)
+    }
+
+    /// The leaves of a table in which no index starts with one of these columns.
+    pub fn unindexed(&self, table: TableId, columns: &[&str]) -> Vec<&Relation> {
+        self.tables[table]
+            .leaves
+            .iter()
+            .map(|oid| &self.catalog[*oid])
+            .filter(|leaf| !leaf.is_indexed(columns))
+            .collect()
+    }
+
+    /// The columns by which a claim's rows are looked up.
+    pub fn lookup_columns<'a>(&'a self, claim: &'a Claim) -> Vec<&'a str> {
+        match claim {
+            Claim::Column { column, .. } => vec![&column.name],
+            Claim::Via(id, _) | Claim::Orphan(id) => self.references[*id].child_columns(),
+            Claim::Referred(id) | Claim::Released(id) => self.references[*id].parent_columns(),
+            Claim::Match(_) => Vec::new(),
+        }
+    }
+
+    pub fn has_index(&self, leaf: &Leaf, claim: &Claim) -> bool {
+        let relation = &self.catalog[leaf.oid];
+        match claim {
+            Claim::Match(sql) => {
+                relation.has_expression_index()
+                    || relation
+                        .columns
+                        .iter()
+                        .any(|column| sql.contains(&column.name) && relation.is_indexed(&[&column.name]))
+            }
+            Claim::Via(_, filter) => {
+                relation.is_indexed(&[self.lookup_columns(claim), filter.keys().map(String::as_str).collect()].concat())
+            }
+            _ => relation.is_indexed(&self.lookup_columns(claim)),
+        }
+    }
+}

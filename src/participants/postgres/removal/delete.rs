@@ -1,0 +1,138 @@
+//! Deletes rows that are locked and checked, and records that in the same transaction.
+
+use std::collections::BTreeSet;
+
+use sqlx::Row;
+
+use super::places::{self, Place, Rows};
+use super::{Attempt, Outcome, Work};
+use crate::database::set_local;
+use crate::domain::fault::Fault;
+use crate::participants::postgres::catalog::Oid;
+use crate::participants::postgres::model::{LARGE_OBJECTS, Leaf, TableId};
+use crate::participants::postgres::wording;
+use crate::store::tallies::{self, Tally};
+
+/// Each unlinked object keeps a slot in the server's shared lock table until the commit.
+const LARGE_OBJECTS_AT_ONCE: usize = 500;
+
+type Part<'a> = (&'a Leaf, &'a BTreeSet<Place>);
+
+impl Work<'_> {
+    pub(super) async fn delete(&mut self, rows: &Rows) -> Attempt<Outcome> {
+        let model = self.model;
+        let parts: Vec<Part> = rows.leaves().map(|(oid, places)| (&model.leaves[&oid], places)).collect();
+        let mut triggers_ran = false;
+        for group in model.groups(&parts.iter().map(|(leaf, _)| leaf.table).collect()) {
+            if triggers_ran {
+                // They may have updated the remaining rows, which then have other addresses.
+                return Ok(Outcome::Again);
+            }
+            let parts: Vec<Part> = parts.iter().copied().filter(|(leaf, _)| group.contains(&leaf.table)).collect();
+            triggers_ran = self.delete_group(&parts).await?;
+        }
+        Ok(Outcome::Gone)
+    }
+
+    /// Returns whether the application's triggers ran.
+    async fn delete_group(&mut self, parts: &[Part<'_>]) -> Attempt<bool> {
+        let silent = parts.iter().all(|(leaf, _)| leaf.silent);
+        let mut lists = Vec::new();
+        for (leaf, places) in parts {
+            let (names, saves): (Vec<String>, Vec<String>) = self.sql.saves(leaf).into_iter().unzip();
+            for save in saves {
+                self.sql.query(save).bind(places::print(*places)).execute(&mut *self.connection).await?;
+            }
+            lists.push(names);
+        }
+        self.run(self.triggers(silent)).await?;
+        let counts = self.delete_parts(parts).await?;
+        let mut triggers_ran = false;
+        for (((leaf, places), count), lists) in parts.iter().zip(counts).zip(lists) {
+            if count != places.len() as u64 {
+                return Err(wording::swallowed(self.model, leaf).into());
+            }
+            let stirred =
+                !silent && (!leaf.triggers.is_empty() || self.model.tables[leaf.table].rule.skip_delete_triggers);
+            self.tally(leaf.table, places.len(), lists, stirred).await?;
+            triggers_ran |= stirred;
+        }
+        Ok(triggers_ran)
+    }
+
+    async fn delete_parts(&mut self, parts: &[Part<'_>]) -> Attempt<Vec<u64>> {
+        let guard = |leaf: &Leaf| self.model.tables[leaf.table].rule.delete_with.clone();
+        if parts.len() > 1 && parts.iter().all(|(leaf, _)| guard(leaf).is_none()) {
+            let leaves: Vec<&Leaf> = parts.iter().map(|(leaf, _)| *leaf).collect();
+            let query = parts.iter().fold(self.sql.query(self.sql.delete_together(&leaves)), |query, (_, places)| {
+                query.bind(places::print(*places))
+            });
+            let counts = query.fetch_one(&mut *self.connection).await?;
+            return Ok((0..parts.len())
+                .map(|at| counts.try_get::<i64, _>(at).map(|count| count as u64))
+                .collect::<Result<_, _>>()?);
+        }
+        let mut counts = Vec::new();
+        for (leaf, places) in parts {
+            let given = places::print(*places);
+            counts.push(match &self.model.tables[leaf.table].rule.delete_with {
+                Some(function) => {
+                    self.value::<i64>(self.sql.query(self.sql.delete_guarded(leaf, function)).bind(given)).await? as u64
+                }
+                None => self
+                    .sql
+                    .query(self.sql.delete_locked(leaf))
+                    .bind(given)
+                    .execute(&mut *self.connection)
+                    .await?
+                    .rows_affected(),
+            });
+        }
+        Ok(counts)
+    }
+
+    /// Returns whether there may be more.
+    pub(super) async fn unlink_large_objects(&mut self) -> Attempt<bool> {
+        let count =
+            self.value::<i64>(self.sql.query(self.sql.unlink_large_objects(LARGE_OBJECTS_AT_ONCE))).await? as usize;
+        self.record(Tally {
+            resource: LARGE_OBJECTS.to_owned(),
+            removed: count as u64,
+            lists: Vec::new(),
+            stirred: false,
+        })
+        .await?;
+        Ok(count == LARGE_OBJECTS_AT_ONCE)
+    }
+
+    /// Leaves the transaction without the tenant's settings, under which the view might lose every
+    /// other tenant's rows.
+    pub(super) async fn refresh(&mut self, view: Oid) -> Attempt<()> {
+        let Some(refresh) = self.sql.refresh(view) else { return Ok(()) };
+        set_local(self.connection, self.settings, None).await?;
+        self.run("SET LOCAL row_security TO DEFAULT; SET LOCAL statement_timeout = 0").await?;
+        Ok(self.run(refresh).await?)
+    }
+
+    pub(super) async fn tally(
+        &mut self,
+        table: TableId,
+        removed: usize,
+        lists: Vec<String>,
+        stirred: bool,
+    ) -> Attempt<()> {
+        self.record(Tally { resource: self.model.tables[table].name.clone(), removed: removed as u64, lists, stirred })
+            .await
+    }
+
+    async fn record(&mut self, tally: Tally) -> Attempt<()> {
+        tallies::add(self.connection, self.request()?, &tally).await?;
+        self.removed.add(&tally.resource, tally.removed);
+        self.touched += tally.removed as usize;
+        Ok(())
+    }
+
+    pub(super) fn request(&self) -> Result<uuid::Uuid, Fault> {
+        self.subject.request.ok_or_else(Fault::superseded)
+    }
+}

@@ -1,0 +1,100 @@
+//! Removes the tenant's own row, and the rows that could only go with it.
+
+use super::careful::{Gathering, Look};
+use super::places::Rows;
+use super::{Attempt, Outcome, Work};
+use crate::domain::fault::Fault;
+use crate::participants::postgres::model::{Claim, Pass, TableId};
+use crate::store::tallies;
+
+const MAX_SWEEPS: usize = 8;
+const SWEEP_ROWS: usize = 10_000;
+
+impl Work<'_> {
+    /// Returns the table of a row that came late. The caller must then roll back.
+    pub async fn finalize(&mut self) -> Attempt<Option<String>> {
+        if let Some(table) = self.late_behind_no_key().await? {
+            return Ok(Some(self.model.tables[table].name.clone()));
+        }
+        let mut outcome = None;
+        for _ in 0..MAX_SWEEPS {
+            let mut gathering = Gathering::default();
+            let root = self.root_row().await?;
+            self.gather(&mut gathering, &root, 0).await?;
+            let pinned = self.pinned(true).await?.without(&gathering.rows);
+            self.gather(&mut gathering, &pinned, 0).await?;
+            match self.look(&mut gathering, SWEEP_ROWS).await? {
+                Look::Own(found) => return Ok(Some(self.model.tables[found.reference.child].name.clone())),
+                Look::Detached => continue,
+                Look::Clear => outcome = Some(self.delete(&gathering.rows).await?),
+            }
+            if self.root_row().await?.is_empty() {
+                break;
+            }
+        }
+        if !self.root_row().await?.is_empty() {
+            return Err(Fault::passing(
+                "the tenant's row did not go: it keeps changing, or rows keep coming to refer to it",
+            )
+            .into());
+        }
+        if tallies::take_stirred(self.connection, self.request()?).await? || outcome == Some(Outcome::Again) {
+            self.sweep().await?;
+        }
+        while self.model.has_large_objects() && self.unlink_large_objects().await? {}
+        for view in self.model.views.iter().filter(|view| view.last) {
+            self.refresh(view.oid).await?;
+        }
+        Ok(None)
+    }
+
+    /// Where no foreign key leads to the tenant's row, only another count can find a late row.
+    async fn late_behind_no_key(&mut self) -> Attempt<Option<TableId>> {
+        let is_tied =
+            |claim: &Claim| matches!(claim, Claim::Column { enforced: true, .. } | Claim::Via(..) | Claim::Referred(_));
+        let loose: Vec<TableId> = self
+            .model
+            .order
+            .iter()
+            .copied()
+            .filter(|table| !self.model.tables[*table].claims.iter().all(is_tied))
+            .collect();
+        if loose.is_empty() {
+            return Ok(None);
+        }
+        let pinned = self.pinned_counts().await?;
+        for table in loose {
+            // Rolling back gives up the table's lock, of which a large schema would need too many.
+            self.run("SAVEPOINT count").await?;
+            let count: i64 = self.value(self.sql.query(self.sql.count(table))).await?;
+            self.run("ROLLBACK TO count; RELEASE count").await?;
+            if count as u64 > pinned.get(&self.model.tables[table].name) {
+                return Ok(Some(table));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Removes what triggers wrote as the last rows went, since no verification follows.
+    async fn sweep(&mut self) -> Attempt<()> {
+        let mut last = None;
+        for _ in 0..MAX_SWEEPS {
+            last = None;
+            for pass in &self.model.passes {
+                let Pass::Rows(oid, claim) = pass else { continue };
+                let leaf = &self.model.leaves[oid];
+                let table = &self.model.tables[leaf.table];
+                let places =
+                    self.places(self.sql.query(self.sql.first_rows(leaf, &table.claims[*claim], SWEEP_ROWS))).await?;
+                if !places.is_empty() {
+                    last = Some(&table.name);
+                    self.remove(leaf, places, &Rows::default()).await?;
+                }
+            }
+            if last.is_none() {
+                break;
+            }
+        }
+        last.map_or(Ok(()), |table| Err(Fault::blocked(format!("triggers keep writing the tenant's rows into {table}; turn them off with `settings` or `skip_delete_triggers`")).into()))
+    }
+}

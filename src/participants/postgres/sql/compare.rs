@@ -1,0 +1,84 @@
+//! Equality between columns whose types may differ. It must neither miss a row that a foreign key
+//! would match, nor fail on a neighbour's value, nor cut a value down to a neighbour's.
+
+use super::all;
+use crate::domain::fault::{Fault, Result};
+use crate::domain::tenant::{KeyType, TenantKey};
+use crate::participants::postgres::catalog::Column;
+use crate::participants::postgres::model::Pair;
+
+/// Whether a column can hold this key at all. An error if it would hold it under another spelling,
+/// which could be another tenant's key.
+pub fn key_in(column: &Column, key: &TenantKey) -> Result<bool> {
+    let text = key.to_string();
+    match KeyType::of(&column.base_type).parse(&text) {
+        None => Ok(false),
+        Some(stored) if stored.to_string() == text => Ok(true),
+        Some(stored) => Err(Fault::blocked(format!(
+            "{} has the type {}, in which the key `{text}` becomes `{stored}`; say with `match` which rows are the tenant's",
+            column.name, column.base_type
+        ))),
+    }
+}
+
+pub fn holds_key(column: &Column, value: &str, key: Option<&TenantKey>) -> String {
+    match key.map(|key| key_in(column, key)) {
+        Some(Ok(false) | Err(_)) => "false".to_owned(),
+        _ => format!("{value} {} $1::text::{}", equals(column), column.base_type),
+    }
+}
+
+fn equals(column: &Column) -> String {
+    match column.operators.as_str() {
+        "pg_catalog" => "=".to_owned(),
+        schema => format!("OPERATOR({schema}.=)"),
+    }
+}
+
+/// The type in which a parent's key is read back from text.
+pub fn wide_type(parent: &Column) -> &str {
+    if parent.is_integer() { "bigint" } else { &parent.base_type }
+}
+
+/// The child's value in the parent's type. NULL where text does not spell such a value.
+pub fn as_parent(pair: &Pair, child: &str) -> String {
+    let guarded = |pattern: &str| {
+        format!(
+            "CASE WHEN {child}::text COLLATE \"C\" ~ '{pattern}' THEN {child}::text::{} END",
+            wide_type(&pair.parent)
+        )
+    };
+    match (pair.child.is_string(), pair.parent.is_integer(), pair.parent.is_uuid()) {
+        (true, true, _) => {
+            guarded("^(0|-?([1-9][0-9]{0,17}|[1-8][0-9]{18}|9[01][0-9]{17}|92[01][0-9]{16}|922[0-2][0-9]{15}))$")
+        }
+        (true, _, true) => guarded("^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"),
+        _ => child.to_owned(),
+    }
+}
+
+pub fn matches(pair: &Pair, parent: &str, child: &str) -> String {
+    let Pair { child: from, parent: to, operator } = pair;
+    // As in a foreign key, the parent's collation decides.
+    let collate = to.collation.as_ref().filter(|_| from.collation.is_some() && from.collation != to.collation);
+    let collate = collate.map(|collation| format!(" COLLATE {collation}")).unwrap_or_default();
+    let cast = |value: &str, column: &Column, wanted: &Option<String>| match wanted {
+        Some(wanted) if *wanted == column.base_type => value.to_owned(),
+        wanted => format!("{value}::{}", wanted.as_ref().unwrap_or(&column.base_type)),
+    };
+    if let Some(operator) = operator {
+        let name = operator.name.strip_prefix("OPERATOR(pg_catalog.=)").map_or(operator.name.as_str(), |_| "=");
+        format!("{} {name} {}{collate}", cast(parent, to, &operator.left), cast(child, from, &operator.right))
+    } else if from.base_type == to.base_type || (from.is_number() && to.is_number()) {
+        format!("{parent} {} {child}{collate}", equals(to))
+    } else if to.is_string() {
+        format!("{parent} {} {child}::text::{}{collate}", equals(to), to.base_type)
+    } else if from.is_string() && (to.is_integer() || to.is_uuid()) {
+        // Said both ways round, so that an index on either side can serve.
+        let spellings =
+            if to.is_uuid() { format!("{parent}::text, upper({parent}::text)") } else { format!("{parent}::text") };
+        all([format!("{parent} = {}", as_parent(pair, child)), format!("{child}::text IN ({spellings})")])
+    } else {
+        format!("{parent}::text = {child}::text")
+    }
+}

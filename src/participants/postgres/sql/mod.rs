@@ -1,0 +1,140 @@
+//! All SQL that is built from the catalog. In every statement `$1` is the tenant's key, `$2` the
+//! request, and `$3`, where there is one, a list of row addresses.
+
+mod compare;
+pub mod fence;
+pub mod guards;
+mod ownership;
+mod reading;
+mod writing;
+
+use super::catalog::{Kind, Oid};
+use super::model::{Leaf, Model, Reference, TableId};
+use crate::database::{Query, keyed, quote};
+use crate::domain::tenant::{Subject, TenantKey};
+
+pub use compare::key_in;
+
+/// Writes statements about one tenant's rows.
+#[derive(Clone, Copy)]
+pub struct Sql<'a> {
+    pub model: &'a Model,
+    /// Unknown in a guard function, which serves any tenant.
+    key: Option<&'a TenantKey>,
+    request: Option<uuid::Uuid>,
+}
+
+/// A table in a statement's FROM.
+struct Row<'a> {
+    table: TableId,
+    alias: String,
+    outer: Option<&'a Row<'a>>,
+}
+
+impl Row<'_> {
+    fn column(&self, name: &str) -> String {
+        format!("{}.{}", self.alias, quote(name))
+    }
+
+    fn enclosing(&self) -> impl Iterator<Item = &Row<'_>> {
+        std::iter::successors(Some(self), |row| row.outer)
+    }
+}
+
+/// A list of addresses that the planner cannot count, so that it fetches each and scans nothing.
+const GIVEN: &str = "ANY ((SELECT $3::tid[])::tid[])";
+
+impl<'a> Sql<'a> {
+    pub fn new(model: &'a Model, subject: &'a Subject) -> Self {
+        Self { model, key: Some(&subject.key), request: subject.request }
+    }
+
+    pub fn query(&self, sql: String) -> Query {
+        keyed(sql, self.key.expect("only a guard's text is written without a key")).bind(self.request)
+    }
+
+    /// A table goes by its own name where it can, so that a `match` may use that name.
+    fn row<'r>(&self, table: TableId, outer: Option<&'r Row<'r>>) -> Row<'r> {
+        let own = quote(&self.model.relation(table).bare_name);
+        let alias = match outer.filter(|outer| outer.enclosing().any(|row| row.alias == own)) {
+            Some(outer) => format!("tenant_purge_{}", outer.enclosing().count()),
+            None => own,
+        };
+        Row { table, alias, outer }
+    }
+
+    /// `FROM … WHERE …` for all rows of a table, ready for an `AND`.
+    fn all_of(&self, row: &Row) -> String {
+        let (table, head) = (&self.model.tables[row.table], self.model.relation(row.table));
+        if head.kind == Kind::Partitioned || head.children.is_empty() {
+            return format!("FROM {} AS {} WHERE true", head.sql, row.alias);
+        }
+        // Tables that inherit from it may have rules of their own.
+        let others =
+            self.model.table_of.iter().filter(|(oid, id)| **id != row.table && self.inherits(**oid, table.oid));
+        let others: Vec<String> = others.map(|(oid, _)| oid.to_string()).collect();
+        format!(
+            "FROM {} AS {alias} WHERE {alias}.tableoid <> ALL ('{{{}}}'::oid[])",
+            head.sql,
+            others.join(","),
+            alias = row.alias
+        )
+    }
+
+    fn inherits(&self, oid: Oid, ancestor: Oid) -> bool {
+        self.model.catalog[oid].parents.iter().any(|parent| *parent == ancestor || self.inherits(*parent, ancestor))
+    }
+
+    /// Like `all_of`, for just the rows that a key on the relation `oid` covers.
+    fn covered(&self, oid: Option<Oid>, row: &Row) -> String {
+        oid.map_or_else(
+            || self.all_of(row),
+            |oid| format!("FROM {} AS {} WHERE true", self.model.catalog[oid].own_rows(), row.alias),
+        )
+    }
+
+    fn children_of(&self, reference: &Reference, row: &Row) -> String {
+        self.covered(reference.key.map(|key| key.child), row)
+    }
+
+    fn parents_of(&self, reference: &Reference, row: &Row) -> String {
+        self.covered(reference.key.map(|key| key.parent), row)
+    }
+
+    /// The relation and the condition that name one leaf. An address means something only there.
+    fn leaf(&self, leaf: &Leaf, row: &Row) -> (String, String) {
+        let (sql, alias) = (&self.model.catalog[leaf.through].sql, &row.alias);
+        match leaf.through == leaf.oid {
+            true => (format!("ONLY {sql} AS {alias}"), "true".to_owned()),
+            false => (format!("{sql} AS {alias}"), format!("{alias}.tableoid = {}", leaf.oid)),
+        }
+    }
+
+    /// `FROM … WHERE …` for the rows of a leaf whose addresses are in `$3`.
+    fn given(&self, leaf: &Leaf, row: &Row) -> String {
+        let (relation, only) = self.leaf(leaf, row);
+        format!("FROM {relation} WHERE {only} AND {}.ctid = {GIVEN}", row.alias)
+    }
+}
+
+fn any(conditions: impl IntoIterator<Item = String>) -> String {
+    joined(conditions, " OR ", "false")
+}
+
+fn all(conditions: impl IntoIterator<Item = String>) -> String {
+    joined(conditions, " AND ", "true")
+}
+
+fn joined(conditions: impl IntoIterator<Item = String>, by: &str, neutral: &str) -> String {
+    let mut conditions: Vec<String> = conditions.into_iter().filter(|condition| condition != neutral).collect();
+    match conditions.len() {
+        0 => neutral.to_owned(),
+        1 => conditions.remove(0),
+        _ => format!("({})", conditions.join(by)),
+    }
+}
+
+/// A delimiter that a function's body does not hold, whatever the tables are called.
+fn dollar_quote(body: &str) -> String {
+    (0..).map(|n| format!("$body{n}$")).find(|mark| !body.contains(mark)).expect("the body is finite")
+}

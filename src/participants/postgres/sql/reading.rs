@@ -1,0 +1,241 @@
+//! Statements that find and count rows.
+
+use std::ops::Range;
+
+use super::compare::{matches, wide_type};
+use super::ownership::{Parents, filtered, refers};
+use super::{GIVEN, Row, Sql, all, any};
+use crate::database::{literal, quote};
+use crate::participants::postgres::model::{Claim, LARGE_OBJECTS, Leaf, Reference, TableId};
+
+impl Sql<'_> {
+    /// The addresses of up to `limit` of a claim's rows, found however the planner likes.
+    pub fn first_rows(&self, leaf: &Leaf, claim: &Claim, limit: usize) -> String {
+        format!("SELECT ARRAY({})::text", self.addresses(leaf, claim, limit))
+    }
+
+    pub(super) fn addresses(&self, leaf: &Leaf, claim: &Claim, limit: usize) -> String {
+        let row = self.row(leaf.table, None);
+        let (relation, only) = self.leaf(leaf, &row);
+        format!(
+            "SELECT {}.ctid FROM {relation} WHERE {only} AND {} LIMIT {limit}",
+            row.alias,
+            self.claimed(&row, claim, Parents::Free)
+        )
+    }
+
+    pub fn rows_on_pages(&self, leaf: &Leaf, claim: &Claim, pages: &Range<i64>) -> String {
+        self.rows_at(leaf, claim, |ctid| format!("{ctid} >= '({},0)' AND {ctid} < '({},0)'", pages.start, pages.end))
+    }
+
+    pub fn rows_in_chunks(&self, leaf: &Leaf, claim: &Claim, chunks: &Range<i64>) -> String {
+        let Range { start, end } = chunks;
+        let listed = format!(
+            "SELECT unnest(places) FROM tenant_purge.worklists WHERE request_id = $2 AND chunk >= {start} AND chunk < {end}"
+        );
+        self.rows_at(leaf, claim, |ctid| format!("{ctid} = ANY (ARRAY({listed}))"))
+    }
+
+    fn rows_at(&self, leaf: &Leaf, claim: &Claim, place: impl Fn(&str) -> String) -> String {
+        let row = self.row(leaf.table, None);
+        let ((relation, only), ctid) = (self.leaf(leaf, &row), format!("{}.ctid", row.alias));
+        // IS TRUE keeps the planner off the tenant's index, which is full of what we have removed.
+        let claimed = self.claimed(&row, claim, Parents::Free);
+        format!(
+            "SELECT ARRAY(SELECT {ctid} FROM {relation} WHERE {only} AND {} AND ({claimed}) IS TRUE)::text",
+            place(&ctid)
+        )
+    }
+
+    /// How many rows of a sample are the claim's, and how many there are.
+    pub fn sample(&self, leaf: &Leaf, claim: &Claim, percent: f64) -> String {
+        let row = self.row(leaf.table, None);
+        let ((relation, only), claimed) = (self.leaf(leaf, &row), self.claimed(&row, claim, Parents::Free));
+        format!(
+            "SELECT count(*) FILTER (WHERE {claimed}), count(*) FROM {relation} TABLESAMPLE SYSTEM ({percent:.9}) WHERE {only}"
+        )
+    }
+
+    /// Of the given rows, those that are the tenant's, and whether any is another's too.
+    pub fn still_owned(&self, leaf: &Leaf) -> String {
+        let row = self.row(leaf.table, None);
+        format!(
+            "SELECT coalesce(array_agg({}.ctid), '{{}}')::text, coalesce(bool_or({}), false) {} AND ({}) IS TRUE",
+            row.alias,
+            self.contested(&row),
+            self.given(leaf, &row),
+            self.owned(&row, Parents::Free)
+        )
+    }
+
+    /// The leaf and address of rows that refer to the given ones, and whether each is the tenant's.
+    pub fn referrers(&self, reference: &Reference, leaf: &Leaf, limit: usize) -> String {
+        let child = self.row(reference.child, None);
+        let parent = self.row(reference.parent, Some(&child));
+        format!(
+            "SELECT {alias}.tableoid::int8, {alias}.ctid::text, ({}) IS TRUE {} AND EXISTS (SELECT {} AND {}) LIMIT {limit}",
+            self.owned(&child, Parents::Free),
+            self.children_of(reference, &child),
+            self.given(leaf, &parent),
+            refers(reference, &child, &parent),
+            alias = child.alias
+        )
+    }
+
+    /// The leaf and address of the rows that the given ones refer to, and whether each is the
+    /// tenant's. With `lock`, that answer is from before the lock: ask again.
+    pub fn targets(&self, reference: &Reference, leaf: &Leaf, lock: bool) -> String {
+        let parent = self.row(reference.parent, None);
+        let child = self.row(reference.child, Some(&parent));
+        format!(
+            "SELECT {alias}.tableoid::int8, {alias}.ctid::text, ({}) IS TRUE {} AND EXISTS (SELECT {} AND {}){}",
+            self.owned(&parent, Parents::Free),
+            self.parents_of(reference, &parent),
+            self.given(leaf, &child),
+            refers(reference, &child, &parent),
+            if lock { " FOR UPDATE" } else { "" },
+            alias = parent.alias
+        )
+    }
+
+    /// Whether any row refers to deleted keys, given as one array of text for each column from `$3` on.
+    pub fn refers_to_keys(&self, reference: &Reference) -> String {
+        let child = self.row(reference.child, None);
+        let positions = || 0..reference.pairs.len();
+        let arrays: Vec<String> = positions().map(|at| format!("${}::text[]", at + 3)).collect();
+        let names: Vec<String> = positions().map(|at| format!("k{at}")).collect();
+        let equal = reference.pairs.iter().zip(&names).map(|(pair, name)| {
+            matches(
+                pair,
+                &format!("tenant_purge_gone.{name}::{}", pair.parent.base_type),
+                &child.column(&pair.child.name),
+            )
+        });
+        // A count, since EXISTS would have the planner bet on an early match.
+        format!(
+            "SELECT count(*) > 0 {} AND EXISTS (SELECT FROM unnest({}) AS tenant_purge_gone({}) WHERE {})",
+            self.children_of(reference, &child),
+            arrays.join(", "),
+            names.join(", "),
+            all(equal)
+        )
+    }
+
+    /// The tenant's own row.
+    pub fn root_row(&self, root: TableId) -> String {
+        let row = self.row(root, None);
+        format!(
+            "SELECT {alias}.tableoid::int8, {alias}.ctid::text, true {} AND {}",
+            self.all_of(&row),
+            self.owned(&row, Parents::Free),
+            alias = row.alias
+        )
+    }
+
+    /// The tenant's rows in a table. One count for each claim, so that each can use its own index.
+    pub fn count(&self, table: TableId) -> String {
+        let row = self.row(table, None);
+        let claims: Vec<String> =
+            self.model.tables[table].claims.iter().map(|claim| self.claimed(&row, claim, Parents::Free)).collect();
+        let counts = claims.iter().enumerate().map(|(at, claim)| {
+            format!(
+                "(SELECT count(*) {} AND {claim} AND ({}) IS NOT TRUE)",
+                self.all_of(&row),
+                any(claims[..at].to_vec())
+            )
+        });
+        format!("SELECT {}", counts.collect::<Vec<_>>().join(" + "))
+    }
+
+    /// `FROM … WHERE …` for rows that the tenant refers to and that stay.
+    pub fn shared_rows(&self, table: TableId) -> String {
+        let row = self.row(table, None);
+        let referred = any(self.model.tables[table].claims.iter().map(|claim| self.referred(&row, claim)));
+        format!("{} AND {referred} AND {}", self.all_of(&row), self.unowned(&row))
+    }
+
+    /// `FROM … WHERE …` for rows that are the tenant's and another's.
+    pub fn contested_rows(&self, table: TableId) -> String {
+        let row = self.row(table, None);
+        format!("{} AND {} AND {}", self.all_of(&row), self.owned(&row, Parents::Free), self.contested(&row))
+    }
+
+    /// `FROM … WHERE …` for rows that stay and refer to the tenant's.
+    pub fn strangers(&self, reference: &Reference) -> String {
+        let child = self.row(reference.child, None);
+        let refers = self.has_parent(&child, reference, |parent| self.owned(parent, Parents::Free));
+        format!("{} AND {refers} AND {}", self.children_of(reference, &child), self.unowned(&child))
+    }
+
+    /// `FROM … WHERE …` for rows that a claim on saved keys can give to nobody.
+    pub fn ownerless(&self, table: TableId, claim: &Claim) -> String {
+        let row = self.row(table, None);
+        let reference = &self.model.references[claim.reference().expect("saved keys belong to a reference")];
+        let anything = |_: &Row| "true".to_owned();
+        let conditions = match claim {
+            Claim::Released(_) => {
+                let inbound = self.model.tables[table].inbound.iter().map(|id| &self.model.references[*id]);
+                let others = inbound.filter(|other| !self.model.tables[other.child].depends_on.contains(&table));
+                others.map(|other| format!("NOT {}", self.has_child(&row, other, anything))).collect()
+            }
+            _ => {
+                let filled = reference.pairs.iter().map(|pair| format!("{} IS NOT NULL", row.column(&pair.child.name)));
+                let lacks_parent = format!("NOT {}", self.has_parent(&row, reference, anything));
+                filled.chain([filtered(&row, &reference.filter), lacks_parent]).collect::<Vec<_>>()
+            }
+        };
+        format!(
+            "{} AND {} AND {} AND ({}) IS NOT TRUE",
+            self.all_of(&row),
+            all(conditions),
+            self.unowned(&row),
+            self.rival(&row)
+        )
+    }
+
+    /// The keys that a tenant column holds, each with its number of rows, other than those in `$3`.
+    pub fn unknown_tenants(&self, table: TableId, claim: &Claim) -> Option<String> {
+        let Claim::Column { column, filter, enforced: false } = claim else { return None };
+        let row = self.row(table, None);
+        let value = row.column(&column.name);
+        Some(format!(
+            "SELECT count(*), coalesce(sum(n), 0)::int8 FROM (SELECT {value}::text AS k, count(*) AS n {} AND {value} IS NOT NULL AND {} GROUP BY {value}) AS found
+             WHERE NOT EXISTS (SELECT FROM unnest($3::text[]) AS known(k) WHERE known.k = found.k{})",
+            self.all_of(&row),
+            filtered(&row, filter),
+            if column.has_one_spelling() { String::new() } else { format!(" OR known.k::{0} = found.k::{0}", wide_type(column)) }
+        ))
+    }
+
+    /// `FROM … WHERE …` for the large objects of removed rows that no row names any more.
+    pub fn loose_large_objects(&self) -> String {
+        let list = literal(LARGE_OBJECTS);
+        let holders =
+            self.model.table_of.keys().map(|oid| &self.model.catalog[*oid]).filter(|relation| !relation.is_partition);
+        let columns = holders.flat_map(|holder| {
+            holder.columns.iter().filter(|column| column.holds_large_objects()).map(move |column| (holder, column))
+        });
+        let unnamed = columns.map(|(holder, column)| {
+            format!("NOT EXISTS (SELECT FROM {} AS h WHERE h.{} = o.oid)", holder.own_rows(), quote(&column.name))
+        });
+        format!(
+            "FROM tenant_purge.saved_keys AS s JOIN pg_largeobject_metadata AS o ON o.oid = CASE WHEN s.list = {list} THEN s.key[1]::oid END
+             WHERE s.request_id = $2 AND s.list = {list} AND {}",
+            all(unnamed)
+        )
+    }
+
+    /// A query that a person can run as it stands, from a `FROM … WHERE …`.
+    pub fn for_people(&self, rows: &str) -> String {
+        let key =
+            self.key.map(|key| format!("{}::{}", literal(&key.to_string()), key.key_type().sql())).unwrap_or_default();
+        let request = format!("{}::uuid", literal(&self.request.unwrap_or_default().to_string()));
+        let parts: Vec<String> =
+            rows.split("$1").map(|part| part.replace("$2", &request).replace("WHERE true AND", "WHERE")).collect();
+        format!("SELECT * {};", parts.join(&key))
+    }
+
+    pub(super) fn is_given(row: &Row) -> String {
+        format!("{}.ctid = {GIVEN}", row.alias)
+    }
+}

@@ -1,0 +1,75 @@
+//! What we say when rows stand in the way. `plan` and a blocked purge use the same words.
+
+use super::model::{Claim, Leaf, Model, Reference, TableId};
+use crate::domain::fault::Fault;
+use crate::domain::tenant::TenantKey;
+use crate::domain::text::{argument, list};
+
+pub fn rows(count: u64) -> String {
+    if count == 1 { "1 row".to_owned() } else { format!("{count} rows") }
+}
+
+pub fn see_plan(key: &TenantKey) -> String {
+    format!(". `tenant-purge plan {}` prints a query that finds them", argument(&key.to_string()))
+}
+
+fn ends<'a>(model: &'a Model, reference: &Reference) -> (&'a str, &'a str) {
+    (&model.tables[reference.child].name, &model.tables[reference.parent].name)
+}
+
+pub fn strangers(model: &Model, reference: &Reference, rows: &str) -> String {
+    let (child, parent) = ends(model, reference);
+    let nullable = reference.pairs.iter().rev().find(|pair| !pair.child.not_null);
+    let or_rule = nullable.map(|pair| format!(", or add set_null = [\"{}\"] to the rule of {child}", pair.child.name));
+    format!(
+        "{child} has {rows} that this tenant does not own, pointing at its {parent} through {}; repoint or remove them{}",
+        reference.name,
+        or_rule.unwrap_or_default()
+    )
+}
+
+pub fn contested(model: &Model, table: TableId, rows: &str) -> String {
+    let table = &model.tables[table];
+    let links = table.claims.iter().filter_map(|claim| match claim {
+        Claim::Column { column, .. } => Some(column.name.clone()),
+        Claim::Via(id, _) => {
+            Some(format!("{} to {}", model.references[*id].name, ends(model, &model.references[*id]).1))
+        }
+        _ => None,
+    });
+    format!(
+        "{} has {rows} that its links ({}) give both to this tenant and to another; repoint or remove them, keep only \
+         the link that decides, or add remove_shared = true to the rule",
+        table.name,
+        list(links)
+    )
+}
+
+pub fn held_by_the_tenant_row(model: &Model, reference: &Reference) -> Fault {
+    let (child, parent) = ends(model, reference);
+    Fault::blocked(format!(
+        "a row of {child} that goes last refers to {parent} through {}, and a constraint or trigger refuses to let that be set to NULL",
+        reference.name
+    ))
+}
+
+pub fn knot_too_large(model: &Model, reference: &Reference, most: usize) -> Fault {
+    let (child, _) = ends(model, reference);
+    Fault::blocked(format!(
+        "{} ties more than {most} rows of {child} to each other, too many for one transaction; let its columns be NULL",
+        reference.name
+    ))
+}
+
+pub fn swallowed(model: &Model, leaf: &Leaf) -> Fault {
+    let table = &model.tables[leaf.table];
+    let (cause, remedy) = match (&table.rule.delete_with, leaf.triggers.is_empty()) {
+        (Some(function), _) => (format!("the function {function}"), "apply `tenant-purge sql guards` again"),
+        (None, true) => ("row security".to_owned(), "give this role a policy for DELETE, or BYPASSRLS"),
+        (None, false) => (
+            format!("a trigger or rule ({})", list(&leaf.triggers)),
+            "turn it off with `settings`, or use `skip_delete_triggers` or `delete_with`",
+        ),
+    };
+    Fault::blocked(format!("rows of {} are still there after their DELETE, because of {cause}; {remedy}", table.name))
+}

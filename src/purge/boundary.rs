@@ -1,0 +1,77 @@
+//! The commit after which there is no way back.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::{Deployment, start_job};
+use crate::domain::fault::{Fault, Result};
+use crate::domain::plan::Plan;
+use crate::domain::request::{Standing, State};
+use crate::metrics::METRICS;
+use crate::store::requests::{self, Request};
+use crate::store::{events, standings};
+
+const RECHECK: Duration = Duration::from_secs(5);
+
+/// Starts the due requests among `only`, or among all. Returns whether there were any.
+pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
+    let due = requests::due(&mut *deployment.begin().await?, only).await?;
+    if due.is_empty() {
+        return Ok(false);
+    }
+    let plan = match deployment.ledger.require().await {
+        Ok(()) => Ok(deployment.best_plan().await),
+        Err(fault) => Err(fault),
+    };
+    for request in &due {
+        let outcome = match &plan {
+            Ok(plan) => cross(deployment, request, plan).await,
+            Err(fault) => Err(fault.clone()),
+        };
+        // Whatever stops one request is its own reason to wait, and holds up no other.
+        if let Err(fault) = outcome {
+            let mut tx = deployment.begin().await?;
+            requests::wait(&mut tx, request.id, &fault.summary, RECHECK).await?;
+            if request.waiting.as_ref() != Some(&fault.summary) {
+                tracing::warn!(tenant = request.tenant, why = fault.to_string(), "a due request waits");
+                events::add(&mut tx, request.id, "waiting", &fault.summary).await?;
+            }
+            tx.commit().await?;
+        }
+    }
+    Ok(true)
+}
+
+async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<()> {
+    let (tenants, mut tx) = (&deployment.tenants, deployment.begin().await?);
+    // A row that the application keeps locked must not keep the watcher from other tenants.
+    crate::database::run(&mut tx, "SET LOCAL lock_timeout = '5s'").await?;
+    standings::lock(&mut tx, &seen.tenant).await?;
+    // A request is never put off, so one that was due and is still scheduled is still due.
+    let request = requests::get(&mut tx, seen.id).await?;
+    if request.state != State::Scheduled {
+        return Ok(());
+    }
+    let key = tenants.parse(&request.tenant)?;
+    if tenants.recognises(&mut tx, &key, &request.fingerprint).await? == Some(false) {
+        return Err(tenants.stranger(&request.fingerprint));
+    }
+    if let Some(refusal) = tenants.refusal(&mut tx, &key).await? {
+        return Err(Fault::blocked(refusal));
+    }
+    standings::set(&mut tx, &request.tenant, Standing::Deleting).await?;
+    tenants.run(&mut tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key).await?;
+    let most = deployment.limits().purges_per_hour.get();
+    if requests::started_in_the_last_hour(&mut tx).await? >= most {
+        return Err(Fault::blocked(format!(
+            "the brake: {most} purges have started in the last hour (`purges_per_hour`)"
+        )));
+    }
+    start_job(deployment, &mut tx, request.id, plan, BTreeSet::new()).await?;
+    events::add(&mut tx, request.id, "boundary", "the tenant is deleting; there is no way back").await?;
+    deployment.commit(tx).await?;
+    METRICS.purges.with_label_values(&["started"]).inc();
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Pays what completed requests still owe. This never gives up, and never fails a request.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use uuid::Uuid;
+
+use super::Deployment;
+use crate::domain::delay;
+use crate::domain::fault::{Result, Within};
+use crate::store::events;
+use crate::store::owed::{self, Debt, Owed};
+
+/// After this, another process may try too. Paying twice is harmless.
+const LEASE: Duration = Duration::from_secs(15);
+
+/// Tries the due debts of the requests in `only`, or of all. Returns whether there were any.
+pub async fn pay_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
+    let mut tx = deployment.begin().await?;
+    let due = owed::claim(&mut tx, only, LEASE).await?;
+    tx.commit().await?;
+    try_join_all(due.iter().map(|debt| try_to_pay(deployment, debt))).await?;
+    Ok(!due.is_empty())
+}
+
+async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
+    let paid = pay(deployment, owed).await;
+    let mut tx = deployment.control.begin().await?;
+    let event = match paid {
+        Ok(event) => owed::settle(&mut tx, owed.id).await?.then_some(event).flatten(),
+        Err(fault) => {
+            tracing::warn!(tenant = owed.tenant, debt = %owed.debt, fault = fault.to_string(), "still owed");
+            owed::postpone(
+                &mut tx,
+                owed.id,
+                &fault.summary,
+                delay::after(owed.attempts, deployment.limits().retry_delay),
+            )
+            .await?;
+            (owed.last_fault.as_ref() != Some(&fault.summary))
+                .then(|| ("owed", format!("{}: {}", owed.debt, fault.summary)))
+        }
+    };
+    if let Some((request, (kind, message))) = owed.request_id.zip(event) {
+        events::add(&mut tx, request, kind, &message).await?;
+    }
+    Ok(tx.commit().await?)
+}
+
+/// Returns the event to record, if any.
+async fn pay(deployment: &Deployment, owed: &Owed) -> Result<Option<(&'static str, String)>> {
+    match &owed.debt {
+        Debt::LedgerEntry { entry } => {
+            deployment.ledger.append(entry).await?;
+            Ok(Some(("ledger", format!("the ledger holds the {} entry", entry.kind))))
+        }
+        Debt::Cleanup => {
+            for (request, (name, participant)) in owed.request_id.into_iter().cycle().zip(&deployment.participants) {
+                participant.clean_up(request, &owed.tenant).await.within(name)?;
+            }
+            Ok(None)
+        }
+    }
+}

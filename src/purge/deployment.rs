@@ -1,0 +1,207 @@
+//! The configuration, connected to its stores.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use sqlx::PgConnection;
+use tokio::sync::Notify;
+
+use crate::config::{self, Config, Kind, Limits};
+use crate::database::{Database, Transaction};
+use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::plan::{Plan, Planned};
+use crate::ledger::Ledger;
+use crate::participants::Participant;
+use crate::participants::postgres::{Postgres, Surroundings};
+use crate::participants::s3::S3;
+use crate::store::schema::{self, Part};
+use crate::store::tenant_table::TenantTable;
+use crate::store::{identity, jobs};
+
+const CACHED_PLANS: usize = 16;
+
+pub struct Deployment {
+    pub config: Config,
+    pub control: Database,
+    pub tenants: Arc<TenantTable>,
+    pub ledger: Ledger,
+    /// In removal order.
+    pub participants: Vec<(String, Arc<dyn Participant>)>,
+    /// Those of them that are databases.
+    pub databases: Vec<(String, Arc<Postgres>)>,
+    /// What this configuration would plan, without manifests.
+    pub own_plan: Plan,
+    /// Spare this process's loops their wait when there is something in the outbox, or owed.
+    pub outbox_filled: Notify,
+    pub debt_added: Notify,
+    plans: Mutex<HashMap<String, Arc<Plan>>>,
+}
+
+pub async fn control_database() -> Result<Database> {
+    let url = std::env::var("DATABASE_URL").ok().filter(|url| !url.trim().is_empty());
+    let url =
+        url.ok_or_else(|| Fault::blocked("DATABASE_URL is not set; it names the database with the tenant table"))?;
+    let database = Database::new(url.trim(), "DATABASE_URL")?;
+    database.probe().await?;
+    Ok(database)
+}
+
+/// Each PostgreSQL participant's position and database, and whether that is the control database.
+pub async fn databases<'a>(
+    config: &'a Config,
+    control: &Database,
+) -> Result<Vec<(usize, &'a config::Postgres, Database, bool)>> {
+    let mut all = Vec::new();
+    for (position, participant) in config.participants.iter().enumerate() {
+        if let Kind::Postgres(postgres) = &participant.kind {
+            let database = Database::new(postgres.url.expose(), &format!("the url of {}", participant.name))?;
+            if all.iter().any(|(_, _, other, _): &(_, _, Database, _)| other.address == database.address) {
+                return Err(Fault::blocked(format!(
+                    "two participants name {}; one covers a whole database",
+                    database.address
+                )));
+            }
+            let is_home = database.address == control.address;
+            all.push((position, postgres, database, is_home));
+        }
+    }
+    // Another database is reached only if it must be, so that its outage stops nothing else.
+    for position in 0..all.len() {
+        if all.iter().all(|(.., is_home)| !is_home) {
+            all[position].2.probe().await?;
+            all[position].3 = all[position].2.is_same_as(control).await?;
+        }
+    }
+    Ok(all)
+}
+
+impl Deployment {
+    pub async fn open(config: Config) -> Result<Self> {
+        let control = control_database().await?;
+        let name = &config.deployment.0;
+        let ledger = Ledger::new(config.ledger.url.expose(), &config.folder, name)?;
+        let found = databases(&config, &control).await?;
+        let home = found.iter().find(|(.., is_home)| *is_home).ok_or_else(|| {
+            Fault::blocked(format!("no participant covers {}, the database of DATABASE_URL", control.address))
+        })?;
+        let tenants = Arc::new(TenantTable::load(&control, &config.tenants, home.1).await?);
+        let around = Surroundings { control: &control, tenants: &tenants, deployment: name, limits: config.limits };
+        let (mut participants, mut databases) = (Vec::new(), Vec::new());
+        for (position, config::Participant { name, kind }) in config.participants.iter().enumerate().rev() {
+            let participant: Arc<dyn Participant> = match kind {
+                Kind::S3(s3) => Arc::new(S3::new(s3.clone(), ledger.in_bucket.as_ref())),
+                Kind::Postgres(postgres) => {
+                    let (.., database, is_home) =
+                        found.iter().find(|entry| entry.0 == position).expect("each was listed");
+                    let postgres = Arc::new(Postgres::new(postgres.clone(), database.clone(), *is_home, &around));
+                    databases.push((name.clone(), postgres.clone()));
+                    postgres
+                }
+            };
+            participants.push((name.clone(), participant));
+        }
+        let planned = |(name, participant): &(String, Arc<dyn Participant>)| Planned {
+            name: name.clone(),
+            rules: participant.rules(),
+            manifest: None,
+        };
+        let own_plan = Plan {
+            sections: [
+                ("tenants".into(), serde_json::json!(tenants.config)),
+                ("ledger".into(), ledger.url.as_str().into()),
+            ]
+            .into(),
+            participants: participants.iter().map(planned).collect(),
+        };
+        let (outbox_filled, debt_added, plans) = Default::default();
+        Ok(Self {
+            config,
+            control,
+            tenants,
+            ledger,
+            participants,
+            databases,
+            own_plan,
+            outbox_filled,
+            debt_added,
+            plans,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.config.deployment.0
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.config.limits
+    }
+
+    pub fn participant(&self, name: &str) -> Result<&dyn Participant> {
+        let found = self.participants.iter().find(|(own, _)| own == name);
+        found
+            .map(|(_, participant)| &**participant)
+            .ok_or_else(|| Fault::blocked(format!("there is no participant {name}")))
+    }
+
+    /// The participant whose database has the tenant table.
+    pub fn home(&self) -> (&str, &Postgres) {
+        let (name, postgres) =
+            self.databases.iter().find(|(_, postgres)| postgres.is_home).expect("`open` demands one");
+        (name, postgres)
+    }
+
+    /// A transaction on the control database, which must not be a copy.
+    pub async fn begin(&self) -> Result<Transaction> {
+        let mut tx = self.control.begin().await?;
+        identity::require(&mut tx, self.name(), &self.control.address).await?;
+        Ok(tx)
+    }
+
+    pub async fn commit(&self, tx: Transaction) -> Result<()> {
+        tx.commit().await?;
+        self.outbox_filled.notify_one();
+        Ok(())
+    }
+
+    /// Fails unless `migrate` has run here, and this is no copy.
+    pub async fn require_ready(&self) -> Result<()> {
+        schema::require(&self.control, Part::Control).await?;
+        schema::require(&self.control, Part::Local).await?;
+        self.begin().await.map(drop)
+    }
+
+    /// Today's plan, with every manifest. Fails if a store is out of reach or the rules do not fit it.
+    pub async fn full_plan(&self) -> Result<Plan> {
+        for (name, postgres) in self.databases.iter().filter(|(_, postgres)| !postgres.is_home) {
+            postgres.database.probe().await.within(name)?;
+        }
+        let mut plan = self.own_plan.clone();
+        for (planned, (name, participant)) in plan.participants.iter_mut().zip(&self.participants) {
+            planned.manifest = Some(participant.manifest().await.within(name)?);
+        }
+        Ok(plan)
+    }
+
+    /// Today's plan, with the manifests that can be had. The plan check reports on the others.
+    pub async fn best_plan(&self) -> Plan {
+        let mut plan = self.own_plan.clone();
+        for (planned, (_, participant)) in plan.participants.iter_mut().zip(&self.participants) {
+            planned.manifest = participant.manifest().await.ok();
+        }
+        plan
+    }
+
+    pub async fn stored_plan(&self, connection: &mut PgConnection, digest: &str) -> Result<Arc<Plan>> {
+        let cache = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(plan) = cache().get(digest) {
+            return Ok(plan.clone());
+        }
+        let plan = Arc::new(jobs::plan(connection, digest).await?);
+        let mut plans = cache();
+        if plans.len() >= CACHED_PLANS {
+            plans.clear();
+        }
+        plans.insert(digest.to_owned(), plan.clone());
+        Ok(plan)
+    }
+}

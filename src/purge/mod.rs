@@ -1,0 +1,16 @@
+//! The workflow. Each step reads its state from PostgreSQL, does a bounded piece of work, and
+//! commits its next message to the outbox. It knows no broker, so a first delivery, a redelivery
+//! and a recovery all run the same code.
+
+pub mod boundary;
+pub mod consequence;
+pub mod debts;
+mod deployment;
+mod finalize;
+pub mod lane;
+pub mod reconcile;
+mod steps;
+mod transition;
+
+pub use deployment::{Deployment, control_database, databases};
+pub use transition::start_job;

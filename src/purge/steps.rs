@@ -1,0 +1,101 @@
+//! The work of each step before the last.
+
+use chrono::Utc;
+
+use super::Deployment;
+use super::transition::{Outcome, Turn};
+use crate::domain::counts::{Removed, Totals};
+use crate::domain::entry::{self, Entry};
+use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::plan::{Manifest, Plan};
+use crate::domain::request::Decision;
+use crate::domain::step::Ending;
+use crate::metrics::METRICS;
+use crate::participants::Next;
+use crate::store::authority::Authority;
+use crate::store::lanes::Lane;
+use crate::store::requests::Request;
+
+pub fn entry(deployment: &Deployment, kind: entry::Kind, request: &Request) -> Entry {
+    Entry {
+        version: entry::VERSION,
+        kind,
+        deployment: deployment.name().to_owned(),
+        tenant: request.tenant.clone(),
+        fingerprint: request.fingerprint.clone(),
+        request: request.id,
+        decision: Decision { by: request.requested_by.clone(), reason: request.reason.clone() },
+        requested_at: request.requested_at,
+        at: request.finished_at.unwrap_or_else(Utc::now),
+        removed: request.totals.clone(),
+    }
+}
+
+pub fn manifest<'a>(plan: &'a Plan, participant: &str) -> Result<&'a Manifest> {
+    let manifest = plan.participant(participant).and_then(|planned| planned.manifest.as_ref());
+    manifest.ok_or_else(|| Fault::blocked(format!("the plan has no manifest for {participant}")))
+}
+
+/// Compares the plan with each live manifest. Returns it with those that it lacked filled in.
+async fn check_plan(deployment: &Deployment, plan: &Plan) -> Result<Plan> {
+    let mut checked = plan.clone();
+    for planned in &mut checked.participants {
+        let live = deployment.participant(&planned.name)?.manifest().await.within(&planned.name)?;
+        planned.manifest.get_or_insert_with(|| live.clone()).require_same(&live).within(&planned.name)?;
+    }
+    Ok(checked)
+}
+
+pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan) -> Result<Turn> {
+    let checked = check_plan(deployment, plan).await?;
+    for (name, participant) in &deployment.participants {
+        participant.prepare(authority).await.within(name)?;
+    }
+    deployment.ledger.append(&entry(deployment, entry::Kind::Intent, authority.request())).await?;
+    Ok(Turn { plan: (checked != *plan).then_some(checked), ..Turn::from(Outcome::Ended(Ending::Prepared)) })
+}
+
+pub async fn remove(
+    deployment: &Deployment,
+    authority: &Authority,
+    plan: &Plan,
+    name: &str,
+    lane: &Lane,
+) -> Result<Turn> {
+    let participant = deployment.participant(name)?;
+    let batch =
+        participant.remove(authority, manifest(plan, name)?, lane.progress.cursor.as_ref()).await.within(name)?;
+    METRICS.removed.with_label_values(&[name]).inc_by(batch.size);
+    let outcome = match batch.next {
+        Next::More(cursor) => Outcome::More { cursor, progressed: batch.progressed },
+        Next::Split { lanes, then } => Outcome::Split { lanes, then },
+        Next::Stopped(fault) => Outcome::Failed { fault: fault.within(name), progressed: batch.progressed },
+        Next::Done if lane.lane > 0 => Outcome::Joined,
+        Next::Done => match leaves_rows_behind(deployment, authority, plan, name).await.within(name) {
+            Ok(false) => Outcome::Ended(Ending::Removed),
+            Ok(true) => Outcome::Ended(Ending::RowsRemain),
+            Err(fault) => Outcome::Failed { fault, progressed: false },
+        },
+    };
+    Ok(Turn { removed: vec![(name.to_owned(), batch.removed)], ..Turn::from(outcome) })
+}
+
+/// A row that came in behind the removal may name an object that a later participant would delete.
+async fn leaves_rows_behind(deployment: &Deployment, authority: &Authority, plan: &Plan, name: &str) -> Result<bool> {
+    let is_database = deployment.databases.iter().any(|(database, _)| database == name);
+    if !is_database || plan.order().last() == Some(&name) {
+        return Ok(false);
+    }
+    Ok(!deployment.participant(name)?.inventory(&authority.subject()).await?.left.is_empty())
+}
+
+pub async fn verify(deployment: &Deployment, authority: &Authority, plan: &Plan) -> Result<Turn> {
+    check_plan(deployment, plan).await?;
+    let (mut left, mut removed) = (Totals::default(), Vec::new());
+    for (name, participant) in &deployment.participants {
+        let inventory = participant.inventory(&authority.subject()).await.within(name)?;
+        left.record(name, &Removed::Now(inventory.left));
+        removed.extend(inventory.tally.map(|tally| (name.clone(), Removed::SoFar(tally))));
+    }
+    Ok(Turn { removed, ..Turn::from(Outcome::Ended(Ending::Verified { left })) })
+}

@@ -1,0 +1,84 @@
+//! The right to remove a tenant's data.
+
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use super::jobs::Job;
+use super::requests::{self, Request};
+use super::standings;
+use super::tenant_table::TenantTable;
+use crate::domain::fault::{Fault, Result};
+use crate::domain::request::{Standing, State};
+use crate::domain::tenant::{Subject, TenantKey};
+
+/// Removal takes one of these, and only `check` makes one.
+pub struct Authority {
+    key: TenantKey,
+    request: Request,
+    job_number: i32,
+}
+
+impl Authority {
+    pub async fn check(connection: &mut PgConnection, tenants: &TenantTable, job: &Job) -> Result<Self> {
+        let request = requests::get(connection, job.request_id).await?;
+        if request.state != State::Executing || request.job_id != Some(job.id) {
+            return Err(Fault::superseded());
+        }
+        if standings::get(connection, &request.tenant).await? != Standing::Deleting {
+            return Err(Fault::blocked("the request is executing, but the tenant is not marked as deleting"));
+        }
+        let key = tenants.parse(&request.tenant)?;
+        if tenants.recognises(connection, &key, &request.fingerprint).await? == Some(false) {
+            return Err(tenants.stranger(&request.fingerprint));
+        }
+        Ok(Self { key, request, job_number: job.number })
+    }
+
+    pub fn key(&self) -> &TenantKey {
+        &self.key
+    }
+
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject { key: self.key.clone(), request: Some(self.request.id) }
+    }
+
+    /// Enters this job in a participant's database, unless a later one is there or it was closed.
+    pub async fn grant(&self, connection: &mut PgConnection) -> Result<()> {
+        let sql =
+            "INSERT INTO tenant_purge.authority AS a (request_id, tenant, job_number, open) VALUES ($1, $2, $3, true)
+                   ON CONFLICT (request_id) DO UPDATE SET job_number = $3 WHERE a.open AND a.job_number < $3";
+        let query = sqlx::query(sql).bind(self.request.id).bind(&self.request.tenant).bind(self.job_number);
+        query.execute(connection).await?;
+        Ok(())
+    }
+
+    /// Keeps the authority from ending before the caller's transaction does.
+    pub async fn hold(&self, connection: &mut PgConnection) -> Result<()> {
+        let sql = "SELECT job_number, open FROM tenant_purge.authority WHERE request_id = $1 FOR SHARE";
+        let found: Option<(i32, bool)> =
+            sqlx::query_as(sql).bind(self.request.id).fetch_optional(&mut *connection).await?;
+        match found {
+            Some((number, true)) if number == self.job_number => Ok(()),
+            Some((number, open)) if number > self.job_number || !open => Err(Fault::superseded()),
+            _ => Err(Fault::blocked("this database has lost the job's authority, as it would in a restore; retry")),
+        }
+    }
+}
+
+pub async fn close(connection: &mut PgConnection, request: Uuid, tenant: &str) -> Result<()> {
+    let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, 0, false)
+               ON CONFLICT (request_id) DO UPDATE SET open = false";
+    sqlx::query(sql).bind(request).bind(tenant).execute(connection).await?;
+    Ok(())
+}
+
+/// For a copy: forgets the purges that were under way.
+pub async fn void_all(connection: &mut PgConnection) -> Result<()> {
+    let sql = "DELETE FROM tenant_purge.authority WHERE open; DELETE FROM tenant_purge.tallies;
+               DELETE FROM tenant_purge.saved_keys; DELETE FROM tenant_purge.worklists";
+    Ok(crate::database::run(connection, sql).await?)
+}

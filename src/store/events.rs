@@ -1,0 +1,57 @@
+//! What happened to each tenant, and who decided it. Never row values.
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use crate::domain::fault::Result;
+use crate::domain::request::Decision;
+
+#[derive(Serialize, sqlx::FromRow)]
+pub struct Event {
+    pub tenant: Option<String>,
+    #[serde(rename = "request")]
+    pub request_id: Option<Uuid>,
+    pub at: DateTime<Utc>,
+    pub kind: String,
+    pub message: String,
+    #[serde(rename = "by")]
+    pub actor: Option<String>,
+}
+
+pub async fn add(connection: &mut PgConnection, request: Uuid, kind: &str, message: &str) -> Result<()> {
+    insert(connection, None, Some(request), kind, message, None).await
+}
+
+pub async fn decided(
+    connection: &mut PgConnection,
+    tenant: Option<&str>,
+    request: Option<Uuid>,
+    kind: &str,
+    decision: &Decision,
+) -> Result<()> {
+    insert(connection, tenant, request, kind, &decision.reason, Some(&decision.by)).await
+}
+
+async fn insert(
+    connection: &mut PgConnection,
+    tenant: Option<&str>,
+    request: Option<Uuid>,
+    kind: &str,
+    message: &str,
+    actor: Option<&str>,
+) -> Result<()> {
+    let sql = "INSERT INTO tenant_purge.events (tenant, request_id, kind, message, actor)
+               VALUES (coalesce($1, (SELECT tenant FROM tenant_purge.requests WHERE id = $2)), $2, $3, $4, $5)
+               RETURNING tenant";
+    let query = sqlx::query_scalar(sql).bind(tenant).bind(request).bind(kind).bind(message).bind(actor);
+    let tenant: Option<String> = query.fetch_one(connection).await?;
+    tracing::info!(tenant, detail = message, by = actor, "{kind}");
+    Ok(())
+}
+
+pub async fn of_tenant(connection: &mut PgConnection, tenant: &str) -> Result<Vec<Event>> {
+    let sql = "SELECT * FROM tenant_purge.events WHERE tenant = $1 ORDER BY id";
+    Ok(sqlx::query_as(sql).bind(tenant).fetch_all(connection).await?)
+}

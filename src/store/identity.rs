@@ -1,0 +1,61 @@
+//! Tells a database from a copy of it.
+
+use sqlx::PgConnection;
+
+use crate::domain::fault::{Fault, Result};
+use crate::domain::text::list;
+
+#[derive(sqlx::FromRow)]
+pub struct Identity {
+    pub deployment: String,
+    pub addresses: Vec<String>,
+    pub same_server: bool,
+}
+
+impl Identity {
+    pub fn is_at(&self, address: &str) -> bool {
+        self.same_server && self.addresses.iter().any(|known| known == address)
+    }
+}
+
+pub async fn read(connection: &mut PgConnection) -> Result<Option<Identity>> {
+    let sql = "SELECT deployment, addresses, i.system_identifier = s.system_identifier AS same_server
+               FROM tenant_purge.identity i, pg_control_system() s";
+    Ok(sqlx::query_as(sql).fetch_optional(connection).await?)
+}
+
+/// Must pass before anything is removed or written to the ledger.
+pub async fn require(connection: &mut PgConnection, deployment: &str, address: &str) -> Result<()> {
+    let Some(identity) = read(connection).await? else {
+        return Err(Fault::blocked(format!("{address} is not set up; run `tenant-purge migrate`")));
+    };
+    if !identity.is_at(address) {
+        let server = if identity.same_server { "" } else { " on another server" };
+        return Err(Fault::blocked(format!(
+            "{address} looks like a copy: it was set up as {}{server}. After a restore, an upgrade or a new route, \
+             run `tenant-purge adopt --as original`; for a copy, change `deployment` and run `tenant-purge adopt --as copy`",
+            list(&identity.addresses)
+        )));
+    }
+    if identity.deployment != deployment {
+        return Err(Fault::blocked(format!(
+            "{address} belongs to the deployment `{}`, and the configuration says `{deployment}`",
+            identity.deployment
+        )));
+    }
+    Ok(())
+}
+
+pub async fn record(connection: &mut PgConnection, deployment: &str, addresses: &[String]) -> Result<()> {
+    sqlx::query(
+        "INSERT INTO tenant_purge.identity (deployment, system_identifier, addresses)
+         SELECT $1, system_identifier, $2 FROM pg_control_system()
+         ON CONFLICT (only_row) DO UPDATE
+         SET deployment = $1, system_identifier = excluded.system_identifier, addresses = $2",
+    )
+    .bind(deployment)
+    .bind(addresses)
+    .execute(connection)
+    .await?;
+    Ok(())
+}

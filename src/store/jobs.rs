@@ -1,0 +1,96 @@
+//! Jobs and their plans.
+
+use std::time::Duration;
+
+use sqlx::PgConnection;
+use sqlx::types::Json;
+use uuid::Uuid;
+
+use crate::domain::fault::{Failure, Result};
+use crate::domain::plan::Plan;
+use crate::domain::step::Position;
+
+#[derive(Clone, Copy, Debug, PartialEq, sqlx::Type, strum::Display)]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum JobState {
+    Running,
+    Completed,
+    Blocked,
+    Exhausted,
+    Void,
+}
+
+#[derive(sqlx::FromRow)]
+pub struct Job {
+    pub id: Uuid,
+    pub request_id: Uuid,
+    pub number: i32,
+    pub plan: String,
+    pub state: JobState,
+    #[sqlx(json)]
+    pub position: Position,
+    #[sqlx(json(nullable))]
+    pub failure: Option<Failure>,
+}
+
+/// Returns the plan's digest.
+pub async fn store_plan(connection: &mut PgConnection, plan: &Plan) -> Result<String> {
+    let digest = plan.digest();
+    let sql = "INSERT INTO tenant_purge.plans VALUES ($1, $2) ON CONFLICT DO NOTHING";
+    sqlx::query(sql).bind(&digest).bind(Json(plan)).execute(connection).await?;
+    Ok(digest)
+}
+
+pub async fn plan(connection: &mut PgConnection, digest: &str) -> Result<Plan> {
+    let sql = "SELECT body FROM tenant_purge.plans WHERE digest = $1";
+    Ok(sqlx::query_scalar::<_, Json<Plan>>(sql).bind(digest).fetch_one(connection).await?.0)
+}
+
+pub async fn insert(connection: &mut PgConnection, request: Uuid, plan: &str, position: &Position) -> Result<Uuid> {
+    let sql = "INSERT INTO tenant_purge.jobs (id, request_id, number, plan, position)
+               SELECT $1, $2, count(*) + 1, $3, $4 FROM tenant_purge.jobs WHERE request_id = $2 RETURNING id";
+    let query = sqlx::query_scalar(sql).bind(Uuid::now_v7()).bind(request).bind(plan).bind(Json(position));
+    Ok(query.fetch_one(connection).await?)
+}
+
+pub async fn get(connection: &mut PgConnection, id: Uuid) -> Result<Option<Job>> {
+    Ok(sqlx::query_as("SELECT * FROM tenant_purge.jobs WHERE id = $1").bind(id).fetch_optional(connection).await?)
+}
+
+pub async fn get_all(connection: &mut PgConnection, ids: &[Uuid]) -> Result<Vec<Job>> {
+    Ok(sqlx::query_as("SELECT * FROM tenant_purge.jobs WHERE id = ANY ($1)").bind(ids).fetch_all(connection).await?)
+}
+
+/// Every change to a job's lanes, other than taking one, is made under this lock.
+pub async fn lock_running(connection: &mut PgConnection, id: Uuid) -> Result<Option<Job>> {
+    let sql = "SELECT * FROM tenant_purge.jobs WHERE id = $1 AND state = 'running' FOR NO KEY UPDATE";
+    Ok(sqlx::query_as(sql).bind(id).fetch_optional(connection).await?)
+}
+
+/// Locks a running job that has an overdue lane, unless someone else is at it.
+pub async fn lock_overdue(connection: &mut PgConnection) -> Result<Option<Job>> {
+    let sql = "SELECT * FROM tenant_purge.jobs
+               WHERE state = 'running' AND id IN (
+                   SELECT job_id FROM tenant_purge.lanes l WHERE state <> 'parked' AND overdue_at < now()
+                   AND (state = 'taken' OR NOT EXISTS (SELECT FROM tenant_purge.outbox o WHERE o.seq = l.seq)))
+               LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED";
+    Ok(sqlx::query_as(sql).fetch_optional(connection).await?)
+}
+
+pub async fn save(connection: &mut PgConnection, job: &Job) -> Result<()> {
+    let sql = "UPDATE tenant_purge.jobs SET plan = $2, position = $3, state = $4, failure = $5,
+                   ended_at = CASE WHEN $4 <> 'running' THEN now() END
+               WHERE id = $1";
+    let query = sqlx::query(sql).bind(job.id).bind(&job.plan).bind(Json(&job.position)).bind(job.state);
+    query.bind(job.failure.as_ref().map(Json)).execute(connection).await?;
+    Ok(())
+}
+
+/// Jobs that failed at least `ago`, whose requests have not heard of it.
+pub async fn without_consequence(connection: &mut PgConnection, ago: Duration) -> Result<Vec<Job>> {
+    let sql = "SELECT j.* FROM tenant_purge.requests r JOIN tenant_purge.jobs j ON j.id = r.job_id
+               WHERE r.state = 'executing' AND j.state IN ('blocked', 'exhausted')
+                 AND j.ended_at < now() - make_interval(secs => $1)";
+    Ok(sqlx::query_as(sql).bind(ago.as_secs_f64()).fetch_all(connection).await?)
+}

@@ -1,0 +1,121 @@
+//! Lanes: the chains of messages that a step consists of.
+//!
+//! A worker holds a lane by a short lease that it keeps renewing. A database lock would free the
+//! lane sooner when the worker dies, but not when it freezes, and would need a transaction that
+//! stays open for the whole batch.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sqlx::PgConnection;
+use sqlx::types::Json;
+use uuid::Uuid;
+
+use crate::domain::fault::Result;
+use crate::domain::message::{self, Message};
+use crate::domain::step::Step;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    /// The participant's own note of where it is.
+    pub cursor: Option<Value>,
+    /// Batches in a row that got nowhere.
+    pub idle: u32,
+    /// Messages in a row that nobody took.
+    pub revivals: u32,
+    /// Since when only workers with another configuration have taken the lane.
+    pub handed_back_since: Option<DateTime<Utc>>,
+    pub waiting: Option<String>,
+}
+
+#[derive(Clone, sqlx::FromRow)]
+pub struct Lane {
+    pub job_id: Uuid,
+    pub lane: i32,
+    #[sqlx(try_from = "String")]
+    pub step: Step,
+    pub seq: i64,
+    pub state: String,
+    #[sqlx(json)]
+    pub progress: Progress,
+    #[sqlx(try_from = "i32")]
+    pub attempts: u32,
+    pub due_at: DateTime<Utc>,
+}
+
+impl Lane {
+    pub fn new(job_id: Uuid, lane: i32, step: Step, cursor: Option<Value>) -> Self {
+        let progress = Progress { cursor, ..Progress::default() };
+        Self { job_id, lane, step, seq: 0, state: String::new(), progress, attempts: 0, due_at: DateTime::UNIX_EPOCH }
+    }
+
+    pub fn message(&self) -> Message {
+        Message { version: message::VERSION, job: self.job_id, step: self.step.clone(), lane: self.lane, seq: self.seq }
+    }
+}
+
+/// Queues the lane under a new sequence number, which voids every earlier message for it.
+pub async fn queue(connection: &mut PgConnection, lane: &Lane, delay: Duration, patience: Duration) -> Result<Lane> {
+    let sql = "INSERT INTO tenant_purge.lanes (job_id, lane, step, seq, state, progress, attempts, due_at, overdue_at)
+               VALUES ($1, $2, $3, nextval('tenant_purge.message_numbers'), 'queued', $4, $5,
+                       now() + make_interval(secs => $6), now() + make_interval(secs => $7))
+               ON CONFLICT (job_id, lane) DO UPDATE SET (step, seq, state, progress, attempts, due_at, overdue_at) =
+                   ($3, excluded.seq, 'queued', $4, $5, excluded.due_at, excluded.overdue_at)
+               RETURNING *";
+    let query = sqlx::query_as(sql).bind(lane.job_id).bind(lane.lane).bind(lane.step.to_string());
+    let query = query.bind(Json(&lane.progress)).bind(lane.attempts as i32);
+    Ok(query.bind(delay.as_secs_f64()).bind((delay + patience).as_secs_f64()).fetch_one(connection).await?)
+}
+
+/// Takes the lane and counts the attempt, if this is its current message and nobody was first.
+pub async fn take(connection: &mut PgConnection, message: &Message, lease: Duration) -> Result<Option<Lane>> {
+    let sql = "UPDATE tenant_purge.lanes
+               SET state = 'taken', attempts = attempts + 1, due_at = now(), overdue_at = now() + make_interval(secs => $5)
+               WHERE (job_id, lane, step, seq) = ($1, $2, $3, $4) AND state = 'queued' AND due_at <= now()
+               RETURNING *";
+    let query = sqlx::query_as(sql).bind(message.job).bind(message.lane).bind(message.step.to_string());
+    Ok(query.bind(message.seq).bind(lease.as_secs_f64()).fetch_optional(connection).await?)
+}
+
+pub async fn renew(pool: &sqlx::PgPool, lane: &Lane, lease: Duration) -> Result<()> {
+    let sql = "UPDATE tenant_purge.lanes SET overdue_at = now() + make_interval(secs => $4)
+               WHERE (job_id, lane, seq) = ($1, $2, $3)";
+    sqlx::query(sql).bind(lane.job_id).bind(lane.lane).bind(lane.seq).bind(lease.as_secs_f64()).execute(pool).await?;
+    Ok(())
+}
+
+pub async fn of_jobs(connection: &mut PgConnection, jobs: &[Uuid]) -> Result<Vec<Lane>> {
+    let sql = "SELECT * FROM tenant_purge.lanes WHERE job_id = ANY ($1) ORDER BY lane";
+    Ok(sqlx::query_as(sql).bind(jobs).fetch_all(connection).await?)
+}
+
+/// Lanes whose worker has gone quiet, or whose message was sent and never taken.
+pub async fn lock_overdue(connection: &mut PgConnection, job: Uuid) -> Result<Vec<Lane>> {
+    let sql =
+        "SELECT * FROM tenant_purge.lanes WHERE job_id = $1 AND state <> 'parked' AND overdue_at < now() FOR UPDATE";
+    Ok(sqlx::query_as(sql).bind(job).fetch_all(connection).await?)
+}
+
+/// The queued lanes of the requests in `only`, or of all.
+pub async fn queued(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result<Vec<Lane>> {
+    let sql = "SELECT l.* FROM tenant_purge.lanes l JOIN tenant_purge.jobs j ON j.id = l.job_id
+               WHERE l.state = 'queued' AND ($1::uuid[] IS NULL OR j.request_id = ANY ($1))";
+    Ok(sqlx::query_as(sql).bind(only).fetch_all(connection).await?)
+}
+
+pub async fn park(connection: &mut PgConnection, lane: &Lane) -> Result<()> {
+    let sql =
+        "UPDATE tenant_purge.lanes SET state = 'parked', progress = $3, attempts = 0 WHERE (job_id, lane) = ($1, $2)";
+    sqlx::query(sql).bind(lane.job_id).bind(lane.lane).bind(Json(&lane.progress)).execute(connection).await?;
+    Ok(())
+}
+
+/// Ends one lane of the job, or all.
+pub async fn end(connection: &mut PgConnection, job: Uuid, lane: Option<i32>) -> Result<()> {
+    let sql = "DELETE FROM tenant_purge.lanes WHERE job_id = $1 AND coalesce(lane = $2, true)";
+    sqlx::query(sql).bind(job).bind(lane).execute(connection).await?;
+    Ok(())
+}

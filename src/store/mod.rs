@@ -1,0 +1,19 @@
+//! The `tenant_purge` schema: a file for each table, and a conditional update for each transition.
+//!
+//! Rows are locked in the order tenant, job, lane, request.
+
+pub mod authority;
+pub mod dead_letters;
+pub mod events;
+pub mod identity;
+pub mod jobs;
+pub mod lanes;
+pub mod outbox;
+pub mod owed;
+pub mod requests;
+pub mod saved_keys;
+pub mod schema;
+pub mod standings;
+pub mod tallies;
+pub mod tenant_table;
+pub mod worklists;

@@ -1,0 +1,74 @@
+//! Effects outside the database that a commit has made due.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sqlx::PgConnection;
+use sqlx::types::Json;
+use uuid::Uuid;
+
+use crate::domain::entry::Entry;
+use crate::domain::fault::Result;
+
+#[derive(Clone, Serialize, Deserialize, strum::Display)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Debt {
+    LedgerEntry {
+        entry: Box<Entry>,
+    },
+    /// Each participant closes the request's authority and forgets its saved keys.
+    Cleanup,
+}
+
+#[derive(sqlx::FromRow)]
+pub struct Owed {
+    pub id: Uuid,
+    pub tenant: String,
+    pub request_id: Option<Uuid>,
+    #[sqlx(json)]
+    pub debt: Debt,
+    #[sqlx(try_from = "i32")]
+    pub attempts: u32,
+    pub last_fault: Option<String>,
+}
+
+pub async fn add(connection: &mut PgConnection, tenant: &str, request: Option<Uuid>, debt: &Debt) -> Result<()> {
+    let sql = "INSERT INTO tenant_purge.owed (id, tenant, request_id, debt) VALUES ($1, $2, $3, $4)";
+    sqlx::query(sql).bind(Uuid::now_v7()).bind(tenant).bind(request).bind(Json(debt)).execute(connection).await?;
+    Ok(())
+}
+
+/// Takes due debts of the requests in `only`, or of all, and hides them from others for `lease`.
+pub async fn claim(connection: &mut PgConnection, only: Option<&[Uuid]>, lease: Duration) -> Result<Vec<Owed>> {
+    let sql = "WITH due AS MATERIALIZED (
+                   SELECT id FROM tenant_purge.owed WHERE due_at <= now() AND ($1::uuid[] IS NULL OR request_id = ANY ($1))
+                   ORDER BY due_at, id LIMIT 8 FOR UPDATE SKIP LOCKED)
+               UPDATE tenant_purge.owed o SET attempts = attempts + 1, due_at = now() + make_interval(secs => $2)
+               FROM due WHERE o.id = due.id RETURNING o.*";
+    Ok(sqlx::query_as(sql).bind(only).bind(lease.as_secs_f64()).fetch_all(connection).await?)
+}
+
+pub async fn postpone(connection: &mut PgConnection, id: Uuid, fault: &str, delay: Duration) -> Result<()> {
+    let sql = "UPDATE tenant_purge.owed SET last_fault = $2, due_at = now() + make_interval(secs => $3) WHERE id = $1";
+    sqlx::query(sql).bind(id).bind(fault).bind(delay.as_secs_f64()).execute(connection).await?;
+    Ok(())
+}
+
+/// Has the debts of these requests tried again at once.
+pub async fn hasten(connection: &mut PgConnection, requests: &[Uuid]) -> Result<()> {
+    let sql = "UPDATE tenant_purge.owed SET last_fault = NULL, due_at = now() WHERE request_id = ANY ($1)";
+    sqlx::query(sql).bind(requests).execute(connection).await?;
+    Ok(())
+}
+
+/// Returns whether it was still owed.
+pub async fn settle(connection: &mut PgConnection, id: Uuid) -> Result<bool> {
+    Ok(sqlx::query("DELETE FROM tenant_purge.owed WHERE id = $1").bind(id).execute(connection).await?.rows_affected()
+        > 0)
+}
+
+pub async fn of_requests(connection: &mut PgConnection, requests: &[Uuid]) -> Result<Vec<Owed>> {
+    let sql = "SELECT * FROM tenant_purge.owed WHERE request_id = ANY ($1) ORDER BY id";
+    Ok(sqlx::query_as(sql).bind(requests).fetch_all(connection).await?)
+}

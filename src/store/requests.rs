@@ -1,0 +1,156 @@
+//! Requests. Callers hold the tenant's lock for a decision, and the job's lock for progress.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use sqlx::PgConnection;
+use sqlx::types::Json;
+use uuid::Uuid;
+
+use crate::domain::counts::{Removed, Totals};
+use crate::domain::fault::{Failure, Result};
+use crate::domain::request::{Decision, State};
+use crate::domain::tenant::Fingerprint;
+
+#[derive(Clone, sqlx::FromRow)]
+pub struct Request {
+    pub id: Uuid,
+    pub tenant: String,
+    #[sqlx(json)]
+    pub fingerprint: Fingerprint,
+    pub state: State,
+    pub reason: String,
+    pub requested_by: String,
+    pub requested_at: DateTime<Utc>,
+    pub due_at: DateTime<Utc>,
+    pub waiting: Option<String>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub finished_at: Option<DateTime<Utc>>,
+    pub job_id: Option<Uuid>,
+    #[sqlx(json)]
+    pub totals: Totals,
+    #[sqlx(json(nullable))]
+    pub failure: Option<Failure>,
+}
+
+pub async fn insert(
+    connection: &mut PgConnection,
+    tenant: &str,
+    fingerprint: &Fingerprint,
+    decision: &Decision,
+    after: Duration,
+) -> Result<Request> {
+    let sql = "INSERT INTO tenant_purge.requests (id, tenant, fingerprint, reason, requested_by, due_at)
+               VALUES ($1, $2, $3, $4, $5, now() + make_interval(secs => $6)) RETURNING *";
+    let query = sqlx::query_as(sql).bind(Uuid::now_v7()).bind(tenant).bind(Json(fingerprint));
+    Ok(query.bind(&decision.reason).bind(&decision.by).bind(after.as_secs_f64()).fetch_one(connection).await?)
+}
+
+pub async fn get(connection: &mut PgConnection, id: Uuid) -> Result<Request> {
+    Ok(sqlx::query_as("SELECT * FROM tenant_purge.requests WHERE id = $1").bind(id).fetch_one(connection).await?)
+}
+
+pub async fn get_all(connection: &mut PgConnection, ids: &[Uuid]) -> Result<Vec<Request>> {
+    let sql = "SELECT * FROM tenant_purge.requests WHERE id = ANY ($1) ORDER BY array_position($1, id)";
+    Ok(sqlx::query_as(sql).bind(ids).fetch_all(connection).await?)
+}
+
+/// The open request, if there is one, is always the latest.
+pub async fn latest(connection: &mut PgConnection, tenant: &str) -> Result<Option<Request>> {
+    let sql = "SELECT * FROM tenant_purge.requests WHERE tenant = $1 ORDER BY number DESC LIMIT 1";
+    Ok(sqlx::query_as(sql).bind(tenant).fetch_optional(connection).await?)
+}
+
+/// All open requests and the last `closed` others, oldest first.
+pub async fn recent(connection: &mut PgConnection, closed: i64) -> Result<Vec<Request>> {
+    let sql = "SELECT * FROM tenant_purge.requests WHERE state IN ('scheduled', 'executing', 'failed')
+               UNION ALL (SELECT * FROM tenant_purge.requests WHERE state IN ('cancelled', 'completed')
+                          ORDER BY number DESC LIMIT $1)
+               ORDER BY number";
+    Ok(sqlx::query_as(sql).bind(closed).fetch_all(connection).await?)
+}
+
+/// The due requests among `only`, or among all.
+pub async fn due(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result<Vec<Request>> {
+    let sql = "SELECT * FROM tenant_purge.requests
+               WHERE state = 'scheduled' AND due_at <= now() AND coalesce(recheck_at <= now(), true)
+                 AND ($1::uuid[] IS NULL OR id = ANY ($1))
+               ORDER BY recheck_at NULLS FIRST, due_at, number LIMIT 100";
+    Ok(sqlx::query_as(sql).bind(only).fetch_all(connection).await?)
+}
+
+/// Holds the brake's lock until the transaction ends, so that watchers cannot overshoot together.
+pub async fn started_in_the_last_hour(connection: &mut PgConnection) -> Result<u32> {
+    sqlx::query("SELECT pg_advisory_xact_lock(hashtext('tenant_purge.brake'))").execute(&mut *connection).await?;
+    let sql = "SELECT count(*) FROM tenant_purge.requests WHERE started_at > now() - interval '1 hour'";
+    Ok(sqlx::query_scalar::<_, i64>(sql).fetch_one(connection).await? as u32)
+}
+
+pub async fn make_due(connection: &mut PgConnection, id: Uuid) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET due_at = least(due_at, now()), waiting = NULL, recheck_at = NULL
+               WHERE id = $1 AND state = 'scheduled'";
+    sqlx::query(sql).bind(id).execute(connection).await?;
+    Ok(())
+}
+
+pub async fn wait(connection: &mut PgConnection, id: Uuid, why: &str, recheck: Duration) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET waiting = $2, recheck_at = now() + make_interval(secs => $3)
+               WHERE id = $1 AND state = 'scheduled'";
+    sqlx::query(sql).bind(id).bind(why).bind(recheck.as_secs_f64()).execute(connection).await?;
+    Ok(())
+}
+
+pub async fn cancel(connection: &mut PgConnection, id: Uuid) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET state = 'cancelled', waiting = NULL, finished_at = now()
+               WHERE id = $1 AND state = 'scheduled'";
+    sqlx::query(sql).bind(id).execute(connection).await?;
+    Ok(())
+}
+
+pub async fn execute(connection: &mut PgConnection, id: Uuid, job: Uuid) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests
+               SET state = 'executing', job_id = $2, failure = NULL, waiting = NULL, finished_at = NULL,
+                   started_at = coalesce(started_at, now())
+               WHERE id = $1 AND state IN ('scheduled', 'failed') RETURNING id";
+    sqlx::query(sql).bind(id).bind(job).fetch_one(connection).await?;
+    Ok(())
+}
+
+pub async fn record(connection: &mut PgConnection, id: Uuid, participant: &str, removed: &Removed) -> Result<()> {
+    let sql = "SELECT totals FROM tenant_purge.requests WHERE id = $1 AND state <> 'completed' FOR NO KEY UPDATE";
+    let stored: Option<Json<Totals>> = sqlx::query_scalar(sql).bind(id).fetch_optional(&mut *connection).await?;
+    if let Some(mut totals) = stored {
+        totals.record(participant, removed);
+        let sql = "UPDATE tenant_purge.requests SET totals = $2 WHERE id = $1";
+        sqlx::query(sql).bind(id).bind(totals).execute(connection).await?;
+    }
+    Ok(())
+}
+
+pub async fn complete(connection: &mut PgConnection, id: Uuid) -> Result<Request> {
+    let sql = "UPDATE tenant_purge.requests SET state = 'completed', finished_at = clock_timestamp()
+               WHERE id = $1 AND state = 'executing' RETURNING *";
+    Ok(sqlx::query_as(sql).bind(id).fetch_one(connection).await?)
+}
+
+/// Fails the request only if it is executing this very job, and the job has failed.
+pub async fn fail(connection: &mut PgConnection, job: Uuid) -> Result<Option<Request>> {
+    let sql = "UPDATE tenant_purge.requests r SET state = 'failed', failure = j.failure, finished_at = now()
+               FROM tenant_purge.jobs j
+               WHERE j.id = $1 AND j.state IN ('blocked', 'exhausted')
+                 AND r.id = j.request_id AND r.job_id = j.id AND r.state = 'executing'
+               RETURNING r.*";
+    Ok(sqlx::query_as(sql).bind(job).fetch_optional(connection).await?)
+}
+
+/// For a copy: ends all that it inherited. Returns the requests that were open.
+pub async fn void_all(connection: &mut PgConnection) -> Result<Vec<Request>> {
+    let clear = "DELETE FROM tenant_purge.tenants;
+                 UPDATE tenant_purge.jobs SET state = 'void', ended_at = now() WHERE state = 'running';
+                 DELETE FROM tenant_purge.lanes; DELETE FROM tenant_purge.outbox; DELETE FROM tenant_purge.owed";
+    crate::database::run(connection, clear).await?;
+    let sql =
+        "UPDATE tenant_purge.requests SET state = 'cancelled', failure = NULL, waiting = NULL, finished_at = now()
+               WHERE state IN ('scheduled', 'executing', 'failed') RETURNING *";
+    Ok(sqlx::query_as(sql).fetch_all(connection).await?)
+}

@@ -1,0 +1,89 @@
+//! Installs the schema, and refuses one that this release does not know.
+
+use sqlx::migrate::{MigrateError, Migrator};
+
+use crate::database::{self, Database};
+use crate::domain::fault::{Fault, Result, Within};
+
+#[derive(Clone, Copy)]
+pub enum Part {
+    /// In every database that takes part.
+    Local,
+    /// Only beside the tenant table.
+    Control,
+}
+
+impl Part {
+    fn history(self) -> &'static str {
+        match self {
+            Self::Local => "tenant_purge.local_migrations",
+            Self::Control => "tenant_purge.control_migrations",
+        }
+    }
+
+    fn migrator(self) -> Migrator {
+        let mut migrator = match self {
+            Self::Local => sqlx::migrate!("migrations/local"),
+            Self::Control => sqlx::migrate!("migrations/control"),
+        };
+        migrator.dangerous_set_table_name(self.history());
+        // Its own lock belongs to the session, which a pooler does not keep.
+        migrator.set_locking(false);
+        migrator
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    Missing,
+    Older,
+    Current,
+}
+
+pub async fn version(database: &Database, part: Part) -> Result<Version> {
+    let newest = sqlx::AssertSqlSafe(format!("SELECT max(version) FROM {}", part.history()));
+    let installed: Option<i64> = match sqlx::query_scalar(newest).fetch_one(database.pool()).await {
+        Err(error) if database::code(&error) == "42P01" => None,
+        other => other.within(&database.address)?,
+    };
+    let known = part.migrator().iter().map(|migration| migration.version).max();
+    match installed {
+        None => Ok(Version::Missing),
+        Some(_) if installed < known => Ok(Version::Older),
+        Some(_) if installed == known => Ok(Version::Current),
+        Some(newer) => Err(Fault::blocked(format!(
+            "the tenant_purge schema in {} has version {newer}, from a newer release; upgrade this binary",
+            database.address
+        ))),
+    }
+}
+
+pub async fn require(database: &Database, part: Part) -> Result<()> {
+    match version(database, part).await? {
+        Version::Current => Ok(()),
+        Version::Missing | Version::Older => Err(Fault::blocked(format!(
+            "the tenant_purge schema in {} is missing or out of date; run `tenant-purge migrate`",
+            database.address
+        ))),
+    }
+}
+
+/// Returns whether there was anything to install.
+pub async fn install(database: &Database, part: Part) -> Result<bool> {
+    if version(database, part).await? == Version::Current {
+        return Ok(false);
+    }
+    let place = format!("cannot install the tenant_purge schema in {}", database.address);
+    let mut tx = database.begin().await?;
+    // `IF NOT EXISTS` would demand the right to create schemas even where one was made for us.
+    let create = "SELECT pg_advisory_xact_lock(hashtext('tenant_purge.migrate')); DO $$ BEGIN \
+        IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'tenant_purge') THEN CREATE SCHEMA tenant_purge; \
+        END IF; END $$";
+    database::run(&mut tx, create).await.within(&place)?;
+    part.migrator().run_direct(None, &mut *tx, false).await.map_err(|error| match error {
+        MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _) => Fault::from(cause).within(&place),
+        other => Fault::blocked(other.to_string()).within(&place),
+    })?;
+    tx.commit().await?;
+    Ok(true)
+}

@@ -1,0 +1,29 @@
+//! Each tenant's standing, and the row that decisions about it lock.
+
+use sqlx::PgConnection;
+
+use crate::domain::fault::Result;
+use crate::domain::request::Standing;
+
+/// Waits for every other decision about this tenant.
+pub async fn lock(connection: &mut PgConnection, tenant: &str) -> Result<()> {
+    let sql = "INSERT INTO tenant_purge.tenants (tenant) VALUES ($1) ON CONFLICT (tenant) DO UPDATE SET tenant = $1";
+    sqlx::query(sql).bind(tenant).execute(connection).await?;
+    Ok(())
+}
+
+pub async fn set(connection: &mut PgConnection, tenant: &str, standing: Standing) -> Result<()> {
+    let sql = "UPDATE tenant_purge.tenants SET standing = $2 WHERE tenant = $1";
+    sqlx::query(sql).bind(tenant).bind(standing).execute(connection).await?;
+    Ok(())
+}
+
+pub async fn get(connection: &mut PgConnection, tenant: &str) -> Result<Standing> {
+    let sql = "SELECT standing FROM tenant_purge.tenants WHERE tenant = $1";
+    Ok(sqlx::query_scalar(sql).bind(tenant).fetch_optional(connection).await?.unwrap_or(Standing::Active))
+}
+
+pub async fn remove(connection: &mut PgConnection, tenant: &str) -> Result<()> {
+    sqlx::query("DELETE FROM tenant_purge.tenants WHERE tenant = $1").bind(tenant).execute(connection).await?;
+    Ok(())
+}

@@ -1,0 +1,197 @@
+//! The application's own tenant table, and the statements that it has us run on it.
+
+use std::collections::BTreeMap;
+
+use sqlx::{PgConnection, Row};
+
+use crate::config::{self, Tenants};
+use crate::database::{self, Database, keyed, quote, set_local, unkeyed};
+use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::tenant::{Fingerprint, KeyType, MAX_KEY_BYTES, TenantKey};
+use crate::domain::text::{list, nearest};
+
+const TABLES: &str = "
+    SELECT CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname AS name, c.oid::int8,
+           format('%I.%I', nspname, relname) AS sql, row_security_active(c.oid) AS filtered
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p') AND nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'tenant_purge')";
+
+const COLUMNS: &str = "
+    SELECT attname::text, format_type(coalesce(nullif(typbasetype, 0), t.oid), -1),
+           EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique AND indisvalid
+                   AND indnkeyatts = 1 AND indkey[0] = attnum AND indpred IS NULL)
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    WHERE attrelid = $1::int8::oid AND attnum > 0 AND NOT attisdropped";
+
+pub struct TenantTable {
+    pub config: Tenants,
+    sql: String,
+    key_type: KeyType,
+    /// Without its length, since a cast to that would cut a long key down to a neighbour's.
+    key_cast: String,
+    filtered: bool,
+    trusts_row_security: bool,
+    settings: BTreeMap<String, String>,
+}
+
+pub struct Tenant {
+    /// As read back from the row.
+    pub key: TenantKey,
+    pub label: String,
+    pub fingerprint: Fingerprint,
+}
+
+impl TenantTable {
+    /// `home` is the participant whose database this is.
+    pub async fn load(database: &Database, config: &Tenants, home: &config::Postgres) -> Result<Self> {
+        let name = config.table.strip_prefix("public.").unwrap_or(&config.table);
+        let tables: Vec<(String, i64, String, bool)> = sqlx::query_as(TABLES).fetch_all(database.pool()).await?;
+        let Some((_, oid, sql, filtered)) = tables.iter().find(|table| table.0 == name).cloned() else {
+            let hint = nearest(name, tables.iter().map(|table| table.0.as_str()));
+            return Err(Fault::blocked(format!("[tenants]: {} has no table `{name}`{hint}", database.address)));
+        };
+        let columns: Vec<(String, String, bool)> = sqlx::query_as(COLUMNS).bind(oid).fetch_all(database.pool()).await?;
+        let column = |wanted: &String| {
+            columns.iter().find(|column| column.0 == *wanted).ok_or_else(|| {
+                let hint = nearest(wanted, columns.iter().map(|column| column.0.as_str()));
+                Fault::blocked(format!("[tenants]: {name} has no column `{wanted}`{hint}"))
+            })
+        };
+        config.label.iter().chain(&config.fingerprint).try_for_each(|wanted| column(wanted).map(drop))?;
+        let (_, key_cast, unique) = column(&config.key)?.clone();
+        if !unique {
+            let key = &config.key;
+            return Err(Fault::blocked(format!(
+                "[tenants]: {name}.{key} has no unique index, so it may name several tenants"
+            )));
+        }
+        if filtered && !home.tables.get(name).is_some_and(|rule| rule.trust_row_security) {
+            return Err(Fault::blocked(format!(
+                "row security may hide rows of {name} from this role; give the role BYPASSRLS, or add the rule \
+                 {name} = {{ trust_row_security = true }}"
+            )));
+        }
+        Ok(Self {
+            config: Tenants { table: name.to_owned(), ..config.clone() },
+            sql,
+            key_type: KeyType::of(&key_cast),
+            key_cast,
+            filtered,
+            trusts_row_security: home.tables.values().any(|rule| rule.trust_row_security),
+            settings: home.settings.clone(),
+        })
+    }
+
+    pub fn key_type(&self) -> KeyType {
+        self.key_type
+    }
+
+    pub fn parse(&self, typed: &str) -> Result<TenantKey> {
+        if typed.len() > MAX_KEY_BYTES {
+            return Err(Fault::blocked(format!("a tenant's key may be at most {MAX_KEY_BYTES} bytes long")));
+        }
+        self.key_type.parse(typed).ok_or_else(|| self.wrong_type(typed))
+    }
+
+    pub async fn find(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<Option<Tenant>> {
+        self.read(connection, key, &self.config.fingerprint).await
+    }
+
+    /// Whether the row with this key has this fingerprint, if there is such a row.
+    pub async fn recognises(
+        &self,
+        connection: &mut PgConnection,
+        key: &TenantKey,
+        known: &Fingerprint,
+    ) -> Result<Option<bool>> {
+        Ok(self.read(connection, key, &known.columns).await?.map(|tenant| tenant.fingerprint == *known))
+    }
+
+    /// Whether another tenant's key differs from this one only by case or trailing spaces.
+    pub async fn has_lookalike(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<bool> {
+        if self.key_type != KeyType::Text {
+            return Ok(false);
+        }
+        let (table, column) = (&self.sql, quote(&self.config.key));
+        let sql = format!(
+            "SELECT FROM {table} WHERE lower(rtrim({column}::text)) = lower(rtrim($1)) AND {column}::text <> $1 LIMIT 1"
+        );
+        Ok(keyed(sql, key).fetch_optional(connection).await?.is_some())
+    }
+
+    /// Every tenant's key, unless row security may hide some.
+    pub async fn all_keys(&self, database: &Database) -> Result<Option<Vec<String>>> {
+        if self.filtered {
+            return Ok(None);
+        }
+        let sql = format!("SELECT ARRAY(SELECT {}::text FROM {})", quote(&self.config.key), self.sql);
+        Ok(Some(unkeyed(sql).fetch_one(database.pool()).await?.try_get(0)?))
+    }
+
+    /// Runs one of the configuration's statements, such as `on_deleting`. Returns whether it found a row.
+    pub async fn run(
+        &self,
+        connection: &mut PgConnection,
+        name: &str,
+        sql: Option<&String>,
+        key: &TenantKey,
+    ) -> Result<bool> {
+        let Some(sql) = sql else { return Ok(false) };
+        set_local(connection, &self.settings, Some(key)).await?;
+        if !self.trusts_row_security {
+            database::run(connection, "SET LOCAL row_security = off").await?;
+        }
+        Ok(keyed(sql.clone(), key).fetch_optional(connection).await.within(name)?.is_some())
+    }
+
+    /// The first of the application's reasons not to delete this tenant that holds now.
+    pub async fn refusal(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<Option<String>> {
+        for (reason, sql) in &self.config.refuse_if {
+            if self.run(connection, "refuse_if", Some(sql), key).await? {
+                return Ok(Some(format!("refused: {reason}")));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn unknown(&self, key: &TenantKey) -> Fault {
+        let Tenants { table, key: column, .. } = &self.config;
+        Fault::blocked(format!("unknown tenant: {table} has no row whose {column} is `{key}`"))
+    }
+
+    pub fn stranger(&self, fingerprint: &Fingerprint) -> Fault {
+        Fault::blocked(format!(
+            "the row with this key in {} is not the tenant that was requested: its fingerprint ({}) differs",
+            self.config.table,
+            list(&fingerprint.columns)
+        ))
+    }
+
+    fn wrong_type(&self, typed: &str) -> Fault {
+        let Tenants { table, key, .. } = &self.config;
+        Fault::blocked(format!("`{typed}` cannot be a tenant's key: {table}.{key} has the type {}", self.key_cast))
+    }
+
+    async fn read(&self, connection: &mut PgConnection, key: &TenantKey, columns: &[String]) -> Result<Option<Tenant>> {
+        if self.filtered {
+            set_local(connection, &self.settings, Some(key)).await?;
+        }
+        let column = quote(&self.config.key);
+        let label = self.config.label.as_deref().map_or(column.clone(), quote);
+        let values = columns.iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ");
+        // As JSON in UTC, a time reads the same in every session.
+        let sql = format!(
+            "SELECT {column}::text, coalesce(nullif(btrim({label}::text), ''), {column}::text),
+                    encode(sha256(convert_to(jsonb_build_array({values})::text, 'UTF8')), 'hex')
+             FROM {} WHERE {column} = $1::text::{}",
+            self.sql, self.key_cast
+        );
+        let row = match keyed(sql, key).fetch_optional(connection).await {
+            Err(error) if database::code(&error).starts_with("22") => return Err(self.wrong_type(&key.to_string())),
+            other => other.within(&self.config.table)?,
+        };
+        let Some(row) = row else { return Ok(None) };
+        let fingerprint = Fingerprint { columns: columns.to_vec(), hash: row.try_get(2)? };
+        Ok(Some(Tenant { key: self.parse(row.try_get(0)?)?, label: row.try_get(1)?, fingerprint }))
+    }
+}

@@ -1,0 +1,74 @@
+//! Which roles a process has, and so which queues it consumes.
+
+use std::str::FromStr;
+
+use crate::domain::fault::{Fault, Result};
+use crate::domain::message::Queue;
+use crate::domain::text::nearest;
+use crate::purge::Deployment;
+
+#[derive(Clone, PartialEq)]
+pub enum Role {
+    Watcher,
+    /// One participant, or all.
+    Participant(Option<String>),
+    Verifier,
+    Failure,
+}
+
+impl FromStr for Role {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let names = ["watcher", "participant", "verifier", "failure"];
+        match (text.trim(), text.trim().strip_prefix("participant:")) {
+            ("watcher", _) => Ok(Self::Watcher),
+            ("verifier", _) => Ok(Self::Verifier),
+            ("failure", _) => Ok(Self::Failure),
+            ("participant", name) | (_, name @ Some(_)) => Ok(Self::Participant(name.map(String::from))),
+            (other, None) => Err(format!("the roles are {}{}", names.join(", "), nearest(other, names))),
+        }
+    }
+}
+
+pub struct Roles {
+    pub watches: bool,
+    /// Those that this process consumes.
+    pub queues: Vec<Queue>,
+    pub all_queues: Vec<Queue>,
+}
+
+impl Roles {
+    /// None means all.
+    pub fn new(roles: &[Role], deployment: &Deployment) -> Result<Self> {
+        let participants = deployment.own_plan.order();
+        for role in roles {
+            if let Role::Participant(Some(name)) = role
+                && !participants.contains(&name.as_str())
+            {
+                return Err(Fault::blocked(format!(
+                    "--roles: there is no participant `{name}`{}",
+                    nearest(name, participants)
+                )));
+            }
+        }
+        let has = |role| roles.is_empty() || roles.contains(&role);
+        let each = participants.into_iter().map(|name| Queue::Participant(name.to_owned()));
+        let all_queues: Vec<Queue> = [Queue::DeadLetter, Queue::Verifier].into_iter().chain(each).collect();
+        let consumes = |queue: &&Queue| match queue {
+            Queue::Verifier => has(Role::Verifier),
+            Queue::DeadLetter => has(Role::Failure),
+            Queue::Participant(name) => has(Role::Participant(None)) || has(Role::Participant(Some(name.clone()))),
+        };
+        Ok(Self {
+            watches: has(Role::Watcher),
+            queues: all_queues.iter().filter(consumes).cloned().collect(),
+            all_queues,
+        })
+    }
+
+    /// These two need the ledger anyway.
+    pub fn pays_debts(&self) -> bool {
+        self.watches || self.queues.contains(&Queue::Verifier)
+    }
+}

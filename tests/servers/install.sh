@@ -1,0 +1,84 @@
+# shellcheck shell=bash
+# Puts PostgreSQL, RabbitMQ and an S3 server on PATH. They are unpacked into a cache folder, not
+# installed, so that this needs no root and starts no system service.
+
+if [ "$(id -u)" = 0 ]; then
+  # PostgreSQL will not run as root, and the user it runs as cannot enter root's home.
+  cache=/var/cache/tenant-purge
+else
+  cache=${XDG_CACHE_HOME:-$HOME/.cache}/tenant-purge
+fi
+
+install_servers() {
+  if [ -z "${SERVERS:-}" ]; then
+    if command -v micromamba >/dev/null; then SERVERS=conda; else SERVERS=debian; fi
+  fi
+  case $SERVERS in
+    conda) use_conda ;;
+    debian) use_debian ;;
+    *) echo "SERVERS must be conda or debian, not '$SERVERS'" >&2 && exit 2 ;;
+  esac
+}
+
+# Runs an installer into $cache/NAME, unless an earlier run finished there.
+install_once() {
+  local folder=$cache/$1
+  [ -e "$folder.ready" ] && return
+  echo "Installing servers into $folder" >&2
+  rm -rf "$folder"
+  (umask 022 && mkdir -p "$cache" && "$2" "$folder")
+  touch "$folder.ready"
+}
+
+fetch_conda() {
+  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+    postgresql rabbitmq-server minio-server curl >&2
+}
+
+use_conda() {
+  install_once conda fetch_conda
+  export PATH="$cache/conda/lib/rabbitmq/sbin:$cache/conda/bin:$PATH"
+}
+
+fetch_debian() {
+  if ! command -v apt-get >/dev/null; then
+    echo "Neither micromamba nor apt-get is here. Install micromamba and run this again." >&2
+    exit 2
+  fi
+  mkdir -p "$1"/apt/{lists,archives}/partial
+  local package apt=(apt-get -qq -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
+    -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt")
+  "${apt[@]}" update >&2
+  # An empty status makes apt fetch Erlang and PostgreSQL whole, even where parts are installed.
+  awk -v RS= -v ORS='\n\n' '!/^Package: (postgresql|erlang|rabbitmq|python3-pip)/' /var/lib/dpkg/status >"$1/apt/status"
+  "${apt[@]}" -o "Dir::State::status=$1/apt/status" install --fix-broken --yes --download-only \
+    --no-install-recommends postgresql rabbitmq-server python3-pip curl >&2
+  for package in "$1"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$1"; done
+  rm -rf "$1/apt"
+  enter_debian "$1"
+  PYTHONPATH=$1/usr/lib/python3/dist-packages "$python" -m pip install --quiet \
+    --target "$1/moto" 'moto[s3]>=5.1,<6' flask flask-cors >&2
+}
+
+enter_debian() {
+  local postgres=("$1"/usr/lib/postgresql/*/bin) rabbitmq=("$1"/usr/lib/rabbitmq/lib/*/sbin)
+  export PATH="${postgres[0]}:${rabbitmq[0]}:$1/usr/lib/erlang/bin:$PATH:$1/usr/bin"
+  LD_LIBRARY_PATH="$1/usr/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+  export LD_LIBRARY_PATH ERL_ROOTDIR=$1/usr/lib/erlang
+  python=$(PATH=/usr/bin:$1/usr/bin command -v python3)
+}
+
+use_debian() {
+  install_once debian fetch_debian
+  enter_debian "$cache/debian"
+}
+
+# Replaces this shell with an S3 server on port $1 that keeps its data in $2.
+exec_s3() {
+  if [ "$SERVERS" = conda ]; then
+    MINIO_ROOT_USER=$AWS_ACCESS_KEY_ID MINIO_ROOT_PASSWORD=$AWS_SECRET_ACCESS_KEY MINIO_BROWSER=off \
+      MINIO_UPDATE=off exec minio server --quiet --address "127.0.0.1:$1" --certs-dir "$2.certs" "$2"
+  else
+    PYTHONPATH=$cache/debian/moto exec "$python" -m moto.server --host 127.0.0.1 --port "$1"
+  fi
+}

@@ -1,0 +1,103 @@
+# shellcheck shell=bash
+# Starts the servers on free loopback ports, exports their addresses, and stops them on exit.
+
+pids=()
+next_port=$((20000 + RANDOM % 10000))
+
+# Sets the variable named $1 to a port that nothing uses, below the range of outgoing connections.
+take_port() {
+  while grep -qs ":$(printf %04X "$next_port") " /proc/net/tcp /proc/net/tcp6; do
+    next_port=$((next_port + 1))
+  done
+  printf -v "$1" %d $((next_port++))
+}
+
+# Runs the function $2 in the background as the server $1.
+launch() {
+  "$2" >"$scratch/$1.log" 2>&1 </dev/null &
+  pids+=($!)
+}
+
+await() {
+  local name=$1 deadline=$((SECONDS + 120))
+  shift
+  until "$@" >/dev/null 2>&1; do
+    if [ $SECONDS -gt $deadline ] || ! kill -0 "${pids[@]}" 2>/dev/null; then
+      echo "$name did not start:" >&2
+      tail -n 30 "$scratch/$name.log" >&2
+      exit 2
+    fi
+    sleep 0.2
+  done
+}
+
+stop_servers() {
+  # PostgreSQL's own pid gets SIGQUIT, since on SIGTERM it would wait for its clients.
+  kill -QUIT "$(head -n 1 "$scratch/postgres/postmaster.pid" 2>/dev/null)" 2>/dev/null || true
+  kill "${pids[@]}" 2>/dev/null || true
+  wait "${pids[@]}" 2>/dev/null || true
+  rm -rf "$scratch"
+}
+
+run_postgres() {
+  local as=()
+  mkdir "$scratch/postgres"
+  echo "$password" >"$scratch/password"
+  if [ "$(id -u)" = 0 ]; then
+    chown nobody "$scratch/postgres" "$scratch/password"
+    as=(setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups)
+  fi
+  cd "$scratch" || exit
+  "${as[@]}" initdb --pgdata postgres --username postgres --pwfile password --auth scram-sha-256 \
+    --encoding UTF8 --locale C --no-sync
+  exec "${as[@]}" postgres -D postgres -p "$postgres_port" -c listen_addresses=127.0.0.1 \
+    -c unix_socket_directories= -c max_connections=200 -c shared_buffers=1GB -c max_wal_size=8GB
+}
+
+run_epmd() {
+  exec epmd -address 127.0.0.1 -port "$epmd_port"
+}
+
+run_rabbitmq() {
+  local home=$scratch/rabbitmq
+  mkdir "$home"
+  printf '%s\n' "listeners.tcp.1 = 127.0.0.1:$amqp_port" "default_user = purge" \
+    "default_pass = $password" >"$home/rabbitmq.conf"
+  echo '[].' >"$home/plugins"
+  HOME=$home ERL_EPMD_PORT=$epmd_port ERL_EPMD_ADDRESS=127.0.0.1 RABBITMQ_NODENAME=purge@localhost \
+    RABBITMQ_DIST_PORT=$cluster_port RABBITMQ_CONFIG_FILE=$home/rabbitmq.conf \
+    RABBITMQ_CONF_ENV_FILE=$home/none RABBITMQ_ENABLED_PLUGINS_FILE=$home/plugins \
+    RABBITMQ_MNESIA_BASE=$home/data RABBITMQ_LOG_BASE=$home RABBITMQ_LOGS=- \
+    RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}' \
+    exec rabbitmq-server
+}
+
+run_s3() {
+  exec_s3 "$s3_port" "$scratch/s3"
+}
+
+start_servers() {
+  local name postgres_port amqp_port cluster_port epmd_port s3_port password
+  for name in postgres_port amqp_port cluster_port epmd_port s3_port; do take_port $name; done
+  password=$(od -An -N12 -tx1 /dev/urandom | tr -d ' ')
+  scratch=$(mktemp -d /tmp/tenant-purge.XXXXXX)
+  chmod 711 "$scratch"
+  trap stop_servers EXIT
+  trap 'exit 130' INT TERM
+
+  unset AWS_PROFILE AWS_SESSION_TOKEN AWS_ENDPOINT_URL_S3 AWS_IGNORE_CONFIGURED_ENDPOINT_URLS
+  export DATABASE_URL=postgres://postgres:$password@127.0.0.1:$postgres_port/postgres
+  export AMQP_URL=amqp://purge:$password@127.0.0.1:$amqp_port/%2f
+  export AWS_ENDPOINT_URL=http://127.0.0.1:$s3_port AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true
+  export AWS_ACCESS_KEY_ID=purge AWS_SECRET_ACCESS_KEY=$password AWS_CONFIG_FILE=/dev/null
+
+  echo "Starting PostgreSQL, RabbitMQ and S3 on loopback" >&2
+  launch epmd run_epmd
+  launch postgres run_postgres
+  launch s3 run_s3
+  launch rabbitmq run_rabbitmq
+  await postgres psql "$DATABASE_URL" -c 'SELECT 1'
+  await s3 curl --silent --fail --noproxy '*' --aws-sigv4 "aws:amz:$AWS_REGION:s3" \
+    --user "purge:$password" --header 'x-amz-content-sha256: UNSIGNED-PAYLOAD' "$AWS_ENDPOINT_URL/"
+  await rabbitmq grep -q 'Server startup complete' "$scratch/rabbitmq.log"
+}
