@@ -117,6 +117,7 @@ impl Running {
     /// Takes no more messages, and lets the batches in hand commit.
     pub async fn stop(mut self) {
         self.worker.stop.cancel();
+        tracing::info!("stopping");
         if tokio::time::timeout(STOP_TIMEOUT, async { while self.loops.join_next().await.is_some() {} }).await.is_err()
         {
             tracing::warn!("leaving unfinished work, which another worker will take over");

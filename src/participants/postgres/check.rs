@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use sqlx::Row;
 
 use super::catalog::Oid;
-use super::model::{Claim, Model, TableId};
+use super::model::{Claim, Leaf, Model, TableId};
 use super::removal::Work;
 use super::sql::Sql;
 use super::{COUNT_TIMEOUT, Postgres, wording};
-use crate::database::quote;
+use crate::database::{self, quote};
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::tenant::Subject;
 use crate::domain::text::list;
@@ -31,11 +31,15 @@ impl Postgres {
     pub(super) async fn examine(&self) -> Result<Vec<Finding>> {
         let mut model = self.read_model().await?;
         let mut findings = std::mem::take(&mut model.problems);
-        let is_readable =
-            !findings.iter().any(|finding| matches!(finding.kind, "wrong_rule" | "rights" | "row_security"));
+        let is_readable = |findings: &[Finding]| {
+            !findings.iter().any(|finding| matches!(finding.kind, "wrong_rule" | "rights" | "row_security"))
+        };
         findings.extend(self.without_replica_identity(&model).await?.into_iter().map(|(_, finding)| finding));
-        if is_readable {
-            findings.extend(self.read_tables(&model).await?);
+        if is_readable(&findings) {
+            findings.extend(self.try_rules(&model).await?);
+        }
+        if is_readable(&findings) {
+            findings.extend(self.leftovers(&model).await?);
         }
         findings.extend(delete_triggers(&model));
         findings.extend(missing_indexes(&model));
@@ -45,7 +49,7 @@ impl Postgres {
 
     pub(super) async fn without_replica_identity(&self, model: &Model) -> Result<Vec<(TableId, Finding)>> {
         let oids: Vec<Oid> = sqlx::query_scalar(WITHOUT_REPLICA_IDENTITY).fetch_all(self.database.pool()).await?;
-        let describe = |leaf: &super::model::Leaf| {
+        let describe = |leaf: &Leaf| {
             let relation = &model.catalog[leaf.oid];
             let message = format!(
                 "{} is published and has no replica identity, so PostgreSQL refuses to delete from it",
@@ -57,58 +61,66 @@ impl Postgres {
         Ok(oids.iter().filter_map(|oid| model.leaves.get(oid)).map(describe).collect())
     }
 
-    /// Has the server try the rules' own SQL, and looks for rows of tenants that no longer exist.
-    async fn read_tables(&self, model: &Model) -> Result<Vec<Finding>> {
-        let nobody =
-            ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.tenants.key_type().parse(key));
-        let subject = Subject { key: nobody.expect("every type of key reads one of these"), request: None };
-        let (sql, mut findings) = (Sql::new(model, &subject), Vec::new());
-        let mut tenants: Option<Option<Vec<String>>> = None;
-        for (id, table) in model.order.iter().map(|id| (*id, &model.tables[*id])) {
-            let has_own_sql = |claim: &Claim| match claim {
-                Claim::Column { filter, .. } | Claim::Via(_, filter) => !filter.is_empty(),
-                _ => true,
-            };
-            let is_loose = |claim: &&Claim| matches!(claim, Claim::Column { enforced: false, .. } | Claim::Orphan(_));
-            let has_rows = table.leaves.iter().any(|oid| model.catalog[*oid].kind == super::catalog::Kind::Table);
-            if !has_rows || !table.claims.iter().any(|claim| has_own_sql(claim) || is_loose(&claim)) {
-                continue;
-            }
+    /// Has the server read the SQL and the values that rules bring along, without running anything.
+    pub(super) async fn try_rules(&self, model: &Model) -> Result<Vec<Finding>> {
+        let (subject, mut findings) = (self.nobody(), Vec::new());
+        let sql = Sql::new(model, &subject);
+        let brings_sql = |claim: &Claim| match claim {
+            Claim::Column { filter, .. } | Claim::Via(_, filter) => !filter.is_empty(),
+            _ => matches!(claim, Claim::Match(_)),
+        };
+        for (id, table) in model.tables.iter().enumerate().filter(|(_, table)| table.claims.iter().any(brings_sql)) {
             let mut tx = self.database.begin().await?;
-            let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
-            if let Err(error) = sql.query(format!("EXPLAIN {}", sql.count(id))).execute(&mut *work.connection).await {
-                let message = format!("{}: {}: {}", table.rule.place, table.name, Fault::from(error));
-                findings.push(Finding::error("wrong_rule", message));
-                continue;
-            }
-            for claim in table.claims.iter().filter(is_loose).filter(|_| model.row_security() == "off") {
-                let found = match sql.unknown_tenants(id, claim) {
-                    Some(query) => {
-                        if tenants.is_none() {
-                            tenants = Some(self.tenants.all_keys(&self.control).await?);
-                        }
-                        let Some(Some(keys)) = &tenants else { continue };
-                        let row =
-                            sql.query(query).bind(keys).fetch_one(&mut *work.connection).await.within(&table.name)?;
-                        (
-                            row.try_get::<i64, _>(1)? as u64,
-                            format!("of tenants that no longer exist ({} of them)", row.try_get::<i64, _>(0)?),
-                        )
-                    }
-                    None => (
-                        work.count(&sql.ownerless(id, claim)).await.within(&table.name)?,
-                        "whose parent no longer exists".to_owned(),
-                    ),
-                };
-                if let (count @ 1.., whose) = found {
-                    findings.push(warning(
-                        "leftovers",
-                        format!("{} has {} {whose}", table.name, wording::rows(count)),
-                        None,
-                    ));
+            let work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
+            match sql.query(format!("SELECT WHERE false AND EXISTS ({})", sql.count(id))).execute(work.connection).await
+            {
+                Err(error) if ["22", "42"].iter().any(|class| database::code(&error).starts_with(class)) => {
+                    let fault = Fault::from(error);
+                    let cause = fault.diagnostics.unwrap_or(fault.summary);
+                    findings
+                        .push(Finding::error("wrong_rule", format!("{}: {}: {cause}", table.rule.place, table.name)));
                 }
+                other => _ = other.within(&table.name)?,
             }
+        }
+        Ok(findings)
+    }
+
+    fn nobody(&self) -> Subject {
+        let key =
+            ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.tenants.key_type().parse(key));
+        Subject { key: key.expect("every type of key reads one of these"), request: None }
+    }
+
+    /// Rows that earlier deletions left where no foreign key stopped them.
+    async fn leftovers(&self, model: &Model) -> Result<Vec<Finding>> {
+        let Some(keys) = self.tenants.all_keys(&self.control).await?.filter(|_| model.row_security() == "off") else {
+            return Ok(Vec::new());
+        };
+        let (subject, mut findings) = (self.nobody(), Vec::new());
+        let sql = Sql::new(model, &subject);
+        let claims = model.order.iter().flat_map(|id| model.tables[*id].claims.iter().map(move |claim| (*id, claim)));
+        let loose: Vec<(TableId, &Claim)> = claims
+            .filter(|(_, claim)| matches!(claim, Claim::Column { enforced: false, .. } | Claim::Orphan(_)))
+            .collect();
+        for (id, claim) in loose {
+            let (name, mut tx) = (&model.tables[id].name, self.database.begin().await?);
+            let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
+            let (count, whose) = match sql.unknown_tenants(id, claim) {
+                Some(query) => {
+                    let row = sql.query(query).bind(&keys).fetch_one(work.connection).await.within(name)?;
+                    let (tenants, rows): (i64, i64) = (row.try_get(0)?, row.try_get(1)?);
+                    (rows as u64, format!("of tenants that no longer exist ({tenants} of them)"))
+                }
+                None => (
+                    work.count(&sql.ownerless(id, claim)).await.within(name)?,
+                    "whose parent no longer exists".to_owned(),
+                ),
+            };
             tx.commit().await?;
+            findings.extend(
+                (count > 0).then(|| warning("leftovers", format!("{name} has {} {whose}", wording::rows(count)), None)),
+            );
         }
         Ok(findings)
     }

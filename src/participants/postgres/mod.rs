@@ -131,6 +131,14 @@ impl Postgres {
         Ok(Batch { removed, size, progressed, next })
     }
 
+    /// Where rows stand in the way, names the others too, so that one retry is enough.
+    async fn explain(&self, trouble: Trouble, model: &Model, subject: &Subject) -> Fault {
+        self.forget_model();
+        let Trouble::InTheWay(first) = trouble else { return trouble.into() };
+        let blockers = self.foresee(model, subject).await.map(|preview| preview.blockers).unwrap_or_default();
+        Fault::blocked(wording::in_the_way(first.summary, blockers, &subject.key))
+    }
+
     /// Runs in the caller's transaction, which completes the request too.
     pub async fn finalize(
         &self,
@@ -142,9 +150,13 @@ impl Postgres {
         // Waits for any batch that is still on its way.
         authority::close(tx, request.id, &request.tenant).await?;
         let mut work = Work::begin(tx, &model.0, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
-        match work.finalize().await.inspect_err(|_| self.forget_model())? {
-            Some(table) => Ok(Finalized::LateRow { table }),
-            None => Ok(Finalized::Removed(tallies::read(tx, request.id).await?)),
+        match work.finalize().await {
+            Ok(Some(table)) => Ok(Finalized::LateRow { table }),
+            Ok(None) => Ok(Finalized::Removed(tallies::read(tx, request.id).await?)),
+            Err(Trouble::InTheWay(fault)) => {
+                Err(Fault::blocked(wording::in_the_way(fault.summary, Vec::new(), &subject.key)))
+            }
+            Err(trouble) => Err(trouble.into()),
         }
     }
 
@@ -182,7 +194,11 @@ impl Participant for Postgres {
     }
 
     async fn manifest(&self) -> Result<Manifest> {
-        Ok(self.fresh_model().await?.manifest.clone())
+        let model = self.fresh_model().await?;
+        match self.try_rules(&model).await?.first() {
+            Some(wrong) => Err(Fault::blocked(wrong.to_string())),
+            None => Ok(model.manifest.clone()),
+        }
     }
 
     async fn prepare(&self, authority: &Authority) -> Result<()> {
@@ -203,7 +219,10 @@ impl Participant for Postgres {
             Err(Trouble::Stale) => self.try_batch(authority, &*self.planned_model(planned, true).await?, cursor).await,
             other => other,
         };
-        batch.inspect_err(|_| self.forget_model()).map_err(Fault::from)
+        match batch {
+            Ok(batch) => Ok(batch),
+            Err(trouble) => Err(self.explain(trouble, &model, &authority.subject()).await),
+        }
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {

@@ -4,13 +4,22 @@ use super::model::{Claim, Leaf, Model, Reference, TableId};
 use crate::domain::fault::Fault;
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::{argument, list};
+use crate::participants::Blocker;
+
+const NAMED_BLOCKERS: usize = 3;
 
 pub fn rows(count: u64) -> String {
     if count == 1 { "1 row".to_owned() } else { format!("{count} rows") }
 }
 
-pub fn see_plan(key: &TenantKey) -> String {
-    format!(". `tenant-purge plan {}` prints a query that finds them", argument(&key.to_string()))
+/// `first` is what a batch met, and `all` what a look at the whole tenant then found.
+pub fn in_the_way(first: String, all: Vec<Blocker>, key: &TenantKey) -> String {
+    let named: Vec<&str> = all.iter().take(NAMED_BLOCKERS).map(|blocker| blocker.summary.as_str()).collect();
+    let named = if named.is_empty() { first } else { named.join(". Also, ") };
+    format!(
+        "{named}. `tenant-purge plan {}` lists all blockers, with queries that find the rows",
+        argument(&key.to_string())
+    )
 }
 
 fn ends<'a>(model: &'a Model, reference: &Reference) -> (&'a str, &'a str) {

@@ -44,8 +44,22 @@ impl Bucket {
     }
 
     pub async fn uploads(&self, prefix: &str, after: Option<Marker>) -> Result<Page> {
-        // MinIO lists no upload under a folder, but all of them under an empty prefix.
-        let asked = if aws::other_store().is_some() { "" } else { prefix };
+        if aws::other_store().is_none() {
+            return self.list_uploads(prefix, after, prefix).await;
+        }
+        // MinIO lists no upload under a folder. Under an empty prefix it lists those of every
+        // bucket, and only under an exact key those of this one.
+        let mut page = self.list_uploads("", after, prefix).await?;
+        for upload in std::mem::take(&mut page.items) {
+            let here = self.list_uploads(&upload.key, None, prefix).await?;
+            if here.next.is_some() || here.items.contains(&upload) {
+                page.items.push(upload);
+            }
+        }
+        Ok(page)
+    }
+
+    async fn list_uploads(&self, asked: &str, after: Option<Marker>, prefix: &str) -> Result<Page> {
         let (key, id) = after.unzip();
         let call = aws::s3().await.list_multipart_uploads().bucket(&self.0).prefix(asked);
         let call = call.encoding_type(EncodingType::Url).set_key_marker(key).set_upload_id_marker(id.flatten());

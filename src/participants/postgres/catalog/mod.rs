@@ -105,6 +105,8 @@ pub struct Index {
     is_unique: bool,
     is_primary: bool,
     is_partial: bool,
+    /// A whole B-tree that serves the first column's own `=`.
+    is_plain: bool,
 }
 
 #[derive(FromRow)]
@@ -267,6 +269,11 @@ impl Relation {
         self.indexes
             .iter()
             .any(|index| self.covers(&index.columns[..1], names) && !(index.is_partial && index.columns.len() > 1))
+    }
+
+    /// Whether an index is sure to serve `column = ANY (…)`.
+    pub fn has_plain_index(&self, name: &str) -> bool {
+        self.indexes.iter().any(|index| index.is_plain && self.covers(&index.columns[..1], &[name]))
     }
 
     pub fn has_expression_index(&self) -> bool {

@@ -1,6 +1,6 @@
 //! What the statements and batches ask of a finished model.
 
-use super::{Claim, Leaf, Model, Reference, TableId};
+use super::{Claim, Leaf, Model, Pair, Reference, TableId};
 use crate::participants::postgres::catalog::Relation;
 
 impl Model {
@@ -30,6 +30,16 @@ impl Model {
             .map(|oid| &self.catalog[*oid])
             .filter(|leaf| !leaf.is_indexed(columns))
             .collect()
+    }
+
+    /// Whether one pass over an index can look up a whole array of keys, which is several times
+    /// as fast as a join. Without that index, each row would be compared with every key.
+    pub fn takes_key_array(&self, reference: &Reference) -> bool {
+        let [Pair { child, parent, .. }] = reference.pairs.as_slice() else { return false };
+        let alike = (child.is_integer() && parent.is_integer())
+            || (child.base_type == parent.base_type && child.collation == parent.collation);
+        let mut leaves = self.tables[reference.child].leaves.iter();
+        alike && child.has_one_spelling() && leaves.all(|oid| self.catalog[*oid].has_plain_index(&child.name))
     }
 
     /// The columns by which a claim's rows are looked up.

@@ -10,7 +10,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use sqlx::Row;
 
-use super::places::Place;
+use super::places::{self, Place};
 use super::{Attempt, Work};
 use crate::participants::postgres::model::{Claim, Leaf};
 
@@ -59,10 +59,7 @@ impl Work<'_> {
             self.places(query).await?
         } else if self.model.has_index(leaf, claim) {
             // The statistics still count the rows that are gone, and would promise a short scan.
-            self.run("SET LOCAL enable_seqscan = off").await?;
-            let found = self.places(query).await?;
-            self.run("SET LOCAL enable_seqscan TO DEFAULT").await?;
-            found
+            places::parse(&self.by_index::<String>(query).await?)
         } else {
             return Ok(None);
         };

@@ -119,10 +119,7 @@ impl<'a> Work<'a> {
             .fetch_one(&mut *self.connection)
             .await?;
         match answer.try_get(1)? {
-            true => Err(Fault::blocked(
-                wording::contested(self.model, leaf.table, "rows") + &wording::see_plan(&self.subject.key),
-            )
-            .into()),
+            true => Err(Trouble::InTheWay(Fault::blocked(wording::contested(self.model, leaf.table, "rows")))),
             false => Ok(places::parse(answer.try_get(0)?)),
         }
     }
@@ -158,10 +155,7 @@ impl<'a> Work<'a> {
     /// Has rows that stay let go of the tenant's, if a rule allows it.
     pub(super) async fn detach(&mut self, reference: &Reference, rows: &Rows) -> Attempt<()> {
         if reference.set_null.is_empty() {
-            return Err(Fault::blocked(
-                wording::strangers(self.model, reference, "rows") + &wording::see_plan(&self.subject.key),
-            )
-            .into());
+            return Err(Trouble::InTheWay(Fault::blocked(wording::strangers(self.model, reference, "rows"))));
         }
         self.run(self.triggers(false)).await?;
         match self.clear(reference, rows, &reference.set_null, false).await? {

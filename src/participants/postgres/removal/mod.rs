@@ -33,6 +33,8 @@ pub enum Trouble {
     Stale,
     /// Fewer rows at a time may get past this.
     TooMany(Fault),
+    /// Rows that are not the tenant's, or not its alone, stand in the way.
+    InTheWay(Fault),
 }
 
 impl From<sqlx::Error> for Trouble {
@@ -53,7 +55,7 @@ impl From<Trouble> for Fault {
             // A partition was dropped, say. The next attempt reads the catalog again.
             Trouble::Sql(error) if database::code(&error) == "42P01" => Fault::passing(Fault::from(error).summary),
             Trouble::Sql(error) => error.into(),
-            Trouble::Fault(fault) | Trouble::TooMany(fault) => fault,
+            Trouble::Fault(fault) | Trouble::TooMany(fault) | Trouble::InTheWay(fault) => fault,
             Trouble::Stale => Fault::passing("the schema keeps changing"),
         }
     }
@@ -146,6 +148,17 @@ impl<'a> Work<'a> {
         T: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres>,
     {
         query.fetch_one(&mut *self.connection).await?.try_get(0)
+    }
+
+    /// For a query that has an index, and that the planner might still answer with a scan.
+    async fn by_index<T>(&mut self, query: Query) -> sqlx::Result<T>
+    where
+        T: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres>,
+    {
+        self.run("SET LOCAL enable_seqscan = off").await?;
+        let value = self.value(query).await?;
+        self.run("SET LOCAL enable_seqscan TO DEFAULT").await?;
+        Ok(value)
     }
 
     /// Counts the rows of a `FROM … WHERE …`.

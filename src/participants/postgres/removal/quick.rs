@@ -13,13 +13,15 @@ use super::{Attempt, Trouble, Work};
 use crate::database;
 use crate::participants::postgres::model::{Leaf, Reference};
 
+const MANY_KEYS: usize = 100;
+
 impl Work<'_> {
     /// Returns false, with nothing changed, if these rows need more care.
     pub(super) async fn remove_quickly(&mut self, leaf: &Leaf, places: &[Place]) -> Attempt<bool> {
         self.trust(leaf.oid).await?;
         self.run(format!("SAVEPOINT quick; {}", self.triggers(leaf.silent))).await?;
         let clean = match self.delete_and_check(leaf, places).await {
-            Err(Trouble::Sql(error)) if database::code(&error) == "23503" => false,
+            Err(Trouble::Sql(error)) if matches!(database::code(&error), "23503" | "23001") => false,
             other => other?,
         };
         if clean {
@@ -50,14 +52,17 @@ impl Work<'_> {
             self.run("SET LOCAL row_security = off").await?;
         }
         for key in keys {
-            let mut check = self.sql.query(self.sql.refers_to_keys(key));
+            let as_array = places.len() >= MANY_KEYS && self.model.takes_key_array(key);
+            let mut check =
+                self.sql.query(if as_array { self.sql.refers_to_key_array(key) } else { self.sql.refers_to_keys(key) });
             for name in key.parent_columns() {
                 let position =
                     columns.iter().position(|column| *column == name).expect("each key's columns are returned");
                 check = check.bind(gone.try_get::<&str, _>(position + 1)?);
             }
             let started = Instant::now();
-            if self.value(check).await? {
+            let is_referred_to = if as_array { self.by_index(check).await? } else { self.value(check).await? };
+            if is_referred_to {
                 return Ok(false);
             }
             self.note_scan(key, started);

@@ -122,7 +122,11 @@ fn any(conditions: impl IntoIterator<Item = String>) -> String {
 }
 
 fn all(conditions: impl IntoIterator<Item = String>) -> String {
-    joined(conditions, " AND ", "true")
+    let conditions: Vec<String> = conditions.into_iter().collect();
+    match conditions.iter().any(|condition| condition == "false") {
+        true => "false".to_owned(),
+        false => joined(conditions, " AND ", "true"),
+    }
 }
 
 fn joined(conditions: impl IntoIterator<Item = String>, by: &str, neutral: &str) -> String {

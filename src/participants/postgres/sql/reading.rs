@@ -121,6 +121,16 @@ impl Sql<'_> {
         )
     }
 
+    /// The same, for a reference that `takes_key_array`.
+    pub fn refers_to_key_array(&self, reference: &Reference) -> String {
+        let (child, pair) = (self.row(reference.child, None), &reference.pairs[0]);
+        let (column, keys) = (child.column(&pair.child.name), format!("{}[]", pair.parent.base_type));
+        format!(
+            "SELECT count(*) > 0 {} AND {column} = ANY ((SELECT $3::{keys})::{keys})",
+            self.children_of(reference, &child)
+        )
+    }
+
     /// The tenant's own row.
     pub fn root_row(&self, root: TableId) -> String {
         let row = self.row(root, None);

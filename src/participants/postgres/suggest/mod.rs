@@ -134,6 +134,7 @@ fn for_table(schema: &Schema, owners: &Owners, hints: &Hints, table: &Relation) 
             let comment = [comment]
                 .into_iter()
                 .chain(polymorphic_link(table))
+                .chain(owners.hints(schema, table))
                 .filter(|part| !part.is_empty())
                 .collect::<Vec<_>>()
                 .join("; ");

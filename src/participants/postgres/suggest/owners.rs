@@ -24,6 +24,7 @@ pub struct Owners<'a> {
     pub links: BTreeMap<Oid, (Vec<Link>, String)>,
     /// Each owned table, with its number of paths to a tenant column.
     paths: BTreeMap<Oid, usize>,
+    by_plain_name: BTreeMap<String, &'a str>,
 }
 
 impl<'a> Owners<'a> {
@@ -36,6 +37,7 @@ impl<'a> Owners<'a> {
             key,
             tenant_columns,
             links,
+            by_plain_name: BTreeMap::new(),
             paths: root.iter().map(|root| (root.oid, 1)).collect(),
         };
         owners.name_tenant_columns(schema, hints, root);
@@ -51,6 +53,8 @@ impl<'a> Owners<'a> {
         }
         open.retain(|table| !owners.claim_by_column(schema, table));
         owners.claim_by_parents(schema, open);
+        let owned = owners.paths.keys().map(|oid| &schema.catalog[*oid]);
+        owners.by_plain_name = owned.map(|table| (plain(&table.bare_name), table.name.as_str())).collect();
         owners
     }
 
@@ -209,6 +213,26 @@ impl<'a> Owners<'a> {
             }
             open.retain(|table| !self.is_owned(table.oid));
         }
+    }
+
+    /// What a person should know before keeping a table that the catalog does not tie to a tenant.
+    pub fn hints(&self, schema: &Schema, table: &Relation) -> Vec<String> {
+        let has_key =
+            |column: &Column| schema.keys_from(table).iter().any(|key| key.columns().contains(&column.name.as_str()));
+        let namesake = |column: &Column| {
+            let stem = plain(&column.name).strip_suffix("id")?.to_owned();
+            let names = [stem.clone(), format!("{stem}s"), format!("{stem}es")];
+            let target = names.iter().find_map(|name| self.by_plain_name.get(name))?;
+            Some(format!("{} may point at {target}", column.name))
+        };
+        let referrers: BTreeSet<&String> = schema
+            .keys_to(table)
+            .iter()
+            .filter(|key| self.is_owned(key.child.oid))
+            .map(|key| &key.child.name)
+            .collect();
+        let referred = (!referrers.is_empty()).then(|| format!("referred to by {}", list(referrers)));
+        table.columns.iter().filter(|column| !has_key(column)).filter_map(namesake).chain(referred).collect()
     }
 
     /// Why a table that is not certainly a tenant's may be one all the same.

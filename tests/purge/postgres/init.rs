@@ -1,0 +1,82 @@
+use crate::support::{Run, World};
+
+async fn run(world: &World, args: &str) -> Run {
+    world.start_raw(&args.split(' ').chain(["--json"]).collect::<Vec<_>>()).finish().await
+}
+
+fn rules(world: &World) -> String {
+    std::fs::read_to_string(world.path("purge.toml"))
+        .unwrap()
+        .split_once("[participants.tables]")
+        .unwrap()
+        .1
+        .trim()
+        .to_owned()
+}
+
+#[tokio::test]
+async fn init_decides_what_is_certain_and_marks_the_rest_for_review() {
+    let world = World::new(
+        "CREATE TABLE contacts (id int PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, photo oid);
+         CREATE TABLE addresses (id int PRIMARY KEY); ALTER TABLE contacts ADD address_id int UNIQUE REFERENCES addresses;
+         CREATE TABLE notes (id int PRIMARY KEY, contact_id int NOT NULL REFERENCES contacts);
+         CREATE TABLE mentions (note_id int NOT NULL REFERENCES notes, contact_id int NOT NULL REFERENCES contacts);
+         CREATE TABLE audit (contact_id int REFERENCES contacts); CREATE TABLE events (\"workspaceId\" text); CREATE TABLE legacy (acct int);
+         CREATE TABLE users (last_workspace_id bigint REFERENCES workspaces); CREATE TABLE slack (workspace_id uuid);
+         CREATE TABLE plans (name text); CREATE TABLE versions (item_type text, item_id int, object jsonb);
+         CREATE MATERIALIZED VIEW report AS SELECT count(*) FROM notes",
+        "",
+        "",
+    )
+    .await;
+    run(&world, "init --tenant-table workspace").await.refused("did you mean `workspaces`?");
+    run(&world, "init --tenant-table workspaces --tenant-column acc").await.refused("no table has a column `acc`");
+    let report = run(&world, "init --tenant-table workspaces --tenant-column acct --keep-unrelated").await.succeeded();
+    assert_eq!(report["kept"], serde_json::json!(["versions", "plans"]));
+    assert_eq!(rules(&world), include_str!("init.expected.toml").trim());
+    run(&world, "init --tenant-table workspaces").await.refused("exists already");
+    run(&world, "delete 1 --yes --reason x").await.refused("marked for review");
+    world.db.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn update_adds_new_tables_and_keeps_edits_comments_and_line_ends() {
+    let world = World::new(
+        "CREATE TABLE contacts (id int PRIMARY KEY, workspace_id bigint); CREATE TABLE plans ()",
+        "INSERT INTO contacts VALUES (:w, :w)",
+        "",
+    )
+    .await;
+    assert_eq!(run(&world, "init --tenant-table workspaces").await.succeeded()["review"][0]["table"], "plans");
+    let written = std::fs::read_to_string(world.path("purge.toml")).unwrap();
+    let edited = written.replace("plans = { review", "# Ask finance first.\nplans   = { keep").replace('\n', "\r\n");
+    std::fs::write(world.path("purge.toml"), format!("\u{feff}{edited}")).unwrap();
+
+    world.db.run("CREATE TABLE notes (contact_id int NOT NULL REFERENCES contacts)").await;
+    assert_eq!(run(&world, "init --update").await.succeeded()["purged"], serde_json::json!(["notes"]));
+    let updated = std::fs::read_to_string(world.path("purge.toml")).unwrap();
+    assert_eq!(
+        updated,
+        edited + "notes = { via = \"contacts\", on = { contact_id = \"id\" } }   # a NOT NULL foreign key\r\n"
+    );
+    world.assert_purged(&run(&world, "delete 1 --yes --reason x").await.succeeded()).await;
+}
+
+#[tokio::test]
+async fn the_benchmark_database_ends_as_hand_written_sql_leaves_it() {
+    let schema = include_str!("../../workloads/saas.sql")
+        .replace(":contacts", "3000")
+        .replace(":small", "5")
+        .replace("VACUUM ANALYZE;", "");
+    let mut world = World::bare(&schema, "", "").await;
+    let by_hand = world.db.copy().await;
+    by_hand
+        .run(&format!(
+            "{}; CALL baseline.one_transaction(1); DROP SCHEMA baseline CASCADE",
+            include_str!("../../workloads/baselines.sql")
+        ))
+        .await;
+    world.db.neighbour = by_hand.dump().await;
+    run(&world, "init --tenant-table workspaces --keep-unrelated").await.succeeded();
+    world.assert_purged(&run(&world, "delete 1 --yes --reason x").await.succeeded()).await;
+}

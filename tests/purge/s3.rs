@@ -1,0 +1,99 @@
+//! Objects under a prefix, and the ledger in a bucket.
+
+use aws_sdk_s3::types::{ObjectLockLegalHold, ObjectLockLegalHoldStatus};
+use serde_json::json;
+
+use crate::support::bucket::Bucket;
+use crate::support::{Queue, World};
+use crate::workflow::crm;
+
+async fn with_files(bucket: &Bucket) -> World {
+    let mut world = crm(Queue::InProcess).await;
+    world.config.others = bucket.section();
+    world
+}
+
+#[tokio::test]
+async fn every_version_marker_and_upload_under_the_prefix_goes_and_nothing_beside_it() {
+    let bucket = Bucket::new(false).await;
+    bucket.put("w/1/from before versioning").await;
+    bucket.keep_versions().await;
+    let upload =
+        async |key: &str| bucket.client.create_multipart_upload().bucket(&bucket.name).key(key).send().await.unwrap();
+    bucket.put_all(["w/10/a", "w/1x/a", "w/2/a", "w/2/a", "1/a", "x/w/1/a"].map(String::from)).await;
+    upload("w/10/half").await;
+    let mut neighbours = bucket.contents().await;
+    neighbours.retain(|entry| !entry.contains("versioning"));
+
+    let awkward = ["w/1/folder/", "w/1/a+b c%20d", "w/1/<&>\"", "w/1/bell\u{7}", "w/1/line\r\nend", "w/1/żółć"];
+    bucket.put_all(awkward.map(String::from).into_iter().chain((0..1100).map(|n| format!("w/1/{}", n % 600)))).await;
+    bucket.client.delete_object().bucket(&bucket.name).key("w/1/7").send().await.unwrap();
+    upload("w/1/half").await;
+    let elsewhere = Bucket::new(false).await;
+    elsewhere.client.create_multipart_upload().bucket(&elsewhere.name).key("w/1/half").send().await.unwrap();
+
+    let world = with_files(&bucket).await;
+    let expected = json!({ "versions": 1107, "delete_markers": 1, "uploads": 1 });
+    assert_eq!(world.run(&["plan", "1"]).await.succeeded()["participants"][1]["counts"], expected);
+    let status = world.decide(&["delete", "001", "--yes"]).await.succeeded();
+    world.assert_purged(&status).await;
+    assert_eq!(status["removed"]["files"], expected);
+    assert_eq!(bucket.contents().await, neighbours);
+}
+
+#[tokio::test]
+async fn a_legal_hold_blocks_after_all_else_is_gone_and_a_retry_counts_each_version_once() {
+    let bucket = Bucket::new(true).await;
+    bucket.put("w/2/a").await;
+    let neighbours = bucket.contents().await;
+    bucket.put_all(["w/1/a", "w/1/z"].map(String::from)).await;
+    let version = bucket.put("w/1/secret-name").await;
+    let hold = async |status| {
+        let call = bucket
+            .client
+            .put_object_legal_hold()
+            .bucket(&bucket.name)
+            .key("w/1/secret-name")
+            .set_version_id(version.clone());
+        call.legal_hold(ObjectLockLegalHold::builder().status(status).build()).send().await.unwrap();
+    };
+    hold(ObjectLockLegalHoldStatus::On).await;
+
+    let world = with_files(&bucket).await;
+    let status = world.blocks("refuses to delete some versions").await;
+    assert!(!status.to_string().contains("secret-name"));
+    assert_eq!(bucket.contents().await.len(), 2);
+
+    hold(ObjectLockLegalHoldStatus::Off).await;
+    assert_eq!(world.retry().await.succeeded()["removed"]["files"], json!({ "versions": 3 }));
+    assert_eq!(bucket.contents().await, neighbours);
+}
+
+#[tokio::test]
+async fn a_prefix_that_an_object_may_hide_is_never_called_empty() {
+    let bucket = Bucket::new(false).await;
+    bucket.keep_versions().await;
+    bucket.put("w/1/hidden").await;
+    bucket.put("w/1").await;
+    with_files(&bucket).await.blocks("cannot be counted").await;
+}
+
+#[tokio::test]
+async fn a_missing_bucket_is_refused_before_anything_is_removed() {
+    let mut bucket = Bucket::new(false).await;
+    bucket.name += "-typo";
+    with_files(&bucket).await.refuses("NoSuchBucket").await;
+}
+
+#[tokio::test]
+async fn the_ledger_can_live_in_a_bucket() {
+    let (mut world, bucket) = (crm(Queue::RabbitMq).await, Bucket::new(false).await);
+    world.config.ledger = format!("s3://{}/purges", bucket.name);
+    world.purges_cleanly().await;
+    let names = bucket.contents().await.join("\n");
+    assert!(["deployment.json", ".intent.json", ".completed.json"].iter().all(|name| names.contains(name)), "{names}");
+
+    let mut other = crm(Queue::InProcess).await;
+    other.config.ledger = world.config.ledger.clone() + "/";
+    other.refuses("belongs to the deployment").await;
+}

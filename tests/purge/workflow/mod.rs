@@ -1,0 +1,41 @@
+//! The workflow, on both queues.
+
+mod authority;
+mod failure;
+mod messages;
+mod order;
+mod recovery;
+
+use crate::support::{Queue, World};
+
+/// 30 notes for each tenant, under 10 contacts. Deleting a contact stops at the gate, if it is closed.
+pub async fn crm(queue: Queue) -> World {
+    let mut world = World::new(
+        "CREATE TABLE contacts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
+         CREATE TABLE notes (contact_id bigint NOT NULL REFERENCES contacts, body text);
+         CREATE TABLE visits (workspace_id bigint);
+         CREATE TRIGGER gate AFTER DELETE ON contacts FOR EACH ROW EXECUTE FUNCTION harness.wait();",
+        "INSERT INTO contacts SELECT :w * 100 + n, :w FROM generate_series(1, 10) n;
+         INSERT INTO notes SELECT :w * 100 + n % 10 + 1, 'note ' || n FROM generate_series(1, 30) n;
+         INSERT INTO visits VALUES (:w)",
+        "contacts = { column = 'workspace_id' }\nnotes = { via = 'contacts' }\nvisits = { column = 'workspace_id' }\n",
+    )
+    .await;
+    world.config.limits = "batch_rows = 6\n".into();
+    world.config.app = PATIENT.into();
+    world.on(queue)
+}
+
+/// Lets a batch stand at the gate for as long as a test needs.
+pub const PATIENT: &str = "settings = { statement_timeout = '0', lock_timeout = '0' }\n";
+
+/// SQL that runs `action` in the transaction that records an event of this kind: a writer with
+/// perfect timing.
+pub fn on_event(kind: &str, condition: &str, action: &str) -> String {
+    format!(
+        "CREATE FUNCTION harness.act() RETURNS trigger LANGUAGE plpgsql AS
+         $$ BEGIN IF {condition} THEN {action}; END IF; RETURN NEW; END $$;
+         CREATE TRIGGER act AFTER INSERT ON tenant_purge.events FOR EACH ROW WHEN (NEW.kind = '{kind}')
+         EXECUTE FUNCTION harness.act()"
+    )
+}

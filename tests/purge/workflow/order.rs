@@ -1,0 +1,119 @@
+use serde_json::json;
+
+use super::{PATIENT, crm, on_event};
+use crate::support::bucket::Bucket;
+use crate::support::{Database, QUEUES, Queue, World};
+
+#[tokio::test]
+async fn participants_go_in_reverse_after_the_intent_and_the_tenants_row_goes_last() {
+    for queue in QUEUES {
+        let (mut world, bucket) = (crm(queue).await, Bucket::new(false).await);
+        let billing = Database::new(
+            "CREATE TABLE invoices (tenant text);
+             CREATE TRIGGER gate AFTER DELETE ON invoices FOR EACH ROW EXECUTE FUNCTION harness.wait()",
+            "INSERT INTO invoices VALUES (':w'), (':w')",
+        )
+        .await;
+        bucket.put("w/2/logo").await;
+        let neighbours_objects = bucket.contents().await;
+        bucket.put("w/1/logo").await;
+        world.config.others = bucket.section();
+        world.add_database("billing", &billing, &format!("{PATIENT}tables.invoices.column = 'tenant'"));
+        world.config.limits = "batch_rows = 1000".into();
+        let (first_gate, second_gate) = (world.db.close_gate().await, billing.close_gate().await);
+        let purge = world.start_delete();
+
+        world.db.until_blocked().await;
+        assert_eq!(world.ledger().iter().map(|entry| &entry["kind"]).collect::<Vec<_>>(), ["intent"]);
+        billing.assert_untouched().await;
+        assert_eq!(world.run(&["standing", "1"]).await.succeeded(), json!({ "tenant": "1", "standing": "deleting" }));
+        first_gate.commit().await;
+
+        billing.until_blocked().await;
+        assert_eq!(world.db.count("contacts WHERE workspace_id = 1").await, 0);
+        assert_eq!(world.db.count("workspaces WHERE id = 1").await, 1);
+        assert_eq!(bucket.contents().await.len(), 2);
+        second_gate.commit().await;
+
+        let status = purge.finish().await.succeeded();
+        world.assert_purged(&status).await;
+        billing.assert_only_neighbour().await;
+        assert_eq!(bucket.contents().await, neighbours_objects);
+        assert_eq!(status["removed"]["billing"], json!({ "invoices": 2 }));
+        assert_eq!(world.ledger()[1]["removed"], status["removed"]);
+        assert_eq!(world.run(&["standing", "1"]).await.succeeded()["standing"], "deleted");
+        assert_eq!(world.run(&["standing", "2"]).await.succeeded()["standing"], "active");
+        assert_eq!(world.delete().await.succeeded(), status, "a second run only reports");
+    }
+}
+
+#[tokio::test]
+async fn each_role_can_run_in_a_process_of_its_own() {
+    for queue in QUEUES {
+        let world = crm(queue).await;
+        world.request().await;
+        let mut workers = Vec::new();
+        for role in ["watcher", "watcher", "participant:app", "participant", "verifier", "failure"] {
+            workers.push(world.serve(role).await);
+        }
+        world.assert_purged(&world.reaches("completed").await).await;
+        assert_eq!(world.db.count("tenant_purge.jobs").await, 1);
+        for worker in workers {
+            worker.stop().await.succeeded();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_large_table_goes_in_bounded_batches_on_several_lanes() {
+    for (queue, neighbours_rows) in [(Queue::InProcess, 2000), (Queue::RabbitMq, 40_000)] {
+        let mut world = World::new(
+            "CREATE TABLE events (workspace_id bigint); CREATE INDEX ON events (workspace_id);
+             CREATE TABLE harness.batches (tx xid8, lanes bigint);
+             CREATE FUNCTION harness.note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                 INSERT INTO harness.batches SELECT pg_current_xact_id(), count(*) FROM tenant_purge.lanes; RETURN OLD;
+             END $$;
+             CREATE TRIGGER note AFTER DELETE ON events FOR EACH ROW EXECUTE FUNCTION harness.note();",
+            &format!("INSERT INTO events SELECT :w FROM generate_series(1, CASE :w WHEN 1 THEN 2000 ELSE {neighbours_rows} END)"),
+            "events = { column = 'workspace_id' }\n'harness.batches' = { keep = 'for the test' }",
+        )
+        .await
+        .on(queue);
+        world.config.limits = "batch_rows = 150\nlanes = 3".into();
+        world.purges_cleanly().await;
+        assert_eq!(world.db.count("(SELECT FROM harness.batches GROUP BY tx HAVING count(*) > 150) large").await, 0);
+        assert!(world.db.count("harness.batches WHERE lanes > 1").await > 0, "it never split");
+        assert_eq!(world.db.count("tenant_purge.worklists").await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_row_that_comes_after_verification_sends_the_job_back() {
+    for late in ["contacts VALUES (199, 1)", "visits VALUES (1)"] {
+        let world = crm(Queue::InProcess).await;
+        world.run(&["migrate"]).await.succeeded();
+        world
+            .db
+            .run(&on_event("verified", "NEW.message = 'round 1: nothing is left'", &format!("INSERT INTO {late}")))
+            .await;
+        world.delete().await.succeeded();
+        world.db.assert_only_neighbour().await;
+        assert!(world.event_kinds().await.contains(&"late_row".into()));
+    }
+}
+
+#[tokio::test]
+async fn objects_stay_while_a_late_row_may_name_them() {
+    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new(false).await);
+    bucket.put("w/1/logo").await;
+    world.config.others = bucket.section();
+    world
+        .db
+        .run(
+            "CREATE FUNCTION harness.again() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO visits VALUES (1); RETURN OLD; END $$;
+             CREATE TRIGGER again AFTER DELETE ON visits FOR EACH ROW EXECUTE FUNCTION harness.again()",
+        )
+        .await;
+    world.blocks("1 in app/visits, 1 in files/versions").await;
+    assert_eq!(bucket.contents().await.len(), 1);
+}
