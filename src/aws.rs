@@ -7,10 +7,10 @@ use aws_config::timeout::TimeoutConfig;
 use aws_sdk_s3::error::{DisplayErrorContext, ProvideErrorMetadata, SdkError};
 use tokio::sync::OnceCell;
 
-use crate::domain::fault::Fault;
+use crate::domain::fault::{Fault, root_cause};
 
 /// Loaded on first use, so that a process which needs no AWS never looks for credentials.
-async fn config() -> &'static SdkConfig {
+pub async fn config() -> &'static SdkConfig {
     static CONFIG: OnceCell<SdkConfig> = OnceCell::const_new();
     let timeouts = TimeoutConfig::builder().operation_attempt_timeout(Duration::from_secs(60)).build();
     CONFIG.get_or_init(|| aws_config::from_env().timeout_config(timeouts).load()).await
@@ -36,7 +36,9 @@ pub fn other_store() -> Option<String> {
 
 pub fn is_passing(code: &str) -> bool {
     code.contains("Throttl")
-        || code.starts_with("SlowDown")
+        || ["SlowDown", "TooManyRequests", "Concurrent", "UserImportInProgress"]
+            .iter()
+            .any(|start| code.starts_with(start))
         || [
             "InternalError",
             "ServiceUnavailable",
@@ -52,11 +54,8 @@ pub fn is_passing(code: &str) -> bool {
 pub fn fault<E: ProvideErrorMetadata + std::error::Error + 'static>(doing: &str, error: SdkError<E>) -> Fault {
     let Some(status) = error.raw_response().map(|response| response.status().as_u16()).filter(|status| *status >= 300)
     else {
-        let first: &dyn std::error::Error = &error;
-        let cause = std::iter::successors(Some(first), |error| error.source()).last().unwrap_or(first);
-        let store = other_store().unwrap_or_else(|| "AWS".to_owned());
         tracing::debug!(error = %DisplayErrorContext(&error), "no answer from AWS");
-        return Fault::passing(format!("cannot {doing} at {store}: {cause}"));
+        return Fault::passing(format!("cannot {doing}: {}", root_cause(&error)));
     };
     let code = error.code().unwrap_or("no error code");
     let summary = format!("cannot {doing}: {code} (HTTP {status})");

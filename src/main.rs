@@ -12,6 +12,7 @@ mod operator;
 mod participants;
 mod purge;
 mod store;
+mod webhook;
 mod worker;
 
 #[tokio::main]

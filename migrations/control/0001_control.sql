@@ -13,6 +13,7 @@ CREATE TABLE tenant_purge.requests (
     fingerprint jsonb NOT NULL,
     state text NOT NULL DEFAULT 'scheduled'
         CHECK (state IN ('scheduled', 'cancelled', 'executing', 'completed', 'failed')),
+    with_parent boolean NOT NULL,
     reason text NOT NULL,
     requested_by text NOT NULL,
     requested_at timestamptz NOT NULL DEFAULT now(),

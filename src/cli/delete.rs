@@ -1,12 +1,12 @@
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 
 use super::confirm::confirm;
 use super::output::{Output, note};
 use super::{Exit, Reason, follow};
-use crate::domain::request::State;
+use crate::domain::request::{State, Terms};
+use crate::domain::tenant::Subject;
 use crate::operator::install;
 use crate::operator::request::{self, Lookup};
 use crate::purge::Deployment;
@@ -23,6 +23,9 @@ pub struct Args {
     tenants: Vec<String>,
     #[command(flatten)]
     reason: Reason,
+    /// Remove the tenant's `parent` too, such as its customer, if no other tenant has it
+    #[arg(long)]
+    with_parent: bool,
     /// Do not ask for each tenant's label
     #[arg(long, short)]
     yes: bool,
@@ -52,11 +55,10 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
         return Ok(Exit::Failure);
     }
     let worker = Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await?;
-    if !args.yes {
-        starting
-            .iter()
-            .filter_map(|lookup| lookup.row.as_ref())
-            .try_for_each(|tenant| confirm(tenant, "starting now"))?;
+    for tenant in starting.iter().filter_map(|lookup| lookup.row.as_ref()).filter(|_| !args.yes) {
+        warn_of_blockers(&deployment, &Subject { with_parent: args.with_parent, ..Subject::of(tenant.key.clone()) })
+            .await?;
+        confirm(tenant, "starting now")?;
     }
     install::migrate(&deployment).await?;
 
@@ -64,11 +66,29 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     for lookup in &lookups {
         ids.push(match (&lookup.row, &lookup.request) {
             (Some(tenant), _) if is_to_start(&lookup) => {
-                request::schedule(&deployment, tenant, &decision, Duration::ZERO).await?.id
+                request::schedule(
+                    &deployment,
+                    tenant,
+                    &decision,
+                    Terms { with_parent: args.with_parent, ..Terms::default() },
+                )
+                .await?
+                .id
             }
             (_, Some(known)) => request::bring_forward_if_scheduled(&deployment, known, &decision).await?,
             (_, None) => return Err(deployment.tenants.unknown(&lookup.key).into()),
         });
     }
     follow::work(worker, &deployment, ids, out).await
+}
+
+/// A purge that blocks has passed the boundary, so a person should hear of it first.
+async fn warn_of_blockers(deployment: &Deployment, subject: &Subject) -> Result<()> {
+    for (name, preview) in deployment.previews(subject).await? {
+        preview
+            .blockers
+            .iter()
+            .for_each(|blocker| note(format!("This will stop the purge part-way: {name}: {}", blocker.summary)));
+    }
+    Ok(())
 }

@@ -90,7 +90,7 @@ async fn progress_bar(deployment: &Deployment, statuses: &[Status]) -> ProgressB
     let count = async {
         let mut total = 0;
         for status in statuses {
-            let subject = Subject { key: deployment.tenants.parse(&status.tenant).ok()?, request: None };
+            let subject = Subject::of(deployment.tenants.parse(&status.tenant).ok()?);
             total += status.removed.sum();
             for (_, participant) in &deployment.participants {
                 total += participant.inventory(&subject).await.ok()?.left.sum();

@@ -12,7 +12,7 @@ use crate::config::{Config, Source};
 use crate::database::Database;
 use crate::domain::text::digest;
 use crate::participants::postgres::suggest::{Catalog, Hints, describe_tenants, suggest};
-use crate::purge::{control_database, databases};
+use crate::purge::{Located, control_database, locate};
 
 /// Write purge.toml from the database's catalog, and change nothing else
 ///
@@ -82,11 +82,11 @@ async fn update(args: &Args, source: Source, control: &Database) -> Result<(Sour
     {
         bail!("the file's tenant table is {}; leave out --tenant-table", config.tenants.table);
     }
-    let mut databases = databases(&config, control).await?;
+    let mut databases = locate(&config, control).await?;
     // The tenant table's database first: the others have no foreign key to learn a column's name from.
-    databases.sort_by_key(|(.., is_home)| !is_home);
+    databases.sort_by_key(|located| !located.is_home);
     let (mut additions, mut columns, mut known) = (Vec::new(), BTreeSet::new(), args.tenant_column.clone());
-    for (position, postgres, database, is_home) in databases {
+    for Located { position, config: postgres, database, is_home } in databases {
         database.probe().await?;
         let hints = Hints {
             tenants: &config.tenants,
@@ -152,6 +152,10 @@ fn report(path: &Path, suggestions: &[&Suggestion], out: &Output) {
     }));
     lines.extend((!review.is_empty()).then(|| "To review. Nothing runs until each has a rule:".to_owned()));
     lines.extend(review.iter().map(|(table, why)| format!("  {table}: {why}")));
+    if purged.is_empty() && !kept.is_empty() {
+        lines
+            .push("If a column holds the tenant's key without a foreign key, name it with --tenant-column.".to_owned());
+    }
     lines.push("Next: tenant-purge check, then tenant-purge plan TENANT".to_owned());
     let kept: Vec<&String> = kept.iter().map(|suggestion| &suggestion.table).collect();
     let review: Vec<_> = review.iter().map(|(table, why)| json!({ "table": table, "reason": why })).collect();

@@ -4,10 +4,9 @@ use serde_json::json;
 
 use super::Exit;
 use super::output::{Output, raw};
-use crate::domain::fault::{Kind, Within};
 use crate::domain::tenant::Subject;
 use crate::operator::request::Lookup;
-use crate::participants::{Blocker, Preview};
+use crate::participants::Preview;
 use crate::purge::Deployment;
 
 /// Show what a purge would remove, in which order, and what would block it. Writes nothing
@@ -16,6 +15,9 @@ pub struct Args {
     /// The tenant's key
     #[arg(allow_negative_numbers = true)]
     tenant: String,
+    /// Count the tenant's `parent` too, if no other tenant has it
+    #[arg(long)]
+    with_parent: bool,
     /// Print who owns what as a Mermaid diagram instead
     #[arg(long)]
     graph: bool,
@@ -26,20 +28,9 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     deployment.full_plan().await?;
     // A purge that is under way also owns what its saved keys name.
     let request = lookup.open_request().filter(|request| request.job_id.is_some()).map(|request| request.id);
-    let subject = Subject { key: lookup.key.clone(), request };
-    let mut previews = Vec::new();
-    for (name, participant) in &deployment.participants {
-        previews.push((
-            name,
-            match participant.preview(&subject).await {
-                Err(fault) if fault.kind == Kind::Blocked => Preview {
-                    blockers: vec![Blocker { summary: fault.to_string(), query: None }],
-                    ..Preview::default()
-                },
-                other => other.within(name)?,
-            },
-        ));
-    }
+    let with_parent = args.with_parent || lookup.open_request().is_some_and(|request| request.with_parent);
+    let subject = Subject { key: lookup.key.clone(), request, with_parent };
+    let previews = deployment.previews(&subject).await?;
     let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
     let exit = Exit::of(refusal.is_none() && previews.iter().all(|(_, preview)| preview.blockers.is_empty()));
     let (tenant, label) = (lookup.key.to_string(), lookup.row.map(|row| row.label));

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::confirm::confirm;
 use super::output::{Output, note};
 use super::{Exit, Reason, follow};
+use crate::domain::request::Terms;
 use crate::domain::text::duration;
 use crate::operator::request::{Lookup, schedule};
 use crate::purge::Deployment;
@@ -20,6 +21,9 @@ pub struct Args {
     /// The grace period, such as 30d, 12h or 0s [default: `grace_period`, which is 30d unless set]
     #[arg(long, value_name = "SPAN", value_parser = duration)]
     after: Option<Duration>,
+    /// Remove the tenant's `parent` too, such as its customer, if no other tenant has it
+    #[arg(long)]
+    with_parent: bool,
     /// Do not ask for the tenant's label
     #[arg(long, short)]
     yes: bool,
@@ -36,7 +40,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     if !args.yes {
         confirm(tenant, &format!("after {}", humantime::format_duration(after)))?;
     }
-    let request = schedule(deployment, tenant, &decision, after).await?;
+    let request = schedule(deployment, tenant, &decision, Terms { after, with_parent: args.with_parent }).await?;
     if lookup.open_request().is_some() && !after.is_zero() {
         note("This tenant has an open request already, which is unchanged.");
     }

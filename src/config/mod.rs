@@ -14,10 +14,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use participants::{Kind, Participant, Postgres, S3};
+pub use participants::{Kind, Participant, Postgres, Tagged};
 pub use queues::Queues;
 pub use source::Source;
-pub use tables::{Link, Rule};
+pub use tables::{Link, Objects, Rule};
 pub use values::{Expanded, Name};
 
 use crate::domain::fault::Result;
@@ -30,6 +30,8 @@ pub struct Config {
     pub ledger: Ledger,
     #[serde(default)]
     pub limits: Limits,
+    pub notices: Option<Notices>,
+    pub flush: Option<Flush>,
     /// In build order. Read apart, by their `kind`.
     #[serde(default, deserialize_with = "participants::skip")]
     pub participants: Vec<Participant>,
@@ -46,6 +48,8 @@ pub struct Tenants {
     pub label: Option<String>,
     #[serde(default, deserialize_with = "values::one_or_many")]
     pub fingerprint: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Parent>,
     // These run before a job exists, so they are no part of its plan.
     #[serde(skip_serializing)]
     pub on_scheduled: Option<String>,
@@ -61,6 +65,30 @@ pub struct Tenants {
 #[serde(deny_unknown_fields)]
 pub struct Ledger {
     pub url: Expanded,
+}
+
+/// What several tenants may belong to, such as a customer.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Parent {
+    pub table: String,
+    /// Of the tenant table.
+    pub column: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Notices {
+    pub url: Expanded,
+    pub secret: Expanded,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Flush {
+    pub url: Option<Expanded>,
+    pub secret: Option<Expanded>,
+    pub notify: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -113,6 +141,9 @@ impl Config {
         let mut config: Self = source.deserialize(source::whole(&document))?;
         config.participants = participants::read(source, document.get_ref())?;
         config.folder = source.folder();
+        if let Some(name) = config.statement_without_key() {
+            return Err(source.error(format!("`{name}` must use $1, the tenant's key, or it would reach every tenant")));
+        }
         let limits = &config.limits;
         if limits.lease.min(limits.lost_after) < Duration::from_secs(1) {
             return Err(source.error("`lease` and `lost_after` must each be at least 1s"));
@@ -121,6 +152,19 @@ impl Config {
             return Err(source.error("`batch_rows` may be at most 1000000, and `lanes` at most 64"));
         }
         Ok(config)
+    }
+
+    fn statement_without_key(&self) -> Option<&'static str> {
+        let Tenants { on_scheduled, on_cancelled, on_deleting, .. } = &self.tenants;
+        let hooks = [("on_scheduled", on_scheduled), ("on_cancelled", on_cancelled), ("on_deleting", on_deleting)];
+        let queries = self.participants.iter().map(|participant| match &participant.kind {
+            Kind::Http(http) => ("ids", http.ids.as_ref()),
+            Kind::Cognito(tagged) | Kind::Ses(tagged) => ("ids", Some(&tagged.ids)),
+            Kind::Postgres(postgres) => ("loading_if", postgres.loading_if.as_ref()),
+            Kind::S3(_) => ("", None),
+        });
+        let mut statements = hooks.into_iter().map(|(name, sql)| (name, sql.as_ref())).chain(queries);
+        statements.find(|(_, sql)| sql.is_some_and(|sql| !sql.contains("$1"))).map(|(name, _)| name)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The `[[participants]]` sections.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
@@ -9,8 +10,8 @@ use toml::de::{DeTable, DeValue};
 
 use super::source::Source;
 use super::tables::{self, Rule};
-use super::values::{Expanded, Name, one_or_many};
-use crate::domain::fault::Result;
+use super::values::{Expanded, Name, duration, one_or_many};
+use crate::domain::fault::{Fault, Result};
 use crate::domain::text::nearest;
 
 #[derive(Clone)]
@@ -23,6 +24,50 @@ pub struct Participant {
 pub enum Kind {
     Postgres(Postgres),
     S3(S3),
+    Http(Http),
+    Cognito(Tagged),
+    Ses(Tagged),
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Http {
+    pub url: Expanded,
+    pub secret: Expanded,
+    pub ids: Option<String>,
+    #[serde(default = "half_a_minute", deserialize_with = "duration")]
+    pub timeout: Duration,
+}
+
+fn half_a_minute() -> Duration {
+    Duration::from_secs(30)
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tagged {
+    pub ids: String,
+    pub tag: Tags,
+    pub region: Option<Expanded>,
+}
+
+/// A tag's name, whose value is then the tenant's key, or a table of names and values.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Tags(pub BTreeMap<String, String>);
+
+impl TryFrom<toml::Value> for Tags {
+    type Error = &'static str;
+
+    fn try_from(written: toml::Value) -> Result<Self, Self::Error> {
+        let tags: Option<BTreeMap<String, String>> = match written {
+            toml::Value::String(name) if !name.contains('{') => Some([(name, "{tenant}".to_owned())].into()),
+            table => table.try_into().ok(),
+        };
+        let tags = tags.filter(|tags| tags.values().any(|value| value.contains("{tenant}")));
+        tags.map(Self)
+            .ok_or("`tag` is a tag's name, or a table such as { workspace = \"{tenant}\" } with {tenant} in a value")
+    }
 }
 
 #[derive(Clone, Deserialize)]
@@ -87,7 +132,48 @@ pub fn read(source: &Source, document: &DeTable) -> Result<Vec<Participant>> {
         }
         participants.push(participant);
     }
+    check_stores(source, &participants)?;
     Ok(participants)
+}
+
+/// Each `objects` names a store, and each store has something to remove.
+fn check_stores(source: &Source, participants: &[Participant]) -> Result<()> {
+    let (mut stores, mut uses) = (BTreeMap::new(), Vec::new());
+    for Participant { name, kind } in participants {
+        match kind {
+            Kind::S3(s3) => _ = stores.insert(name.as_str(), s3),
+            Kind::Postgres(postgres) => uses.extend(
+                postgres
+                    .tables
+                    .values()
+                    .flat_map(|rule| rule.objects.iter().map(move |objects| (rule, &objects.store))),
+            ),
+            _ => {}
+        }
+    }
+    if let Some((rule, store)) = uses.iter().find(|(_, store)| !stores.contains_key(store.as_str())) {
+        return Err(Fault::blocked(format!(
+            "{}: there is no s3 participant `{store}`{}",
+            rule.place,
+            nearest(store, stores.into_keys())
+        )));
+    }
+    let is_named = |name: &str| uses.iter().any(|(_, store)| *store == name);
+    for (name, s3) in &stores {
+        if s3.prefixes.is_empty() && !is_named(name) {
+            return Err(source.error(format!("{name} needs `prefixes`, or a rule whose `objects` name it")));
+        }
+        // The one would not know what the rows of the other still name.
+        if let Some((other, _)) = stores
+            .iter()
+            .find(|(other, theirs)| *other != name && is_named(name) && theirs.bucket.expose() == s3.bucket.expose())
+        {
+            return Err(source.error(format!(
+                "{name} and {other} share a bucket in which rows name objects; make them one participant"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn read_one(source: &Source, section: &Spanned<DeValue>) -> Result<Participant> {
@@ -111,8 +197,16 @@ fn read_one(source: &Source, section: &Spanned<DeValue>) -> Result<Participant> 
             Kind::Postgres(postgres)
         }
         "s3" => Kind::S3(check_prefixes(source.deserialize(rest)?).map_err(|problem| source.error_at(at, problem))?),
+        "http" => Kind::Http(source.deserialize(rest)?),
+        "ses" => Kind::Ses(source.deserialize(rest)?),
+        "cognito" => match source.deserialize(rest)? {
+            Tagged { region: Some(_), .. } => {
+                return Err(source.error_at(at, "`cognito` takes no `region`: a pool's id begins with it"));
+            }
+            tagged => Kind::Cognito(tagged),
+        },
         other => {
-            let kinds = ["postgres", "s3"];
+            let kinds = ["postgres", "s3", "http", "cognito", "ses"];
             let problem =
                 format!("unknown kind `{other}` (the kinds are {}){}", kinds.join(", "), nearest(other, kinds));
             return Err(source.error_at(kind_at, problem));
@@ -122,9 +216,6 @@ fn read_one(source: &Source, section: &Spanned<DeValue>) -> Result<Participant> 
 }
 
 fn check_prefixes(s3: S3) -> Result<S3, String> {
-    if s3.prefixes.is_empty() {
-        return Err("an s3 participant needs `prefixes`".into());
-    }
     for prefix in &s3.prefixes {
         if !prefix.contains("{tenant}") {
             return Err(format!("the prefix `{prefix}` lacks {{tenant}}, so it would match every tenant's objects"));

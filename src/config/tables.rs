@@ -25,6 +25,25 @@ pub type Columns = BTreeMap<String, String>;
 /// Values that the row's own columns must have, as text.
 pub type Filter = BTreeMap<String, String>;
 
+/// The objects that a table's rows name.
+#[derive(Clone, Debug, Serialize)]
+pub struct Objects {
+    pub store: String,
+    /// A column, or an SQL expression.
+    pub key: String,
+    pub filter: Filter,
+    /// `where`, if it is SQL.
+    pub condition: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { store = \"files\", key = \"storage_key\" }")]
+struct WrittenObjects {
+    store: String,
+    key: String,
+    r#where: Option<toml::Value>,
+}
+
 /// Serialized into plans. What is off is left out, so that a new option changes no stored plan.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Rule {
@@ -36,6 +55,8 @@ pub struct Rule {
     pub review: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub set_null: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub objects: Vec<Objects>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delete_with: Option<String>,
     #[serde(skip_serializing_if = "is_off")]
@@ -63,7 +84,7 @@ struct Written {
     column: Option<String>,
     via: Option<String>,
     on: Columns,
-    r#where: BTreeMap<String, toml::Value>,
+    r#where: toml::Table,
     r#match: Option<String>,
     #[serde(deserialize_with = "one_or_many")]
     referenced_by: Vec<String>,
@@ -71,6 +92,8 @@ struct Written {
     review: Option<String>,
     #[serde(deserialize_with = "one_or_many")]
     set_null: Vec<String>,
+    #[serde(deserialize_with = "one_or_many")]
+    objects: Vec<WrittenObjects>,
     delete_with: Option<String>,
     refresh: bool,
     skip_delete_triggers: bool,
@@ -111,7 +134,7 @@ fn dotted_name<'a>(value: &'a DeValue) -> Option<&'a str> {
             .any(|key| value.get(key).is_some())
     };
     let mut entries = value.as_table()?.iter().map(|(key, value)| (key.get_ref().as_ref(), value.get_ref()));
-    entries.find(|(key, value)| !["on", "where"].contains(key) && is_rule(value)).map(|(key, _)| key)
+    entries.find(|(key, value)| !["on", "where", "objects"].contains(key) && is_rule(value)).map(|(key, _)| key)
 }
 
 fn combine(alternatives: Vec<Written>) -> Result<Rule, String> {
@@ -121,6 +144,15 @@ fn combine(alternatives: Vec<Written>) -> Result<Rule, String> {
         rule.keep |= written.keep.is_some();
         rule.review = rule.review.or(written.review);
         rule.set_null.extend(written.set_null);
+        for WrittenObjects { store, key, r#where } in written.objects {
+            let (filter, condition) = match r#where {
+                None => (Filter::new(), None),
+                Some(toml::Value::String(sql)) => (Filter::new(), Some(sql)),
+                Some(toml::Value::Table(values)) => (filter(&values)?, None),
+                Some(_) => return Err("in `objects`, `where` is SQL or a table of values".into()),
+            };
+            rule.objects.push(Objects { store, key, filter, condition });
+        }
         rule.delete_with = rule.delete_with.or(written.delete_with);
         rule.refresh |= written.refresh;
         rule.skip_delete_triggers |= written.skip_delete_triggers;
@@ -134,13 +166,17 @@ fn combine(alternatives: Vec<Written>) -> Result<Rule, String> {
     Ok(rule)
 }
 
-fn links(written: &Written) -> Result<Vec<Link>, String> {
+fn filter(values: &toml::Table) -> Result<Filter, String> {
     let text = |(column, value): (&String, &toml::Value)| match value {
         toml::Value::String(text) => Ok((column.clone(), text.clone())),
         toml::Value::Integer(_) | toml::Value::Boolean(_) => Ok((column.clone(), value.to_string())),
         _ => Err(format!("`where` needs text, a whole number or a boolean for {column}")),
     };
-    let filter: Filter = written.r#where.iter().map(text).collect::<Result<_, _>>()?;
+    values.iter().map(text).collect()
+}
+
+fn links(written: &Written) -> Result<Vec<Link>, String> {
+    let filter = filter(&written.r#where)?;
     let on = written.on.clone();
     if !on.is_empty() && written.via.is_none() && written.referenced_by.is_empty() {
         return Err("`on` goes with `via` or `referenced_by`".into());

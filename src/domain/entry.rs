@@ -29,6 +29,8 @@ pub struct Entry {
     pub request: Uuid,
     #[serde(flatten)]
     pub decision: Decision,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub with_parent: bool,
     pub requested_at: DateTime<Utc>,
     pub at: DateTime<Utc>,
     #[serde(default, skip_serializing_if = "Totals::is_empty")]

@@ -95,3 +95,8 @@ impl Failure {
         Self { summary: summary.into(), step, attempts, left: Totals::default() }
     }
 }
+
+/// Clients wrap the words that help in several layers that do not.
+pub fn root_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a dyn std::error::Error {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error)
+}

@@ -55,3 +55,11 @@ impl Decision {
         Ok(Self { by, reason: reason.to_owned() })
     }
 }
+
+#[derive(Clone, Copy, Default)]
+pub struct Terms {
+    /// The grace period.
+    pub after: std::time::Duration,
+    /// Remove the tenant's parent too, if no other tenant has it.
+    pub with_parent: bool,
+}

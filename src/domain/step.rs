@@ -54,6 +54,7 @@ impl TryFrom<String> for Step {
 pub enum Ending {
     Prepared,
     Removed,
+    NotApplicable,
     /// Rows appeared behind the removal. What they may name must stay until they are gone.
     RowsRemain,
     Verified {
@@ -81,11 +82,11 @@ impl Position {
 
     /// Moves to the next step. `order` is the participants' removal order.
     pub fn advance(&mut self, ending: Ending, order: &[&str], rounds: u32) -> Result<(), Failure> {
-        if let (Ending::Removed, Step::Remove(participant)) = (&ending, &self.step) {
+        if let (Ending::Removed | Ending::NotApplicable, Step::Remove(participant)) = (&ending, &self.step) {
             self.finished.insert(participant.clone());
         }
         self.step = match ending {
-            Ending::Prepared | Ending::Removed => self.next_removal(order),
+            Ending::Prepared | Ending::Removed | Ending::NotApplicable => self.next_removal(order),
             Ending::RowsRemain => Step::Verify,
             Ending::Verified { left } if left.is_empty() => Step::Finalize,
             Ending::Verified { left } => {

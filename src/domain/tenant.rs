@@ -96,4 +96,11 @@ pub struct Fingerprint {
 pub struct Subject {
     pub key: TenantKey,
     pub request: Option<Uuid>,
+    pub with_parent: bool,
+}
+
+impl Subject {
+    pub fn of(key: TenantKey) -> Self {
+        Self { key, request: None, with_parent: false }
+    }
 }

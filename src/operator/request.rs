@@ -1,14 +1,12 @@
 //! Asking for a purge, and taking that back.
 
-use std::time::Duration;
-
 use sqlx::PgConnection;
 
 use crate::domain::fault::{Fault, Result};
-use crate::domain::request::{Decision, Standing, State};
+use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::argument;
-use crate::purge::Deployment;
+use crate::purge::{Deployment, notices};
 use crate::store::requests::{self, Request};
 use crate::store::schema::{self, Part, Version};
 use crate::store::tenant_table::Tenant;
@@ -49,12 +47,10 @@ impl Lookup {
 
 /// Schedules a purge of the tenant as it was looked up. If one is open, that one is returned; a
 /// request with no grace period brings it forward.
-pub async fn schedule(
-    deployment: &Deployment,
-    tenant: &Tenant,
-    decision: &Decision,
-    after: Duration,
-) -> Result<Request> {
+pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decision, terms: Terms) -> Result<Request> {
+    if terms.with_parent && deployment.tenants.config.parent.is_none() {
+        return Err(Fault::blocked("to remove the parent too, the configuration needs `parent` under [tenants]"));
+    }
     let (tenants, key, mut tx) = (&deployment.tenants, tenant.key.to_string(), deployment.begin().await?);
     standings::lock(&mut tx, &key).await?;
     match tenants.recognises(&mut tx, &tenant.key, &tenant.fingerprint).await? {
@@ -63,15 +59,23 @@ pub async fn schedule(
         None => return Err(tenants.unknown(&tenant.key)),
     }
     let id = match requests::latest(&mut tx, &key).await?.filter(|request| request.state.is_open()) {
-        Some(open) if open.state == State::Scheduled && after.is_zero() => {
+        Some(open) if terms.with_parent && !open.with_parent => {
+            return Err(Fault::blocked(
+                "the tenant's open request leaves its parent; cancel that one first, or let the parent stay",
+            ));
+        }
+        Some(open) if open.state == State::Scheduled && terms.after.is_zero() => {
             bring_forward(&mut tx, &open, decision).await.map(|()| open.id)?
         }
         Some(open) => open.id,
         None => {
-            let request = requests::insert(&mut tx, &key, &tenant.fingerprint, decision, after).await?;
+            let request = requests::insert(&mut tx, &key, &tenant.fingerprint, decision, terms).await?;
             standings::set(&mut tx, &key, Standing::Scheduled).await?;
-            tenants.run(&mut tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &tenant.key).await?;
+            tenants
+                .hook(&mut tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &tenant.key, &tenant.fingerprint)
+                .await?;
             events::decided(&mut tx, None, Some(request.id), "requested", decision).await?;
+            notices::announce(deployment, &mut tx, &request).await?;
             request.id
         }
     };
@@ -131,10 +135,11 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
     requests::cancel(&mut tx, request.id).await?;
     standings::set(&mut tx, &tenant, Standing::Active).await?;
     if tenants.recognises(&mut tx, key, &request.fingerprint).await? != Some(false) {
-        tenants.run(&mut tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), key).await?;
+        tenants.hook(&mut tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), key, &request.fingerprint).await?;
     }
     events::decided(&mut tx, None, Some(request.id), "cancelled", decision).await?;
     let request = requests::get(&mut tx, request.id).await?;
+    notices::announce(deployment, &mut tx, &request).await?;
     tx.commit().await?;
     Ok(request)
 }

@@ -1,7 +1,12 @@
 //! The owners of tenant data. Each states its manifest, removes one batch, and counts what is left.
 
+pub mod http;
+pub mod ids;
 pub mod postgres;
 pub mod s3;
+pub mod tagged;
+
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Serialize;
@@ -24,6 +29,7 @@ pub enum Next {
         then: Value,
     },
     Done,
+    NotApplicable,
     /// The batch's removals count, but then it met this.
     Stopped(Fault),
 }
@@ -35,6 +41,16 @@ pub struct Batch {
     /// Whether it got any nearer to the end.
     pub progressed: bool,
     pub next: Next,
+    /// How long the participant asks us to leave it alone.
+    pub wait: Duration,
+}
+
+impl Batch {
+    /// For a store that keeps no tally.
+    fn of(removed: Counts, next: Next) -> Self {
+        let progressed = !removed.is_empty() || !matches!(next, Next::Stopped(_));
+        Self { size: removed.sum(), removed: Removed::Now(removed), progressed, next, wait: Duration::ZERO }
+    }
 }
 
 pub struct Inventory {
@@ -83,6 +99,14 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// A store that is out of reach stays an error of its own.
+    fn about(manifest: Result<Manifest>) -> Result<Vec<Self>> {
+        match manifest {
+            Err(fault) if fault.kind == Kind::Blocked => Ok(vec![Self::error("manifest", fault.to_string())]),
+            other => other.map(|_| Vec::new()),
+        }
+    }
+
     pub fn error(kind: &'static str, message: String) -> Self {
         Self { error: true, kind, message, fix: None }
     }
@@ -119,10 +143,7 @@ pub trait Participant: Send + Sync {
     }
 
     async fn findings(&self) -> Result<Vec<Finding>> {
-        match self.manifest().await {
-            Err(fault) if fault.kind == Kind::Blocked => Ok(vec![Finding::error("manifest", fault.to_string())]),
-            other => other.map(|_| Vec::new()),
-        }
+        Finding::about(self.manifest().await)
     }
 
     /// Forgets what it kept for a request that has completed.

@@ -62,7 +62,7 @@ async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<(
         return Err(Fault::blocked(refusal));
     }
     standings::set(&mut tx, &request.tenant, Standing::Deleting).await?;
-    tenants.run(&mut tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key).await?;
+    tenants.hook(&mut tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key, &request.fingerprint).await?;
     let most = deployment.limits().purges_per_hour.get();
     if requests::started_in_the_last_hour(&mut tx).await? >= most {
         return Err(Fault::blocked(format!(

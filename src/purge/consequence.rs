@@ -1,6 +1,6 @@
 //! The failure-consequence worker: stores each dead letter, and fails the request behind it.
 
-use super::Deployment;
+use super::{Deployment, notices};
 use crate::domain::fault::{Failure, Result};
 use crate::domain::message::Message;
 use crate::domain::text::digest;
@@ -47,8 +47,10 @@ pub(super) async fn draw(deployment: &Deployment, job: &Job) -> Result<()> {
     let failed = requests::fail(&mut tx, job.id).await?;
     if let Some(request) = &failed {
         events::add(&mut tx, request.id, "failed", &failure.summary).await?;
+        notices::announce(deployment, &mut tx, request).await?;
     }
     tx.commit().await?;
+    deployment.debt_added.notify_one();
     METRICS.dead_letters.inc_by(is_new.into());
     METRICS.purges.with_label_values(&["failed"]).inc_by(failed.is_some().into());
     Ok(())

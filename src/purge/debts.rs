@@ -1,4 +1,4 @@
-//! Pays what completed requests still owe. This never gives up, and never fails a request.
+//! Pays what is owed to the ledger and the application. This never gives up, and never fails a request.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::Deployment;
 use crate::domain::delay;
-use crate::domain::fault::{Result, Within};
+use crate::domain::fault::{Fault, Result, Within};
 use crate::store::events;
 use crate::store::owed::{self, Debt, Owed};
 
@@ -34,7 +34,7 @@ async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
                 &mut tx,
                 owed.id,
                 &fault.summary,
-                delay::after(owed.attempts, deployment.limits().retry_delay),
+                delay::after(owed.attempts, deployment.limits().retry_delay).max(fault.retry_after.unwrap_or_default()),
             )
             .await?;
             (owed.last_fault.as_ref() != Some(&fault.summary))
@@ -49,10 +49,19 @@ async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
 
 /// Returns the event to record, if any.
 async fn pay(deployment: &Deployment, owed: &Owed) -> Result<Option<(&'static str, String)>> {
+    let lacks = |section| Fault::blocked(format!("this worker's configuration has no url under {section}"));
     match &owed.debt {
         Debt::LedgerEntry { entry } => {
             deployment.ledger.append(entry).await?;
             Ok(Some(("ledger", format!("the ledger holds the {} entry", entry.kind))))
+        }
+        Debt::Notice { body } => {
+            deployment.receivers.notices.as_ref().ok_or_else(|| lacks("[notices]"))?.deliver(owed.id, body).await?;
+            Ok(Some(("notice", format!("the notice {} is delivered", body["type"].as_str().unwrap_or_default()))))
+        }
+        Debt::Flush { body } => {
+            deployment.receivers.flush.as_ref().ok_or_else(|| lacks("[flush]"))?.deliver(owed.id, body).await?;
+            Ok(Some(("flushed", "the flush is delivered".to_owned())))
         }
         Debt::Cleanup => {
             for (request, (name, participant)) in owed.request_id.into_iter().cycle().zip(&deployment.participants) {

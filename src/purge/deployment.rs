@@ -1,19 +1,22 @@
 //! The configuration, connected to its stores.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use serde_json::json;
 use sqlx::PgConnection;
 use tokio::sync::Notify;
 
-use crate::config::{self, Config, Kind, Limits};
+use super::assemble::{self, Located};
+use super::notices::Receivers;
+use crate::config::{Config, Limits};
 use crate::database::{Database, Transaction};
-use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::fault::{Fault, Kind, Result, Within};
 use crate::domain::plan::{Plan, Planned};
+use crate::domain::tenant::Subject;
 use crate::ledger::Ledger;
-use crate::participants::Participant;
 use crate::participants::postgres::{Postgres, Surroundings};
-use crate::participants::s3::S3;
+use crate::participants::{Blocker, Participant, Preview};
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
 use crate::store::{identity, jobs};
@@ -25,6 +28,7 @@ pub struct Deployment {
     pub control: Database,
     pub tenants: Arc<TenantTable>,
     pub ledger: Ledger,
+    pub receivers: Receivers,
     /// In removal order.
     pub participants: Vec<(String, Arc<dyn Participant>)>,
     /// Those of them that are databases.
@@ -46,79 +50,49 @@ pub async fn control_database() -> Result<Database> {
     Ok(database)
 }
 
-/// Each PostgreSQL participant's position and database, and whether that is the control database.
-pub async fn databases<'a>(
-    config: &'a Config,
-    control: &Database,
-) -> Result<Vec<(usize, &'a config::Postgres, Database, bool)>> {
-    let mut all = Vec::new();
-    for (position, participant) in config.participants.iter().enumerate() {
-        if let Kind::Postgres(postgres) = &participant.kind {
-            let database = Database::new(postgres.url.expose(), &format!("the url of {}", participant.name))?;
-            if all.iter().any(|(_, _, other, _): &(_, _, Database, _)| other.address == database.address) {
-                return Err(Fault::blocked(format!(
-                    "two participants name {}; one covers a whole database",
-                    database.address
-                )));
-            }
-            let is_home = database.address == control.address;
-            all.push((position, postgres, database, is_home));
-        }
-    }
-    // Another database is reached only if it must be, so that its outage stops nothing else.
-    for position in 0..all.len() {
-        if all.iter().all(|(.., is_home)| !is_home) {
-            all[position].2.probe().await?;
-            all[position].3 = all[position].2.is_same_as(control).await?;
-        }
-    }
-    Ok(all)
-}
-
 impl Deployment {
     pub async fn open(config: Config) -> Result<Self> {
         let control = control_database().await?;
         let name = &config.deployment.0;
         let ledger = Ledger::new(config.ledger.url.expose(), &config.folder, name)?;
-        let found = databases(&config, &control).await?;
-        let home = found.iter().find(|(.., is_home)| *is_home).ok_or_else(|| {
+        let located = assemble::locate(&config, &control).await?;
+        let home = located.iter().find(|located| located.is_home).ok_or_else(|| {
             Fault::blocked(format!("no participant covers {}, the database of DATABASE_URL", control.address))
         })?;
-        let tenants = Arc::new(TenantTable::load(&control, &config.tenants, home.1).await?);
+        let tenants = Arc::new(TenantTable::load(&control, &config.tenants, home.config).await?);
         let around = Surroundings { control: &control, tenants: &tenants, deployment: name, limits: config.limits };
-        let (mut participants, mut databases) = (Vec::new(), Vec::new());
-        for (position, config::Participant { name, kind }) in config.participants.iter().enumerate().rev() {
-            let participant: Arc<dyn Participant> = match kind {
-                Kind::S3(s3) => Arc::new(S3::new(s3.clone(), ledger.in_bucket.as_ref())),
-                Kind::Postgres(postgres) => {
-                    let (.., database, is_home) =
-                        found.iter().find(|entry| entry.0 == position).expect("each was listed");
-                    let postgres = Arc::new(Postgres::new(postgres.clone(), database.clone(), *is_home, &around));
-                    databases.push((name.clone(), postgres.clone()));
-                    postgres
-                }
-            };
-            participants.push((name.clone(), participant));
+        let connect = |Located { position, config: own, database, is_home }: Located| {
+            (
+                config.participants[position].name.clone(),
+                Arc::new(Postgres::new(own.clone(), database, is_home, &around)),
+            )
+        };
+        let databases: Vec<_> = located.into_iter().rev().map(connect).collect();
+        let mut participants = Vec::new();
+        for section in config.participants.iter().rev() {
+            let participant =
+                assemble::participant(section, &config, &databases, &ledger, &around).within(&section.name)?;
+            participants.push((section.name.clone(), participant));
         }
+        let receivers = Receivers::new(&config)?;
         let planned = |(name, participant): &(String, Arc<dyn Participant>)| Planned {
             name: name.clone(),
             rules: participant.rules(),
             manifest: None,
         };
-        let own_plan = Plan {
-            sections: [
-                ("tenants".into(), serde_json::json!(tenants.config)),
-                ("ledger".into(), ledger.url.as_str().into()),
-            ]
-            .into(),
-            participants: participants.iter().map(planned).collect(),
-        };
+        let mut sections =
+            BTreeMap::from([("tenants".into(), json!(tenants.config)), ("ledger".into(), json!(ledger.url))]);
+        // Only that there is one: a receiver may move while a purge runs.
+        sections.extend(config.notices.as_ref().map(|_| ("notices".into(), json!(true))));
+        sections.extend(config.flush.as_ref().map(|_| ("flush".into(), json!(true))));
+        let own_plan = Plan { sections, participants: participants.iter().map(planned).collect() };
         let (outbox_filled, debt_added, plans) = Default::default();
         Ok(Self {
             config,
             control,
             tenants,
             ledger,
+            receivers,
             participants,
             databases,
             own_plan,
@@ -189,6 +163,22 @@ impl Deployment {
             planned.manifest = participant.manifest().await.ok();
         }
         plan
+    }
+
+    /// What a purge would do, participant by participant. Writes nothing.
+    pub async fn previews(&self, subject: &Subject) -> Result<Vec<(&String, Preview)>> {
+        let mut previews = Vec::new();
+        for (name, participant) in &self.participants {
+            let preview = match participant.preview(subject).await {
+                Err(fault) if fault.kind == Kind::Blocked => Preview {
+                    blockers: vec![Blocker { summary: fault.to_string(), query: None }],
+                    ..Preview::default()
+                },
+                other => other.within(name)?,
+            };
+            previews.push((name, preview));
+        }
+        Ok(previews)
     }
 
     pub async fn stored_plan(&self, connection: &mut PgConnection, digest: &str) -> Result<Arc<Plan>> {

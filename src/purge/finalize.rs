@@ -1,8 +1,8 @@
 //! The last step: one transaction removes the tenant's row and completes the request.
 
-use super::Deployment;
 use super::steps::{entry, manifest};
 use super::transition::{Outcome, Turn, lock_own_lane};
+use super::{Deployment, notices};
 use crate::domain::counts::Removed;
 use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result, Within};
@@ -42,6 +42,7 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
     for debt in [Debt::LedgerEntry { entry: entry(deployment, Kind::Completed, &request).into() }, Debt::Cleanup] {
         owed::add(&mut tx, tenant, Some(request.id), &debt).await?;
     }
+    notices::announce(deployment, &mut tx, &request).await?;
     tx.commit().await?;
     deployment.debt_added.notify_one();
     METRICS

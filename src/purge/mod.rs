@@ -2,15 +2,18 @@
 //! commits its next message to the outbox. It knows no broker, so a first delivery, a redelivery
 //! and a recovery all run the same code.
 
+mod assemble;
 pub mod boundary;
 pub mod consequence;
 pub mod debts;
 mod deployment;
 mod finalize;
 pub mod lane;
+pub mod notices;
 pub mod reconcile;
 mod steps;
 mod transition;
 
-pub use deployment::{Deployment, control_database, databases};
+pub use assemble::{Located, locate};
+pub use deployment::{Deployment, control_database};
 pub use transition::start_job;

@@ -25,6 +25,7 @@ pub fn entry(deployment: &Deployment, kind: entry::Kind, request: &Request) -> E
         fingerprint: request.fingerprint.clone(),
         request: request.id,
         decision: Decision { by: request.requested_by.clone(), reason: request.reason.clone() },
+        with_parent: request.with_parent,
         requested_at: request.requested_at,
         at: request.finished_at.unwrap_or_else(Utc::now),
         removed: request.totals.clone(),
@@ -67,7 +68,8 @@ pub async fn remove(
         participant.remove(authority, manifest(plan, name)?, lane.progress.cursor.as_ref()).await.within(name)?;
     METRICS.removed.with_label_values(&[name]).inc_by(batch.size);
     let outcome = match batch.next {
-        Next::More(cursor) => Outcome::More { cursor, progressed: batch.progressed },
+        Next::More(cursor) => Outcome::More { cursor, progressed: batch.progressed, wait: batch.wait },
+        Next::NotApplicable => Outcome::Ended(Ending::NotApplicable),
         Next::Split { lanes, then } => Outcome::Split { lanes, then },
         Next::Stopped(fault) => Outcome::Failed { fault: fault.within(name), progressed: batch.progressed },
         Next::Done if lane.lane > 0 => Outcome::Joined,

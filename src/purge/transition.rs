@@ -7,7 +7,7 @@ use serde_json::Value;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::Deployment;
+use super::{Deployment, notices};
 use crate::config::Limits;
 use crate::domain::counts::Removed;
 use crate::domain::delay;
@@ -26,6 +26,7 @@ pub enum Outcome {
     More {
         cursor: Value,
         progressed: bool,
+        wait: Duration,
     },
     Split {
         lanes: Vec<Value>,
@@ -104,6 +105,7 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
     if matches!(turn.outcome, Outcome::Settled) {
         return Ok(());
     }
+    let may_owe = matches!(turn.outcome, Outcome::Ended(Ending::Prepared));
     let mut tx = deployment.control.begin().await?;
     let own = lock_own_lane(&mut tx, lane).await?;
     // What was removed is gone whether or not the lane is still ours.
@@ -118,7 +120,11 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
         }
         Settling { deployment, tx: &mut tx, job, lane }.apply(turn.outcome, all).await?;
     }
-    deployment.commit(tx).await
+    deployment.commit(tx).await?;
+    if may_owe {
+        deployment.debt_added.notify_one();
+    }
+    Ok(())
 }
 
 struct Settling<'a> {
@@ -133,18 +139,18 @@ impl Settling<'_> {
         let (lane, limits) = (self.lane, self.deployment.limits());
         let going_on = |number, cursor| Lane::new(lane.job_id, number, lane.step.clone(), Some(cursor));
         match outcome {
-            Outcome::More { cursor, progressed: true } => self.send(&going_on(lane.lane, cursor), Duration::ZERO).await,
-            Outcome::More { cursor, progressed: false } => {
+            Outcome::More { cursor, progressed: true, wait } => self.send(&going_on(lane.lane, cursor), wait).await,
+            Outcome::More { cursor, progressed: false, wait } => {
                 let mut next = going_on(lane.lane, cursor);
                 next.progress.idle = lane.progress.idle + 1;
                 if next.progress.idle >= limits.idle_batches.get() {
                     let summary =
-                        format!("{} batches in a row removed nothing, though more is left", next.progress.idle);
+                        format!("{} batches in a row made no progress, though more is left", next.progress.idle);
                     return self
                         .fail(JobState::Exhausted, Failure::new(summary, Some(lane.step.clone()), next.progress.idle))
                         .await;
                 }
-                self.send(&next, delay::after(1, limits.retry_delay)).await
+                self.send(&next, delay::after(1, limits.retry_delay).max(wait)).await
             }
             Outcome::Split { lanes: cursors, then } => {
                 lanes::park(self.tx, &going_on(lane.lane, then)).await?;
@@ -175,6 +181,7 @@ impl Settling<'_> {
         let (kind, message) = match &ending {
             Ending::Prepared => ("prepared", "the plan fits every store, and the ledger holds the intent".to_owned()),
             Ending::Removed => ("removed", format!("{step} is done")),
+            Ending::NotApplicable => ("removed", format!("{step} does not apply to this tenant")),
             Ending::RowsRemain => {
                 ("removed", format!("{step} is done, but new rows have come; what they may name stays for now"))
             }
@@ -183,6 +190,10 @@ impl Settling<'_> {
             Ending::LateRow { table } => ("late_row", format!("a row came late in {table}; verifying again")),
         };
         events::add(self.tx, self.job.request_id, kind, &message).await?;
+        if matches!(ending, Ending::Prepared) {
+            let request = requests::get(self.tx, self.job.request_id).await?;
+            notices::submit_flush(self.deployment, self.tx, &request).await?;
+        }
         let rounds = self.deployment.limits().rounds.get();
         if let Err(failure) = self.job.position.advance(ending, &self.deployment.own_plan.order(), rounds) {
             return self.fail(JobState::Exhausted, failure).await;

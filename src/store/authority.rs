@@ -43,7 +43,7 @@ impl Authority {
     }
 
     pub fn subject(&self) -> Subject {
-        Subject { key: self.key.clone(), request: Some(self.request.id) }
+        Subject { key: self.key.clone(), request: Some(self.request.id), with_parent: self.request.with_parent }
     }
 
     /// Enters this job in a participant's database, unless a later one is there or it was closed.

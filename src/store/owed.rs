@@ -19,6 +19,12 @@ pub enum Debt {
     },
     /// Each participant closes the request's authority and forgets its saved keys.
     Cleanup,
+    Notice {
+        body: serde_json::Value,
+    },
+    Flush {
+        body: serde_json::Value,
+    },
 }
 
 #[derive(sqlx::FromRow)]

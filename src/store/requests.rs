@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::fault::{Failure, Result};
-use crate::domain::request::{Decision, State};
+use crate::domain::request::{Decision, State, Terms};
 use crate::domain::tenant::Fingerprint;
 
 #[derive(Clone, sqlx::FromRow)]
@@ -19,6 +19,7 @@ pub struct Request {
     #[sqlx(json)]
     pub fingerprint: Fingerprint,
     pub state: State,
+    pub with_parent: bool,
     pub reason: String,
     pub requested_by: String,
     pub requested_at: DateTime<Utc>,
@@ -38,12 +39,18 @@ pub async fn insert(
     tenant: &str,
     fingerprint: &Fingerprint,
     decision: &Decision,
-    after: Duration,
+    terms: Terms,
 ) -> Result<Request> {
-    let sql = "INSERT INTO tenant_purge.requests (id, tenant, fingerprint, reason, requested_by, due_at)
-               VALUES ($1, $2, $3, $4, $5, now() + make_interval(secs => $6)) RETURNING *";
+    let sql = "INSERT INTO tenant_purge.requests (id, tenant, fingerprint, reason, requested_by, due_at, with_parent)
+               VALUES ($1, $2, $3, $4, $5, now() + make_interval(secs => $6), $7) RETURNING *";
     let query = sqlx::query_as(sql).bind(Uuid::now_v7()).bind(tenant).bind(Json(fingerprint));
-    Ok(query.bind(&decision.reason).bind(&decision.by).bind(after.as_secs_f64()).fetch_one(connection).await?)
+    Ok(query
+        .bind(&decision.reason)
+        .bind(&decision.by)
+        .bind(terms.after.as_secs_f64())
+        .bind(terms.with_parent)
+        .fetch_one(connection)
+        .await?)
 }
 
 pub async fn get(connection: &mut PgConnection, id: Uuid) -> Result<Request> {

@@ -8,6 +8,35 @@ use crate::domain::fault::Result;
 /// A saved key's list and value.
 pub type Place = (String, Vec<String>);
 
+/// Returns whether the list is new. An empty key marks it as made, even with no values.
+pub async fn add(connection: &mut PgConnection, request: Uuid, list: &str, values: &[String]) -> Result<bool> {
+    let sql = "WITH added AS (
+                   INSERT INTO tenant_purge.saved_keys (request_id, list, key)
+                   SELECT $1, $2, ARRAY[value] FROM unnest($3::text[]) value UNION ALL SELECT $1, $2, '{}'
+                   ON CONFLICT DO NOTHING RETURNING key)
+               SELECT EXISTS (SELECT FROM added WHERE key = '{}')";
+    Ok(sqlx::query_scalar(sql).bind(request).bind(list).bind(values).fetch_one(connection).await?)
+}
+
+/// Values of a list whose keys have one part, in the order of their bytes.
+pub async fn page(
+    connection: &mut PgConnection,
+    request: Uuid,
+    list: &str,
+    after: Option<&str>,
+    limit: usize,
+) -> Result<Vec<String>> {
+    let sql = "SELECT key[1] FROM tenant_purge.saved_keys WHERE request_id = $1 AND list = $2 AND key > $3 ORDER BY key LIMIT $4";
+    let query = sqlx::query_scalar(sql).bind(request).bind(list).bind(after.as_slice()).bind(limit as i64);
+    Ok(query.persistent(false).fetch_all(connection).await?)
+}
+
+pub async fn among(connection: &mut PgConnection, request: Uuid, list: &str, values: &[&str]) -> Result<Vec<String>> {
+    let sql = "SELECT value FROM unnest($3::text[]) value
+               WHERE EXISTS (SELECT FROM tenant_purge.saved_keys WHERE request_id = $1 AND list = $2 AND key = ARRAY[value])";
+    Ok(sqlx::query_scalar(sql).bind(request).bind(list).bind(values).fetch_all(connection).await?)
+}
+
 /// Forgets a bounded number of keys beyond `after`, and returns the last of them.
 pub async fn forget_some(connection: &mut PgConnection, request: Uuid, after: &Place) -> Result<Option<Place>> {
     let sql = "WITH gone AS (

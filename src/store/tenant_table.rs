@@ -128,26 +128,67 @@ impl TenantTable {
         Ok(Some(unkeyed(sql).fetch_one(database.pool()).await?.try_get(0)?))
     }
 
-    /// Runs one of the configuration's statements, such as `on_deleting`. Returns whether it found a row.
-    pub async fn run(
+    /// Returns whether the statement found a row.
+    async fn run(&self, connection: &mut PgConnection, name: &str, sql: &str, key: &TenantKey) -> Result<bool> {
+        self.enter(connection, key).await?;
+        Ok(keyed(sql.to_owned(), key).fetch_optional(connection).await.within(name)?.is_some())
+    }
+
+    /// Runs `on_deleting` or its like, which must leave the tenant recognisable.
+    pub async fn hook(
         &self,
         connection: &mut PgConnection,
         name: &str,
         sql: Option<&String>,
         key: &TenantKey,
-    ) -> Result<bool> {
-        let Some(sql) = sql else { return Ok(false) };
+        known: &Fingerprint,
+    ) -> Result<()> {
+        let Some(sql) = sql else { return Ok(()) };
+        self.run(connection, name, sql, key).await?;
+        match self.recognises(connection, key, known).await? {
+            Some(false) => Err(Fault::blocked(format!(
+                "{name} changes the fingerprint ({}), which must be of columns that never change",
+                list(&known.columns)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// The distinct values that an `ids` query finds, as text.
+    pub async fn values(
+        &self,
+        connection: &mut PgConnection,
+        query: &str,
+        key: &TenantKey,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        self.enter(connection, key).await?;
+        let query = query.trim_end().trim_end_matches(';');
+        let sql = format!(
+            "SELECT ARRAY(SELECT DISTINCT id::text COLLATE \"C\" FROM ({query}\n) AS ids(id) WHERE id::text <> '' ORDER BY 1 LIMIT {limit})"
+        );
+        Ok(keyed(sql, key).fetch_one(connection).await.within("ids")?.try_get(0)?)
+    }
+
+    /// A query that row security filters must fail, unless the rules rely on it.
+    async fn enter(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<()> {
         set_local(connection, &self.settings, Some(key)).await?;
         if !self.trusts_row_security {
             database::run(connection, "SET LOCAL row_security = off").await?;
         }
-        Ok(keyed(sql.clone(), key).fetch_optional(connection).await.within(name)?.is_some())
+        Ok(())
+    }
+
+    /// A key of the right type, for trying a query out.
+    pub fn nobody(&self) -> TenantKey {
+        let key = ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.key_type.parse(key));
+        key.expect("every type of key reads one of these")
     }
 
     /// The first of the application's reasons not to delete this tenant that holds now.
     pub async fn refusal(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<Option<String>> {
         for (reason, sql) in &self.config.refuse_if {
-            if self.run(connection, "refuse_if", Some(sql), key).await? {
+            if self.run(connection, "refuse_if", sql, key).await? {
                 return Ok(Some(format!("refused: {reason}")));
             }
         }

@@ -1,7 +1,7 @@
 //! Runs the binary against real servers, which `./dev test` starts. One test binary, since linking is slow.
 
 mod commands;
+mod outside;
 mod postgres;
-mod s3;
 mod support;
 mod workflow;

@@ -32,12 +32,13 @@ install_once() {
 
 fetch_conda() {
   micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
-    postgresql rabbitmq-server minio-server curl >&2
+    postgresql rabbitmq-server minio-server curl moto joserfc flask flask-cors >&2
 }
 
 use_conda() {
   install_once conda fetch_conda
   export PATH="$cache/conda/lib/rabbitmq/sbin:$cache/conda/bin:$PATH"
+  python=$cache/conda/bin/python
 }
 
 fetch_debian() {
@@ -57,7 +58,7 @@ fetch_debian() {
   rm -rf "$1/apt"
   enter_debian "$1"
   PYTHONPATH=$1/usr/lib/python3/dist-packages "$python" -m pip install --quiet \
-    --target "$1/moto" 'moto[s3]>=5.1,<6' flask flask-cors >&2
+    --target "$1/moto" 'moto[s3,cognitoidp]>=5.1,<6' flask flask-cors >&2
 }
 
 enter_debian() {
@@ -73,12 +74,15 @@ use_debian() {
   enter_debian "$cache/debian"
 }
 
+# Replaces this shell with moto, which stands in for AWS, on port $1.
+exec_moto() {
+  [ "$SERVERS" = conda ] || export PYTHONPATH=$cache/debian/moto
+  exec "$python" -m moto.server --host 127.0.0.1 --port "$1"
+}
+
 # Replaces this shell with an S3 server on port $1 that keeps its data in $2.
 exec_s3() {
-  if [ "$SERVERS" = conda ]; then
-    MINIO_ROOT_USER=$AWS_ACCESS_KEY_ID MINIO_ROOT_PASSWORD=$AWS_SECRET_ACCESS_KEY MINIO_BROWSER=off \
-      MINIO_UPDATE=off exec minio server --quiet --address "127.0.0.1:$1" --certs-dir "$2.certs" "$2"
-  else
-    PYTHONPATH=$cache/debian/moto exec "$python" -m moto.server --host 127.0.0.1 --port "$1"
-  fi
+  [ "$SERVERS" = conda ] || exec_moto "$1"
+  MINIO_ROOT_USER=$AWS_ACCESS_KEY_ID MINIO_ROOT_PASSWORD=$AWS_SECRET_ACCESS_KEY MINIO_BROWSER=off \
+    MINIO_UPDATE=off exec minio server --quiet --address "127.0.0.1:$1" --certs-dir "$2.certs" "$2"
 }

@@ -76,9 +76,13 @@ run_s3() {
   exec_s3 "$s3_port" "$scratch/s3"
 }
 
+run_moto() {
+  exec_moto "$moto_port"
+}
+
 start_servers() {
-  local name postgres_port amqp_port cluster_port epmd_port s3_port password
-  for name in postgres_port amqp_port cluster_port epmd_port s3_port; do take_port $name; done
+  local name postgres_port amqp_port cluster_port epmd_port s3_port moto_port password
+  for name in postgres_port amqp_port cluster_port epmd_port s3_port moto_port; do take_port $name; done
   password=$(od -An -N12 -tx1 /dev/urandom | tr -d ' ')
   scratch=$(mktemp -d /tmp/tenant-purge.XXXXXX)
   chmod 711 "$scratch"
@@ -90,14 +94,18 @@ start_servers() {
   export AMQP_URL=amqp://purge:$password@127.0.0.1:$amqp_port/%2f
   export AWS_ENDPOINT_URL=http://127.0.0.1:$s3_port AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true
   export AWS_ACCESS_KEY_ID=purge AWS_SECRET_ACCESS_KEY=$password AWS_CONFIG_FILE=/dev/null
+  export AWS_ENDPOINT_URL_COGNITO_IDENTITY_PROVIDER=http://127.0.0.1:$moto_port
+  export AWS_ENDPOINT_URL_SESV2=http://127.0.0.1:$moto_port
 
-  echo "Starting PostgreSQL, RabbitMQ and S3 on loopback" >&2
+  echo "Starting PostgreSQL, RabbitMQ, S3 and moto on loopback" >&2
   launch epmd run_epmd
   launch postgres run_postgres
   launch s3 run_s3
+  launch moto run_moto
   launch rabbitmq run_rabbitmq
   await postgres psql "$DATABASE_URL" -c 'SELECT 1'
   await s3 curl --silent --fail --noproxy '*' --aws-sigv4 "aws:amz:$AWS_REGION:s3" \
     --user "purge:$password" --header 'x-amz-content-sha256: UNSIGNED-PAYLOAD' "$AWS_ENDPOINT_URL/"
+  await moto curl --silent --fail --noproxy '*' "$AWS_ENDPOINT_URL_SESV2/moto-api/data.json"
   await rabbitmq grep -q 'Server startup complete' "$scratch/rabbitmq.log"
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use sqlx::Row;
 
 use super::catalog::Oid;
-use super::model::{Claim, Leaf, Model, TableId};
+use super::model::{Claim, Leaf, Model, Table, TableId};
 use super::removal::Work;
 use super::sql::Sql;
 use super::{COUNT_TIMEOUT, Postgres, wording};
@@ -44,6 +44,7 @@ impl Postgres {
         findings.extend(delete_triggers(&model));
         findings.extend(missing_indexes(&model));
         findings.extend(kept_but_tied(&model));
+        findings.extend(kept_with_a_tenant_column(&model));
         Ok(findings)
     }
 
@@ -63,17 +64,21 @@ impl Postgres {
 
     /// Has the server read the SQL and the values that rules bring along, without running anything.
     pub(super) async fn try_rules(&self, model: &Model) -> Result<Vec<Finding>> {
-        let (subject, mut findings) = (self.nobody(), Vec::new());
+        let (subject, mut findings) = (Subject::of(self.tenants.nobody()), Vec::new());
         let sql = Sql::new(model, &subject);
         let brings_sql = |claim: &Claim| match claim {
             Claim::Column { filter, .. } | Claim::Via(_, filter) => !filter.is_empty(),
             _ => matches!(claim, Claim::Match(_)),
         };
-        for (id, table) in model.tables.iter().enumerate().filter(|(_, table)| table.claims.iter().any(brings_sql)) {
+        let mut queries = Vec::new();
+        for (id, table) in model.tables.iter().enumerate() {
+            queries.extend(table.claims.iter().any(brings_sql).then(|| (table, sql.count(id))));
+            queries.extend(table.rule.objects.iter().map(|objects| (table, sql.count_keys(id, objects))));
+        }
+        for (table, query) in queries {
             let mut tx = self.database.begin().await?;
             let work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
-            match sql.query(format!("SELECT WHERE false AND EXISTS ({})", sql.count(id))).execute(work.connection).await
-            {
+            match sql.query(format!("SELECT WHERE false AND EXISTS ({query})")).execute(work.connection).await {
                 Err(error) if ["22", "42"].iter().any(|class| database::code(&error).starts_with(class)) => {
                     let fault = Fault::from(error);
                     let cause = fault.diagnostics.unwrap_or(fault.summary);
@@ -86,18 +91,12 @@ impl Postgres {
         Ok(findings)
     }
 
-    fn nobody(&self) -> Subject {
-        let key =
-            ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.tenants.key_type().parse(key));
-        Subject { key: key.expect("every type of key reads one of these"), request: None }
-    }
-
     /// Rows that earlier deletions left where no foreign key stopped them.
     async fn leftovers(&self, model: &Model) -> Result<Vec<Finding>> {
         let Some(keys) = self.tenants.all_keys(&self.control).await?.filter(|_| model.row_security() == "off") else {
             return Ok(Vec::new());
         };
-        let (subject, mut findings) = (self.nobody(), Vec::new());
+        let (subject, mut findings) = (Subject::of(self.tenants.nobody()), Vec::new());
         let sql = Sql::new(model, &subject);
         let claims = model.order.iter().flat_map(|id| model.tables[*id].claims.iter().map(move |claim| (*id, claim)));
         let loose: Vec<(TableId, &Claim)> = claims
@@ -131,7 +130,7 @@ fn delete_triggers(model: &Model) -> impl Iterator<Item = Finding> {
     unguarded.filter_map(|table| {
         let names: BTreeSet<&String> = table.leaves.iter().flat_map(|oid| &model.leaves[oid].triggers).collect();
         let message = format!(
-            "deleting from {} runs {}. If that copies rows to a table that is kept, turn it off with `settings` or `skip_delete_triggers`",
+            "deleting from {} runs {}. If that copies or deletes rows that are kept, turn it off with `settings` or `skip_delete_triggers`",
             table.name,
             list(&names)
         );
@@ -145,6 +144,13 @@ fn missing_indexes(model: &Model) -> Vec<Finding> {
         .iter()
         .flat_map(|id| model.tables[*id].claims.iter().map(|claim| (*id, model.lookup_columns(claim))));
     let referring = model.references.iter().map(|reference| (reference.child, reference.child_columns()));
+    let keys = model
+        .tables
+        .iter()
+        .enumerate()
+        .flat_map(|(id, table)| table.rule.objects.iter().map(move |objects| (id, objects.key.as_str())));
+    let referring = referring
+        .chain(keys.filter(|(id, key)| model.relation(*id).column(key).is_some()).map(|(id, key)| (id, vec![key])));
     let lookups: BTreeSet<(TableId, Vec<&str>)> =
         claims.chain(referring).filter(|(_, columns)| !columns.is_empty()).collect();
     let mut findings = Vec::new();
@@ -184,4 +190,19 @@ fn kept_but_tied(model: &Model) -> impl Iterator<Item = Finding> {
             None,
         )
     })
+}
+
+fn kept_with_a_tenant_column(model: &Model) -> Vec<Finding> {
+    let claims = model.order.iter().filter(|id| model.root != Some(**id)).flat_map(|id| &model.tables[*id].claims);
+    let mut names: BTreeSet<&str> = claims
+        .filter(|claim| matches!(claim, Claim::Column { .. }))
+        .flat_map(|claim| model.lookup_columns(claim))
+        .collect();
+    names.remove("id");
+    let finding = |(id, table): (TableId, &Table)| {
+        let is_suspect = |name: &&String| names.contains(name.as_str()) && !table.rule.set_null.contains(name);
+        let column = model.relation(id).columns.iter().map(|column| &column.name).find(is_suspect)?;
+        Some(warning("kept_tenant_column", format!("{} is kept, though it has {column}", table.name), None))
+    };
+    model.tables.iter().enumerate().filter(|(_, table)| table.rule.keep).filter_map(finding).collect()
 }

@@ -1,9 +1,10 @@
 //! Everything that only counts a tenant's rows: the inventory, `plan`, and the checks before removal.
 
-use super::model::{Claim, LARGE_OBJECTS, Model};
+use super::model::{Claim, LARGE_OBJECTS, Model, objects_list};
 use super::removal::Work;
 use super::sql::{Sql, key_in};
 use super::{COUNT_TIMEOUT, Postgres, wording};
+use crate::config::Objects;
 use crate::database;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result, Within};
@@ -20,7 +21,12 @@ fn count_of(rows: &str) -> String {
 
 impl Postgres {
     /// Runs queries that each return one number. Each comes with the table to blame for an error.
-    async fn numbers(&self, model: &Model, subject: &Subject, queries: &[(&str, String)]) -> Result<Vec<u64>> {
+    pub(super) async fn numbers(
+        &self,
+        model: &Model,
+        subject: &Subject,
+        queries: &[(&str, String)],
+    ) -> Result<Vec<u64>> {
         let mut numbers = Vec::new();
         for some in queries.chunks(QUERIES_AT_ONCE) {
             let mut tx = self.database.begin().await?;
@@ -138,6 +144,16 @@ impl Postgres {
         let (sql, Some(request)) = (Sql::new(model, subject), subject.request) else { return Ok(()) };
         let lost = tallies::lists(&mut *self.database.begin().await?, request).await?;
         for (id, table) in model.tables.iter().enumerate() {
+            let has_lost = |objects: &&Objects| {
+                lost.get(&table.name).is_some_and(|lists| !lists.contains(&objects_list(&objects.store)))
+            };
+            if let Some(objects) = table.rule.objects.iter().find(has_lost) {
+                return Err(Fault::blocked(format!(
+                    "`objects` came after rows of {} had been removed, so their keys in {} are lost. Remove those objects \
+                     by hand, and retry without it",
+                    table.name, objects.store
+                )));
+            }
             for (claim, reference) in table
                 .claims
                 .iter()

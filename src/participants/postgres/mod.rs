@@ -4,6 +4,7 @@ mod catalog;
 mod check;
 mod counting;
 mod model;
+mod objects;
 mod removal;
 mod sql;
 pub mod suggest;
@@ -128,7 +129,7 @@ impl Postgres {
         let size = work.removed.sum();
         let removed = Removed::SoFar(tallies::read(&mut tx, authority.request().id).await?);
         tx.commit().await?;
-        Ok(Batch { removed, size, progressed, next })
+        Ok(Batch { removed, size, progressed, next, wait: Duration::ZERO })
     }
 
     /// Where rows stand in the way, names the others too, so that one retry is enough.

@@ -29,9 +29,10 @@ fn ends<'a>(model: &'a Model, reference: &Reference) -> (&'a str, &'a str) {
 pub fn strangers(model: &Model, reference: &Reference, rows: &str) -> String {
     let (child, parent) = ends(model, reference);
     let nullable = reference.pairs.iter().rev().find(|pair| !pair.child.not_null);
-    let or_rule = nullable.map(|pair| format!(", or add set_null = [\"{}\"] to the rule of {child}", pair.child.name));
+    let or_rule = nullable.map(|pair| format!(", or add set_null = [\"{}\"]", pair.child.name));
     format!(
-        "{child} has {rows} that this tenant does not own, pointing at its {parent} through {}; repoint or remove them{}",
+        "{child} has {rows} that its rule does not give to this tenant, pointing at the tenant's {parent} through {}. If they \
+         are the tenant's, add {{ via = \"{parent}\" }} to the rule; if not, repoint or remove them{}",
         reference.name,
         or_rule.unwrap_or_default()
     )
@@ -39,7 +40,7 @@ pub fn strangers(model: &Model, reference: &Reference, rows: &str) -> String {
 
 pub fn contested(model: &Model, table: TableId, rows: &str) -> String {
     let table = &model.tables[table];
-    let links = table.claims.iter().filter_map(|claim| match claim {
+    let links = table.claims.iter().chain(&table.witnesses).filter_map(|claim| match claim {
         Claim::Column { column, .. } => Some(column.name.clone()),
         Claim::Via(id, _) => {
             Some(format!("{} to {}", model.references[*id].name, ends(model, &model.references[*id]).1))

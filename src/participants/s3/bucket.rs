@@ -1,5 +1,7 @@
 //! The S3 calls that a purge makes, with each store's quirks kept in here.
 
+use std::collections::BTreeSet;
+
 use aws_sdk_s3::config::interceptors::BeforeTransmitInterceptorContextMut;
 use aws_sdk_s3::config::{ConfigBag, Intercept, RuntimeComponents};
 use aws_sdk_s3::error::{BoxError, ProvideErrorMetadata};
@@ -10,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::aws;
 use crate::domain::fault::{Fault, Result};
+
+pub const PAGE: i32 = 1000;
 
 pub struct Bucket(pub String);
 
@@ -27,6 +31,8 @@ pub type Marker = (String, Option<String>);
 pub struct Page {
     pub items: Vec<Item>,
     pub next: Option<Marker>,
+    /// Keys that were asked for by name, and have no version.
+    pub absent: Vec<String>,
 }
 
 impl Bucket {
@@ -70,15 +76,16 @@ impl Bucket {
     }
 
     /// On MinIO an object named `a/b` hides all of `a/b/` from every listing.
-    pub async fn require_unhidden(&self, prefix: &str) -> Result<()> {
+    pub async fn require_unhidden(&self, paths: Vec<&str>) -> Result<()> {
         if aws::other_store().is_none() {
             return Ok(());
         }
-        for bare in prefix.match_indices('/').map(|(at, _)| &prefix[..at]).filter(|bare| !bare.is_empty()) {
+        let folders = paths.iter().flat_map(|path| path.match_indices('/').map(|(at, _)| &path[..at]));
+        for bare in folders.filter(|bare| !bare.is_empty()).collect::<BTreeSet<&str>>() {
             if self.versions(bare, None, 1).await?.items.iter().any(|item| item.key == bare) {
                 return Err(Fault::blocked(
-                    "an object is named like a folder of the tenant's prefix, without the final `/`. This store may hide \
-                     what lies under it, so the prefix cannot be counted; move or delete every version of that object",
+                    "an object is named like a folder that has the tenant's objects, without the final `/`. This store may hide \
+                     what lies under it, so they cannot be counted; move or delete every version of that object",
                 )
                 .because(bare));
             }
@@ -158,7 +165,7 @@ fn read_page<'a>(
     // Whatever the store lists, nothing outside the prefix may reach a delete.
     items.retain(|item| item.key.starts_with(prefix));
     let next = next.map(|(key, id)| decode(key).map(|key| (key, id.map(str::to_owned)))).transpose()?;
-    Ok(Page { items, next })
+    Ok(Page { items, next, absent: Vec::new() })
 }
 
 /// XML 1.0 cannot carry most control characters, and parsers rewrite line ends.

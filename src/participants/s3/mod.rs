@@ -1,172 +1,154 @@
-//! The S3 participant: every version, delete marker and unfinished upload under a tenant's prefixes.
+//! The S3 participant: every version, delete marker and unfinished upload under a tenant's
+//! prefixes, and of the keys that its rows named.
 
 mod bucket;
+mod named;
 mod prefix;
+mod removal;
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::bucket::{Bucket, Item, Marker};
-use self::prefix::Prefix;
-use super::{Batch, Inventory, Next, Participant, read_cursor, write_cursor};
-use crate::domain::counts::{Counts, Removed};
-use crate::domain::fault::{Fault, Result};
+use self::bucket::{Bucket, Item, Marker, PAGE, Page};
+pub use self::named::Rows;
+pub use self::prefix::Layout;
+use self::prefix::{Prefix, possible_overlap};
+use super::{Batch, Finding, Inventory, Participant, Preview, read_cursor};
+use crate::aws;
+use crate::domain::counts::Counts;
+use crate::domain::fault::Result;
 use crate::domain::plan::Manifest;
-use crate::domain::tenant::{Subject, TenantKey};
-use crate::domain::text::digest;
+use crate::domain::tenant::Subject;
 use crate::store::authority::Authority;
-use crate::{aws, config};
 
-const PAGE: i32 = 1000;
 const VERSIONS: &str = "versions";
 const MARKERS: &str = "delete_markers";
 const UPLOADS: &str = "uploads";
+const NAMED: &str = "keys that rows name";
 
 pub struct S3 {
-    config: config::S3,
     bucket: Bucket,
-    ledger_prefix: Option<String>,
+    layout: Layout,
+    rows: Rows,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Cursor {
-    prefix: usize,
-    at_uploads: bool,
-    /// Each listing starts at the top, unless there are entries to step past that will not go.
-    after: Option<Marker>,
-    /// Tells a store that reports deletes and keeps the objects.
-    last_page: String,
-    refusal: Option<String>,
+/// One of the things to go through, each a page at a time.
+#[derive(Clone, Copy)]
+enum Stage<'a> {
+    Versions(&'a Prefix),
+    Uploads(&'a Prefix),
+    /// The keys that one database has saved.
+    Named(usize),
+    NamedUploads,
 }
 
 impl S3 {
-    pub fn new(config: config::S3, ledger: Option<&(String, String)>) -> Self {
-        let bucket = Bucket(config.bucket.expose().to_owned());
-        let ledger_prefix = ledger.filter(|(name, _)| *name == bucket.0).map(|(_, prefix)| prefix.clone());
-        Self { config, bucket, ledger_prefix }
+    pub fn new(bucket: &str, layout: Layout, rows: Rows) -> Self {
+        Self { bucket: Bucket(bucket.to_owned()), layout, rows }
     }
 
-    fn prefixes(&self, key: &TenantKey) -> Result<Vec<Prefix>> {
-        let all = Prefix::all(&self.config, key, self.ledger_prefix.as_deref())?;
-        // One that lies inside another would be counted twice.
-        let mut outermost: Vec<Prefix> = Vec::new();
-        for prefix in all {
-            if !outermost.iter().any(|outer| prefix.as_str().starts_with(outer.as_str())) {
-                outermost.retain(|inner| !inner.as_str().starts_with(prefix.as_str()));
-                outermost.push(prefix);
+    fn stages<'a>(&self, prefixes: &'a [Prefix]) -> Vec<Stage<'a>> {
+        let by_prefix = prefixes.iter().flat_map(|prefix| [Stage::Versions(prefix), Stage::Uploads(prefix)]);
+        let databases = self.rows.databases.len();
+        by_prefix
+            .chain((0..databases).map(Stage::Named))
+            .chain((databases > 0).then_some(Stage::NamedUploads))
+            .collect()
+    }
+
+    /// One page of what is the tenant's to lose. Removing and counting both go through here.
+    async fn page(
+        &self,
+        subject: &Subject,
+        prefixes: &[Prefix],
+        stage: Stage<'_>,
+        after: Option<Marker>,
+    ) -> Result<Page> {
+        let Page { items, next, .. } = match stage {
+            Stage::Versions(prefix) => self.bucket.versions(prefix.as_str(), after, PAGE).await?,
+            Stage::Uploads(prefix) => self.bucket.uploads(prefix.as_str(), after).await?,
+            Stage::NamedUploads => {
+                let page = self.bucket.uploads("", after).await?;
+                return Ok(Page { items: self.named_uploads(subject, prefixes, page.items).await?, ..page });
             }
-        }
-        Ok(outermost)
-    }
-
-    /// Deletes one page. Returns whether that got anywhere.
-    async fn remove_versions(&self, prefix: &Prefix, cursor: &mut Cursor, removed: &mut Counts) -> Result<bool> {
-        let page = self.bucket.versions(prefix.as_str(), cursor.after.clone(), PAGE).await?;
-        let signature = digest(write_cursor(&page.items).to_string());
-        let is_repeat = !page.items.is_empty() && signature == cursor.last_page;
-        let refused = self.bucket.delete(&page.items).await?;
-        if !is_repeat {
-            let gone = page.items.iter().filter(|item| !refused.iter().any(|(kept, _)| kept == *item));
-            gone.for_each(|item| removed.add(resource(item), 1));
-        }
-        if let Some((_, code)) = refused.iter().find(|(_, code)| aws::is_passing(code)) {
-            return Err(Fault::passing(format!("the bucket {} answered {code}", self.bucket.0)));
-        }
-        if let Some((_, code)) = refused.first() {
-            cursor.refusal = Some(code.clone());
-        }
-        // Only a page with nothing to delete moves the marker, so it never names a version that is gone.
-        if refused.len() == page.items.len() {
-            cursor.at_uploads = page.next.is_none();
-            cursor.after = page.next;
-        }
-        cursor.last_page = signature;
-        Ok(!is_repeat)
-    }
-
-    async fn remove_uploads(&self, prefix: &Prefix, cursor: &mut Cursor, removed: &mut Counts) -> Result<()> {
-        let page = self.bucket.uploads(prefix.as_str(), cursor.after.take()).await?;
-        for upload in &page.items {
-            self.bucket.abort(upload).await?;
-            removed.add(UPLOADS, 1);
-        }
-        cursor.after = page.next;
-        if cursor.after.is_none() {
-            cursor.at_uploads = false;
-            cursor.prefix += 1;
-        }
-        Ok(())
+            Stage::Named(database) => {
+                let after = after.as_ref().map(|(key, _)| key.as_str());
+                let saved = self.rows.databases[database]
+                    .saved_objects(subject, &self.rows.store, after, PAGE as usize)
+                    .await?;
+                let next = saved.last().filter(|_| saved.len() == PAGE as usize).map(|key| (key.clone(), None));
+                let (mut absent, mut items) = (self.deletable(subject, prefixes, saved).await?, Vec::new());
+                self.versions_of(&absent, &mut |item| items.push(item)).await?;
+                let present: std::collections::HashSet<&str> =
+                    items.iter().map(|item: &Item| item.key.as_str()).collect();
+                absent.retain(|key| !present.contains(key.as_str()));
+                return Ok(Page { items, next, absent });
+            }
+        };
+        Ok(Page { items: self.unnamed(subject, items, |item| &item.key).await?, next, absent: Vec::new() })
     }
 }
 
-fn resource(item: &Item) -> &'static str {
-    if item.is_marker { MARKERS } else { VERSIONS }
+fn resource(stage: Stage, item: &Item) -> &'static str {
+    match stage {
+        Stage::Uploads(_) | Stage::NamedUploads => UPLOADS,
+        _ if item.is_marker => MARKERS,
+        _ => VERSIONS,
+    }
 }
 
 #[async_trait]
 impl Participant for S3 {
     fn rules(&self) -> Value {
-        let config::S3 { prefixes, delimiter, .. } = &self.config;
-        json!({ "kind": "s3", "endpoint": aws::other_store(), "bucket": self.bucket.0, "prefixes": prefixes, "delimiter": delimiter })
+        let Layout { templates, delimiter, .. } = &self.layout;
+        json!({ "kind": "s3", "endpoint": aws::other_store(), "bucket": self.bucket.0, "prefixes": templates, "delimiter": delimiter })
     }
 
     async fn manifest(&self) -> Result<Manifest> {
         // Proves that the bucket is there and may be listed.
-        for template in &self.config.prefixes {
-            self.bucket.versions(template, None, 1).await?;
-        }
+        self.bucket.versions(self.layout.templates.first().map_or("tenant-purge/", String::as_str), None, 1).await?;
         Ok(Manifest { resources: [VERSIONS, MARKERS, UPLOADS].map(String::from).into(), ..Manifest::default() })
     }
 
     async fn prepare(&self, authority: &Authority) -> Result<()> {
-        self.prefixes(authority.key()).map(drop)
+        Prefix::all(&self.layout, authority.key()).map(drop)
     }
 
     async fn remove(&self, authority: &Authority, _: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
-        let mut cursor: Cursor = read_cursor(cursor);
-        let prefixes = self.prefixes(authority.key())?;
-        let mut removed = Counts::default();
-        let outcome = match prefixes.get(cursor.prefix) {
-            Some(prefix) if cursor.at_uploads => {
-                self.remove_uploads(prefix, &mut cursor, &mut removed).await.map(|()| true)
-            }
-            Some(prefix) => self.remove_versions(prefix, &mut cursor, &mut removed).await,
-            None => Ok(true),
-        };
-        let progressed = outcome.as_ref().map_or(!removed.is_empty(), |progressed| *progressed);
-        let next = match (outcome, &cursor.refusal) {
-            (Err(fault), _) => Next::Stopped(fault),
-            _ if cursor.prefix < prefixes.len() => Next::More(write_cursor(&cursor)),
-            (_, None) => Next::Done,
-            (_, Some(code)) => Next::Stopped(Fault::blocked(format!(
-                "the bucket {} refuses to delete some versions ({code}); all else is gone. Lift the lock or grant \
-                 s3:DeleteObjectVersion, then retry",
-                self.bucket.0
-            ))),
-        };
-        Ok(Batch { size: removed.sum(), removed: Removed::Now(removed), progressed, next })
+        self.remove_page(authority, read_cursor(cursor)).await
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
-        let mut left = Counts::default();
-        for prefix in self.prefixes(&subject.key)? {
-            self.bucket.require_unhidden(prefix.as_str()).await?;
-            for uploads in [false, true] {
-                let mut after = None;
-                loop {
-                    let page = match uploads {
-                        false => self.bucket.versions(prefix.as_str(), after, PAGE).await?,
-                        true => self.bucket.uploads(prefix.as_str(), after).await?,
-                    };
-                    page.items.iter().for_each(|item| left.add(if uploads { UPLOADS } else { resource(item) }, 1));
-                    after = page.next;
-                    if after.is_none() {
-                        break;
-                    }
+        let (prefixes, mut left) = (Prefix::all(&self.layout, &subject.key)?, Counts::default());
+        self.bucket.require_unhidden(prefixes.iter().map(Prefix::as_str).collect()).await?;
+        for stage in self.stages(&prefixes) {
+            let mut after = None;
+            loop {
+                let page = self.page(subject, &prefixes, stage, after).await?;
+                page.items.iter().for_each(|item| left.add(resource(stage, item), 1));
+                after = page.next;
+                if after.is_none() {
+                    break;
                 }
             }
         }
         Ok(Inventory { left, tally: None })
+    }
+
+    async fn preview(&self, subject: &Subject) -> Result<Preview> {
+        let (mut order, mut counts) = (self.manifest().await?.resources, self.inventory(subject).await?.left);
+        for database in &self.rows.databases {
+            counts.add(NAMED, database.count_named(subject, &self.rows.store).await?);
+        }
+        order.extend((!self.rows.databases.is_empty()).then(|| NAMED.to_owned()));
+        Ok(Preview { order, counts, ..Preview::default() })
+    }
+
+    async fn findings(&self) -> Result<Vec<Finding>> {
+        let overlap = possible_overlap(&self.layout, &self.rows.tenants.nobody());
+        Ok(Finding::about(self.manifest().await)?
+            .into_iter()
+            .chain(overlap.map(|fault| Finding::error("overlap", fault.summary)))
+            .collect())
     }
 }

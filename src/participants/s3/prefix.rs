@@ -1,39 +1,53 @@
 //! A tenant's prefix, which can match no other tenant's objects.
 
-use crate::config::S3;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::tenant::{KeyType, TenantKey};
 
 const PLACEHOLDER: &str = "{tenant}";
 
+/// What lies where in one bucket.
+pub struct Layout {
+    /// This participant's.
+    pub templates: Vec<String>,
+    /// Those of every participant in the bucket.
+    pub all_templates: Vec<String>,
+    pub delimiter: char,
+    /// The ledger's prefix, if it is in this bucket.
+    pub ledger: Option<String>,
+}
+
 /// Holds the tenant's key and ends in the delimiter.
 pub struct Prefix(String);
 
 impl Prefix {
-    /// `ledger` is the ledger's prefix, if it is in this bucket.
-    pub fn all(config: &S3, key: &TenantKey, ledger: Option<&str>) -> Result<Vec<Self>> {
-        let (key_type, key, delimiter) = (key.key_type(), key.to_string(), config.delimiter);
+    /// Leaves out one that lies inside another, which would be counted twice.
+    pub fn all(layout: &Layout, key: &TenantKey) -> Result<Vec<Self>> {
+        let mut prefixes: Vec<Self> =
+            layout.templates.iter().map(|template| Self::new(layout, template, key)).collect::<Result<_>>()?;
+        prefixes.sort_by(|a, b| a.0.cmp(&b.0));
+        prefixes.dedup_by(|inner, outer| inner.0.starts_with(&outer.0));
+        Ok(prefixes)
+    }
+
+    fn new(layout: &Layout, template: &str, key: &TenantKey) -> Result<Self> {
+        let (text, delimiter) = (key.to_string(), layout.delimiter);
         // Some stores and proxies resolve dots as a file system would.
-        if matches!(key.trim(), "" | "." | "..") || key.contains(delimiter) {
+        if matches!(text.trim(), "" | "." | "..") || text.contains(delimiter) {
             return Err(Fault::blocked(format!(
                 "the tenant's key is empty, is only dots or holds `{delimiter}`, so its prefix could match others' objects"
             )));
         }
-        let fill = |template: &String| {
-            let prefix = template.replace(PLACEHOLDER, &key);
-            if let Some(other) =
-                config.prefixes.iter().find(|other| shared_with_another(&prefix, &key, key_type, other, delimiter))
-            {
-                return Err(Fault::blocked(format!(
-                    "for this tenant, the prefix {template} overlaps another tenant's {other}"
-                )));
-            }
-            if ledger.is_some_and(|ledger| prefix.starts_with(ledger) || ledger.starts_with(&prefix)) {
-                return Err(Fault::blocked(format!("for this tenant, the prefix {template} overlaps the ledger")));
-            }
-            Ok(Self(prefix))
-        };
-        config.prefixes.iter().map(fill).collect()
+        let prefix = template.replace(PLACEHOLDER, &text);
+        let mut others = layout.all_templates.iter();
+        if let Some(other) = others.find(|other| covers_another(&prefix, &text, key.key_type(), other, delimiter)) {
+            return Err(Fault::blocked(format!(
+                "for the tenant `{text}`, the prefix {template} overlaps another tenant's {other}"
+            )));
+        }
+        if layout.ledger.as_ref().is_some_and(|ledger| prefix.starts_with(ledger) || ledger.starts_with(&prefix)) {
+            return Err(Fault::blocked(format!("for the tenant `{text}`, the prefix {template} overlaps the ledger")));
+        }
+        Ok(Self(prefix))
     }
 
     pub fn as_str(&self) -> &str {
@@ -41,44 +55,88 @@ impl Prefix {
     }
 }
 
-/// Whether `template`, filled with some other key, could lie inside `prefix`, or be it.
-fn shared_with_another(prefix: &str, key: &str, key_type: KeyType, template: &str, delimiter: char) -> bool {
+/// The key with which one segment of a template would spell `segment`.
+fn key_in<'a>(segment: &'a str, pattern: &str, key_type: KeyType) -> Option<&'a str> {
+    let (before, after) = (pattern.split_once(PLACEHOLDER)?.0, pattern.rsplit_once(PLACEHOLDER)?.1);
+    let key = segment.strip_prefix(before)?.strip_suffix(after)?;
+    (!key.is_empty() && key_type.parse(key).is_some_and(|parsed| parsed.to_string() == key)).then_some(key)
+}
+
+/// Whether `template`, filled with some other key, could lie inside `prefix`, or be it. Where it is
+/// the shorter one, it is that other tenant's purge that blocks.
+fn covers_another(prefix: &str, key: &str, key_type: KeyType, template: &str, delimiter: char) -> bool {
     let ours: Vec<&str> = prefix.split_terminator(delimiter).collect();
     let theirs: Vec<&str> = template.split_terminator(delimiter).collect();
-    // Where theirs is the shorter one, ours lies inside it, and it is their purge that blocks.
-    ours.len() <= theirs.len()
-        && ours.iter().zip(theirs).all(|(ours, theirs)| match theirs.split_once(PLACEHOLDER) {
-            None => *ours == theirs,
-            Some((before, _)) => {
-                let after = theirs.rsplit(PLACEHOLDER).next().unwrap_or_default();
-                let fits = ours.strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
-                fits.is_some_and(|other| !other.is_empty() && key_type.parse(other).is_some())
-                    && *ours != theirs.replace(PLACEHOLDER, key)
-            }
-        })
+    let fits = |(ours, theirs): (&&str, &&str)| {
+        ours == theirs || key_in(ours, theirs, key_type).is_some_and(|other| other != key)
+    };
+    ours.len() <= theirs.len() && ours.iter().zip(&theirs).all(fits)
+}
+
+/// The keys of the tenants, should they exist, under whose prefixes an object lies.
+pub fn owners_of(object: &str, layout: &Layout, key_type: KeyType) -> Vec<String> {
+    let owner = |template: &String| {
+        let mut segments = object.split(layout.delimiter).zip(template.split(layout.delimiter));
+        let key = segments.find_map(|(segment, pattern)| key_in(segment, pattern, key_type))?;
+        object.starts_with(&template.replace(PLACEHOLDER, key)).then(|| key.to_owned())
+    };
+    layout.all_templates.iter().filter_map(owner).collect()
+}
+
+/// An overlap that some tenant could have, found by trying the keys that the layout's own words suggest.
+pub fn possible_overlap(layout: &Layout, sample: &TenantKey) -> Option<Fault> {
+    let (key_type, text) = (sample.key_type(), sample.to_string());
+    let paths: Vec<String> =
+        layout.all_templates.iter().chain(&layout.ledger).map(|path| path.replace(PLACEHOLDER, &text)).collect();
+    let patterns = || layout.templates.iter().flat_map(|template| template.split(layout.delimiter));
+    let segments = paths.iter().flat_map(|path| path.split(layout.delimiter));
+    let suggested =
+        segments.flat_map(|segment| patterns().filter_map(move |pattern| key_in(segment, pattern, key_type)));
+    let mut keys = suggested.filter(|key| !matches!(*key, "." | "..")).filter_map(|key| key_type.parse(key));
+    keys.find_map(|key| Prefix::all(layout, &key).err())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn fill(templates: &[&str], key: TenantKey, ledger: Option<&str>) -> Result<Vec<String>> {
-        let config = serde_json::from_value(serde_json::json!({ "bucket": "files", "prefixes": templates })).unwrap();
-        Ok(Prefix::all(&config, &key, ledger)?.into_iter().map(|prefix| prefix.0).collect())
+    fn layout(templates: &[&str], ledger: Option<&str>) -> Layout {
+        let templates: Vec<String> = templates.iter().map(ToString::to_string).collect();
+        Layout { all_templates: templates.clone(), templates, delimiter: '/', ledger: ledger.map(String::from) }
+    }
+
+    fn fill(templates: &[&str], key: TenantKey) -> Result<Vec<String>> {
+        Ok(Prefix::all(&layout(templates, None), &key)?.into_iter().map(|prefix| prefix.0).collect())
+    }
+
+    fn text(key: &str) -> TenantKey {
+        TenantKey::Text(key.into())
     }
 
     #[test]
     fn no_key_widens_a_prefix() {
-        let text = |key: &str| TenantKey::Text(key.into());
         for key in ["", " ", "..", "a/b", "/"] {
-            assert!(fill(&["t/{tenant}/"], text(key), None).is_err(), "{key:?}");
+            assert!(fill(&["t/{tenant}/"], text(key)).is_err(), "{key:?}");
         }
-        let nested = ["{tenant}/", "exports/{tenant}/"];
-        assert!(fill(&nested, text("exports"), None).is_err());
-        assert_eq!(fill(&nested, text("acme"), None).unwrap(), ["acme/", "exports/acme/"]);
-        let suffixed = ["t/{tenant}/", "t/{tenant}-old/"];
-        assert!(fill(&suffixed, text("acme"), None).is_err());
-        assert_eq!(fill(&suffixed, TenantKey::Int8(7), None).unwrap(), ["t/7/", "t/7-old/"]);
-        assert!(fill(&["{tenant}/"], text("ledger"), Some("ledger/purges/")).is_err());
+        let nested = ["{tenant}/", "exports/{tenant}/", "{tenant}/logs/"];
+        assert!(fill(&nested, text("exports")).is_err());
+        assert_eq!(fill(&nested, text("acme")).unwrap(), ["acme/", "exports/acme/"]);
+    }
+
+    #[test]
+    fn an_overlap_that_any_tenant_could_have_is_found() {
+        let cases: [(&[&str], _, _, _); 6] = [
+            (&["{tenant}/", "exports/{tenant}/"], None, true, false),
+            (&["t/{tenant}/", "t/{tenant}-old/"], None, true, false),
+            (&["{tenant}/"], Some("ledger/"), true, false),
+            (&["t/{tenant}/"], Some(""), true, true),
+            (&["{tenant}/", "2026/{tenant}/"], None, true, true),
+            (&["a/{tenant}/", "b/{tenant}/"], Some("ledger/"), false, false),
+        ];
+        for (templates, ledger, with_text, with_numbers) in cases {
+            let found = [text("0"), TenantKey::Int8(0)]
+                .map(|sample| possible_overlap(&layout(templates, ledger), &sample).is_some());
+            assert_eq!(found, [with_text, with_numbers], "{templates:?}");
+        }
     }
 }

@@ -23,7 +23,9 @@ async fn init_decides_what_is_certain_and_marks_the_rest_for_review() {
          CREATE TABLE mentions (note_id int NOT NULL REFERENCES notes, contact_id int NOT NULL REFERENCES contacts);
          CREATE TABLE audit (contact_id int REFERENCES contacts); CREATE TABLE events (\"workspaceId\" text); CREATE TABLE legacy (acct int);
          CREATE TABLE users (last_workspace_id bigint REFERENCES workspaces); CREATE TABLE slack (workspace_id uuid);
-         CREATE TABLE plans (name text); CREATE TABLE versions (item_type text, item_id int, object jsonb);
+         CREATE TABLE admins (current_workspace_id bigint NOT NULL REFERENCES workspaces); CREATE TABLE bots (workspace_ids bigint[]);
+         CREATE TABLE calls (workspace_id bigint REFERENCES workspaces, contact_id int NOT NULL REFERENCES contacts);
+         CREATE TABLE plans (name text, note_id int); CREATE TABLE versions (item_type text, item_id int, object jsonb);
          CREATE MATERIALIZED VIEW report AS SELECT count(*) FROM notes",
         "",
         "",
@@ -78,5 +80,13 @@ async fn the_benchmark_database_ends_as_hand_written_sql_leaves_it() {
         .await;
     world.db.neighbour = by_hand.dump().await;
     run(&world, "init --tenant-table workspaces --keep-unrelated").await.succeeded();
+    world.assert_purged(&run(&world, "delete 1 --yes --reason x").await.succeeded()).await;
+}
+
+#[tokio::test]
+async fn a_key_with_a_name_of_its_own_is_the_tenant_column() {
+    let schema = "CREATE TABLE app_instances (instance_id int PRIMARY KEY); CREATE TABLE hosts (instance_id int)";
+    let world = World::bare(schema, "INSERT INTO app_instances VALUES (:w); INSERT INTO hosts VALUES (:w)", "").await;
+    run(&world, "init --tenant-table app_instances --keep-unrelated").await.succeeded();
     world.assert_purged(&run(&world, "delete 1 --yes --reason x").await.succeeded()).await;
 }

@@ -122,3 +122,18 @@ async fn a_referrer_that_our_role_cannot_see_is_never_harmed() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_rule_that_claims_a_row_against_its_foreign_key_blocks() {
+    for rule in ["column = 'id'", "match = 'workspace_id = $1 OR featured'"] {
+        let world = World::new(
+            "CREATE TABLE notes (id int, workspace_id bigint NOT NULL REFERENCES workspaces, featured boolean)",
+            "INSERT INTO notes VALUES (3 - :w, :w, true)",
+            &format!("notes = {{ {rule} }}"),
+        )
+        .await;
+        let asked = world.start(&["delete", "1", "--reason", "a test"]).type_in("no\n").await;
+        assert!(asked.stderr.contains("This will stop the purge part-way: app: notes has 1 row"), "{asked:?}");
+        world.blocks("both to this tenant and to another").await;
+    }
+}

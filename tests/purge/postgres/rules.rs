@@ -148,7 +148,7 @@ async fn keys_may_be_uuids_or_text_and_a_column_may_have_another_type() {
             &uuid.replace('f', "e")[..],
             &uuid.to_uppercase()[..],
             "CREATE TABLE t1 (w uuid); CREATE TABLE t2 (w text)",
-            "INSERT INTO t1 VALUES (KEY::uuid); INSERT INTO t2 VALUES (KEY)",
+            "INSERT INTO t1 VALUES (KEY::uuid); INSERT INTO t2 VALUES (KEY), (upper(KEY))",
         ),
         (
             "bigint",

@@ -4,6 +4,7 @@ pub mod bucket;
 pub mod database;
 pub mod process;
 pub mod proxy;
+pub mod stub;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

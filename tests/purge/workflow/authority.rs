@@ -219,3 +219,13 @@ async fn a_worker_that_wakes_after_the_purge_removes_nothing_of_a_successor() {
     world.db.assert_only_neighbour().await;
     assert_eq!(world.run(&["standing", "1"]).await.succeeded()["standing"], "active");
 }
+
+#[tokio::test]
+async fn an_on_deleting_that_changes_the_fingerprint_does_not_cross_the_boundary() {
+    let mut world = crm(Queue::InProcess).await;
+    world.config.tenants = "on_deleting = 'UPDATE workspaces SET created_at = now()'".into();
+    world.refuses("`on_deleting` must use $1").await;
+    world.config.tenants = "on_deleting = 'UPDATE workspaces SET created_at = now() WHERE id = $1'".into();
+    assert!(world.delete().await.exited(1)["waiting"].as_str().unwrap().contains("changes the fingerprint"));
+    world.db.assert_untouched().await;
+}

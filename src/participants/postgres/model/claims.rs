@@ -30,7 +30,33 @@ impl Model {
             if !links.is_empty() && self.tables[table].claims.is_empty() && self.problems.len() == problems {
                 self.wrong_rule(table, "`referenced_by` names no table that has tenant data".into());
             }
+            self.tables[table].witnesses = self.witnesses(table);
         }
+    }
+
+    fn witnesses(&self, id: TableId) -> Vec<Claim> {
+        let table = &self.tables[id];
+        let Some(Link::Column { column: key, .. }) = self.root.and_then(|root| self.tables[root].rule.links.first())
+        else {
+            return Vec::new();
+        };
+        let to_root = table
+            .outbound
+            .iter()
+            .map(|id| &self.references[*id])
+            .filter(|to| self.root == Some(to.parent) && to.key.is_some());
+        let columns: Vec<&Column> =
+            to_root.filter(|to| to.parent_columns() == [key]).map(|to| &to.pairs[0].child).collect();
+        let is_heeded = table.claims.iter().any(|claim| match claim {
+            Claim::Column { column, enforced, .. } => {
+                *enforced || columns.iter().any(|other| other.name == column.name)
+            }
+            Claim::Via(id, _) => self.root == Some(self.references[*id].parent),
+            Claim::Referred(_) => true,
+            _ => false,
+        });
+        let unheeded = columns.into_iter().filter(|column| column.not_null && !is_heeded);
+        unheeded.map(|column| Claim::Column { column: column.clone(), filter: Filter::new(), enforced: true }).collect()
     }
 
     fn claims_of(&mut self, table: TableId, link: &Link) -> Outcome<Vec<Claim>> {
@@ -89,7 +115,7 @@ impl Model {
         })
     }
 
-    fn table_named(&self, name: &str) -> Outcome<TableId> {
+    pub(super) fn table_named(&self, name: &str) -> Outcome<TableId> {
         self.tables.binary_search_by(|table| table.name.as_str().cmp(name)).map_err(|_| {
             format!("there is no table `{name}`{}", nearest(name, self.tables.iter().map(|table| table.name.as_str())))
         })
@@ -189,7 +215,8 @@ impl Model {
                 reference.key.is_some() || self.relation(reference.parent).is_unique(&reference.parent_columns());
             !is_unique || self.tables[reference.parent].contestable
         });
-        !table.rule.remove_shared && can_name_another && (several || has_unclear_parent)
+        !table.rule.remove_shared
+            && (!table.witnesses.is_empty() || (can_name_another && (several || has_unclear_parent)))
     }
 }
 

@@ -62,7 +62,9 @@ impl Model {
             && !references().any(|reference| reference.hidden && reference.key.is_some());
         let triggers: Vec<String> = all.iter().filter(|_| !silent).map(|trigger| trigger.name.clone()).collect();
 
-        let saves = !self.saved_with(id).is_empty() || own.columns.iter().any(Column::holds_large_objects);
+        let saves = !self.saved_with(id).is_empty()
+            || !table.rule.objects.is_empty()
+            || own.columns.iter().any(Column::holds_large_objects);
         let keys_suffice = references()
             .all(|reference| reference.key.is_some_and(|key| silent || (!key.acts && reference.set_null.is_empty())));
         let quick = triggers.is_empty()

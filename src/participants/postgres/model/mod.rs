@@ -25,6 +25,11 @@ pub type Filter = BTreeMap<String, String>;
 
 pub const LARGE_OBJECTS: &str = "large objects";
 
+/// The name under which the keys of a store's objects are saved.
+pub fn objects_list(store: &str) -> String {
+    format!("objects in {store}")
+}
+
 pub struct Model {
     pub catalog: Catalog,
     /// By name. A partition belongs to its parent's entry.
@@ -36,6 +41,8 @@ pub struct Model {
     pub references: Vec<Reference>,
     /// The tenant table, if it is in this database.
     pub root: Option<TableId>,
+    /// What the tenant belongs to. It is the tenant's only if the request says so.
+    pub parent: Option<TableId>,
     /// The tables with tenant data, children first and the tenant table last.
     pub order: Vec<TableId>,
     /// Materialized views to refresh, each after those that it reads.
@@ -54,6 +61,9 @@ pub struct Table {
     pub leaves: Vec<Oid>,
     /// A row is the tenant's if any of these holds.
     pub claims: Vec<Claim>,
+    /// NOT NULL keys to the tenant table that the rule ignores. They claim no row, but can give one
+    /// to another tenant.
+    pub witnesses: Vec<Claim>,
     pub inbound: Vec<ReferenceId>,
     pub outbound: Vec<ReferenceId>,
     /// The tables whose rows decide whose these are, directly or not.
@@ -64,6 +74,8 @@ pub struct Table {
     pub knotted: bool,
     /// Some of its rows may have to wait for the tenant's own row.
     pub pinnable: bool,
+    /// The columns with an object's key that may be set to NULL.
+    pub clearable_keys: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -151,6 +163,8 @@ pub enum Pass {
     Rows(Oid, usize),
     /// Clears what `set_null` allows among the references to the tenant's own row.
     Detach,
+    /// Saves the keys of objects that the rows which go last name.
+    LastObjects,
     /// Starts over if triggers may have written rows, or updates moved some.
     Lap,
     LargeObjects,
@@ -167,6 +181,7 @@ impl Model {
             leaves: BTreeMap::new(),
             references: Vec::new(),
             root: None,
+            parent: None,
             order: Vec::new(),
             views: Vec::new(),
             passes: Vec::new(),
@@ -174,6 +189,7 @@ impl Model {
             problems: Vec::new(),
         };
         model.match_rules(rules, tenants);
+        model.adopt_parent(tenants);
         model.add_foreign_keys();
         model.add_claims();
         model.trace_dependencies();

@@ -95,7 +95,7 @@ impl Model {
                 self.passes.extend(table.leaves.iter().map(|leaf| Pass::Rows(*leaf, claim)));
             }
         }
-        self.passes.extend([Pass::Detach, Pass::Lap]);
+        self.passes.extend([Pass::Detach, Pass::LastObjects, Pass::Lap]);
         if self.has_large_objects() {
             self.passes.push(Pass::LargeObjects);
         }

@@ -77,12 +77,21 @@ impl Model {
                 }
             }
         }
+        for id in 0..self.tables.len() {
+            let keys = self.tables[id].rule.objects.iter().filter_map(|objects| self.relation(id).column(&objects.key));
+            let clearable = keys.filter(|column| !column.checked && self.may_clear(id, column, tenants).is_ok());
+            self.tables[id].clearable_keys = clearable.map(|column| column.name.clone()).collect();
+            self.require_sight_of_names(id);
+        }
         for id in 0..self.references.len() {
             self.references[id].confined = self.is_confined(&self.references[id]);
             self.require_sight(id);
             // For now, all that could be cut. Sorting leaves only what must be.
             let reference = &self.references[id];
-            let free = |column: &&Column| self.may_clear(reference.child, column, tenants).is_ok();
+            let free = |column: &&Column| {
+                self.may_clear(reference.child, column, tenants).is_ok()
+                    && !self.helps_name_objects(reference.child, column)
+            };
             let cut: Vec<String> =
                 reference.pairs.iter().map(|pair| &pair.child).filter(free).map(|column| column.name.clone()).collect();
             if !(reference.key.is_some_and(|key| key.match_full) && cut.len() < reference.pairs.len()) {
@@ -108,7 +117,9 @@ impl Model {
                     && self.catalog.pairs(key).iter().any(|(child, _)| child.name == name)
             });
             let Some((root, tenants)) = self.root.zip(tenants).filter(|_| is_named_so && !has_other_key) else {
-                return Err(format!("`set_null` names {name}, but no foreign key says which tenant data it refers to"));
+                return Err(format!(
+                    "`set_null` names {name}, but no foreign key says which tenant data it refers to; add one, NOT VALID if need be"
+                ));
             };
             let pair = Pair { child: column, parent: self.column(root, &tenants.key)?, operator: None };
             ids.push(self.declare(table, root, vec![pair], Filter::new()));
@@ -153,6 +164,27 @@ impl Model {
             Err("other rows refer to")
         } else {
             Ok(())
+        }
+    }
+
+    fn helps_name_objects(&self, table: TableId, column: &Column) -> bool {
+        let mentions = |sql: &String| sql.to_lowercase().contains(&column.name.to_lowercase());
+        self.tables[table]
+            .rule
+            .objects
+            .iter()
+            .any(|objects| objects.filter.keys().chain(&objects.condition).chain([&objects.key]).any(mentions))
+    }
+
+    /// An object stays if any row names it, so every such row must be in sight.
+    fn require_sight_of_names(&mut self, id: TableId) {
+        let relation = self.relation(id);
+        if !self.tables[id].rule.objects.is_empty() && relation.filtered {
+            let message = format!(
+                "row security hides rows of {} from this role, and they may name the same objects",
+                relation.name
+            );
+            self.problem("row_security", message, Some(format!("ALTER ROLE {} BYPASSRLS;", self.catalog.role)));
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use wildmatch::WildMatchPattern;
 
 use super::{Filter, Model, Table, View};
-use crate::config::{Link, Rule, Tenants};
+use crate::config::{Link, Parent, Rule, Tenants};
 use crate::domain::text::{list, nearest};
 use crate::participants::postgres::catalog::{A_FUNCTION, Kind, Oid, Relation};
 
@@ -28,6 +28,9 @@ impl Model {
             }
             let applicable = rule_for(rules, name);
             used.extend(applicable.iter().copied());
+            let is_parent = tenants
+                .and_then(|tenants| tenants.parent.as_ref())
+                .is_some_and(|parent| parent.table.trim_start_matches("public.") == name);
             let tenants = tenants.filter(|tenants| tenants.table == *name);
             let exact = rules.get(name);
             let mut rule =
@@ -40,7 +43,7 @@ impl Model {
             if follows || relation.kind == Kind::Materialized {
                 continue;
             }
-            if rule.is_none() && tenants.is_none() && !relation.from_extension {
+            if rule.is_none() && tenants.is_none() && !is_parent && !relation.from_extension {
                 without_rule.push(name.clone());
             }
             let problem = match (tenants, &mut rule) {
@@ -48,8 +51,8 @@ impl Model {
                 (None, Some(_)) if applicable.len() > 1 => {
                     Some(format!("the patterns {} all match; give it its own rule", list(applicable)))
                 }
-                (None, Some(rule)) => misfit(rule, relation),
-                (None, None) => None,
+                (None, Some(rule)) if !is_parent => misfit(rule, relation),
+                (None, _) => None,
             };
             let id = self.tables.len();
             self.root = self.root.or(tenants.map(|_| id));
@@ -80,6 +83,40 @@ impl Model {
         self.lack_rules(&without_rule);
         for table in for_review {
             self.problem("review", format!("{table} is marked for review; replace `review` with a rule"), None);
+        }
+    }
+
+    /// The parent is a table that the tenant's own row refers to, like any other of that kind.
+    pub(super) fn adopt_parent(&mut self, tenants: Option<&Tenants>) {
+        let Some((root, Parent { table, column })) = self.root.zip(tenants.and_then(|tenants| tenants.parent.as_ref()))
+        else {
+            return;
+        };
+        let link = |model: &Self| {
+            let id = model.table_named(table.trim_start_matches("public."))?;
+            model.column(root, column)?;
+            let keys = model
+                .catalog
+                .keys
+                .iter()
+                .filter(|key| model.table_of[&key.child] == root && model.table_of[&key.parent] == id);
+            let by_key =
+                keys.flat_map(|key| model.catalog.pairs(key)).find(|(from, _)| from.name == *column).map(|(_, to)| to);
+            match (by_key, model.relation(id).primary_key().as_slice()) {
+                _ if model.is_purged(id) => {
+                    Err(format!("{table} goes only with --with-parent, so its rule must be `keep`"))
+                }
+                (Some(target), _) | (None, &[target]) => Ok((id, [(column.clone(), target.name.clone())].into())),
+                _ => Err(format!("no foreign key or primary key says what {column} refers to in {table}")),
+            }
+        };
+        match link(self) {
+            Ok((id, on)) => {
+                let referrer = self.tables[root].name.clone();
+                let rule = &mut self.tables[id].rule;
+                (rule.links, rule.keep, self.parent) = (vec![Link::ReferencedBy { referrer, on }], false, Some(id));
+            }
+            Err(problem) => self.problem("wrong_rule", format!("[tenants]: parent: {problem}"), None),
         }
     }
 
@@ -160,12 +197,14 @@ impl Table {
             rule,
             leaves: Vec::new(),
             claims: Vec::new(),
+            witnesses: Vec::new(),
             inbound: Vec::new(),
             outbound: Vec::new(),
             depends_on: BTreeSet::new(),
             contestable: false,
             knotted: false,
             pinnable: false,
+            clearable_keys: Vec::new(),
         }
     }
 }

@@ -154,6 +154,7 @@ impl Work<'_> {
                 Flow::Restart
             }
             Pass::LargeObjects if self.unlink_large_objects().await? => Flow::Pause,
+            Pass::LastObjects => self.save_last_objects().await.map(|()| Flow::Next)?,
             Pass::Detach | Pass::Lap | Pass::LargeObjects => Flow::Next,
             // It may take long, so it must not keep rows locked.
             Pass::Refresh(_) if !is_alone => Flow::Pause,

@@ -39,11 +39,7 @@ impl Work<'_> {
         let silent = parts.iter().all(|(leaf, _)| leaf.silent);
         let mut lists = Vec::new();
         for (leaf, places) in parts {
-            let (names, saves): (Vec<String>, Vec<String>) = self.sql.saves(leaf).into_iter().unzip();
-            for save in saves {
-                self.sql.query(save).bind(places::print(*places)).execute(&mut *self.connection).await?;
-            }
-            lists.push(names);
+            lists.push(self.save_keys(leaf, places).await?);
         }
         self.run(self.triggers(silent)).await?;
         let counts = self.delete_parts(parts).await?;
@@ -58,6 +54,15 @@ impl Work<'_> {
             triggers_ran |= stirred;
         }
         Ok(triggers_ran)
+    }
+
+    /// Returns the names of the lists.
+    pub(super) async fn save_keys(&mut self, leaf: &Leaf, places: &BTreeSet<Place>) -> Attempt<Vec<String>> {
+        let (names, saves): (Vec<String>, Vec<String>) = self.sql.saves(leaf).into_iter().unzip();
+        for save in saves {
+            self.sql.query(save).bind(places::print(places)).execute(&mut *self.connection).await?;
+        }
+        Ok(names)
     }
 
     async fn delete_parts(&mut self, parts: &[Part<'_>]) -> Attempt<Vec<u64>> {

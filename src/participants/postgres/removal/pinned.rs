@@ -5,6 +5,7 @@ use super::places::{self, Rows};
 use super::{Attempt, Trouble, Work};
 use crate::domain::counts::Counts;
 use crate::domain::fault::Fault;
+use crate::participants::postgres::model::Table;
 
 const MAX_PINNED: usize = 10_000;
 
@@ -49,6 +50,28 @@ impl Work<'_> {
     pub(super) async fn untouchable(&mut self) -> Attempt<Rows> {
         let ties_any = self.model.references.iter().any(|reference| reference.pins);
         if ties_any { self.pinned(false).await } else { Ok(Rows::default()) }
+    }
+
+    /// These rows go after every store has been purged, so their objects' keys are saved now. They
+    /// then name none, where the key is a column that may be NULL.
+    pub(super) async fn save_last_objects(&mut self) -> Attempt<()> {
+        let names_any = |table: &Table| table.pinnable && !table.rule.objects.is_empty();
+        if !self.model.tables.iter().any(names_any) {
+            return Ok(());
+        }
+        for (oid, places) in self.pinned(false).await?.leaves() {
+            let leaf = self.trust(oid).await?;
+            let locked = self.places(self.sql.query(self.sql.lock_rows(leaf)).bind(places::print(places))).await?;
+            if locked.len() < places.len() {
+                return Err(Fault::passing("a row that names objects changed while their keys were being saved").into());
+            }
+            self.save_keys(leaf, &locked.iter().copied().collect()).await?;
+            if let Some(update) = self.sql.let_go_of_objects(leaf) {
+                self.run(self.triggers(self.model.updates_silently(leaf.table))).await?;
+                self.sql.query(update).bind(places::print(&locked)).execute(&mut *self.connection).await?;
+            }
+        }
+        Ok(())
     }
 
     /// What verification leaves out, by table.

@@ -24,6 +24,9 @@ pub fn key_in(column: &Column, key: &TenantKey) -> Result<bool> {
 pub fn holds_key(column: &Column, value: &str, key: Option<&TenantKey>) -> String {
     match key.map(|key| key_in(column, key)) {
         Some(Ok(false) | Err(_)) => "false".to_owned(),
+        _ if column.is_string() && matches!(key, Some(TenantKey::Uuid(_))) => {
+            format!("{value} {} ANY (ARRAY[$1::text, upper($1::text)]::{}[])", equals(column), column.base_type)
+        }
         _ => format!("{value} {} $1::text::{}", equals(column), column.base_type),
     }
 }

@@ -10,7 +10,7 @@ use crate::participants::postgres::model::{Claim, Model, TableId};
 pub const PASS: &str = "tenant_purge.working";
 
 pub fn write(model: &Model, key: &str) -> String {
-    let sql = Sql { model, key: None, request: None };
+    let sql = Sql::for_any_tenant(model);
     let fenced = model.order.iter().filter(|table| model.root != Some(**table));
     fenced.map(|table| sql.fence(*table, key)).collect::<Vec<_>>().join("\n")
 }
@@ -18,7 +18,7 @@ pub fn write(model: &Model, key: &str) -> String {
 impl Sql<'_> {
     fn fence(&self, id: TableId, key: &str) -> String {
         let table = &self.model.tables[id];
-        let closed = self.closed(&Row { table: id, alias: "NEW".to_owned(), outer: None }, key);
+        let closed = self.closed(&Row { table: id, alias: "NEW".to_owned(), outer: None, asked_by: None }, key);
         if closed == "false" {
             return format!(
                 "-- No column leads from {} to a tenant, so it has no fence.\n",

@@ -13,7 +13,7 @@ use crate::participants::postgres::model::{Model, Reference, TableId};
 
 /// One function for each name that `delete_with` gives. Several tables may share a name.
 pub fn write(model: &Model, key_type: KeyType, loading_if: Option<&str>) -> String {
-    let sql = Sql { model, key: None, request: None };
+    let sql = Sql::for_any_tenant(model);
     let guarded = |table: &TableId| model.tables[*table].rule.delete_with.as_deref().map(function_name);
     let mut functions: Vec<String> = model.order.iter().filter_map(guarded).collect();
     functions.sort();

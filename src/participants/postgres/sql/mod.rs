@@ -4,6 +4,7 @@
 mod compare;
 pub mod fence;
 pub mod guards;
+mod objects;
 mod ownership;
 mod reading;
 mod writing;
@@ -22,6 +23,7 @@ pub struct Sql<'a> {
     /// Unknown in a guard function, which serves any tenant.
     key: Option<&'a TenantKey>,
     request: Option<uuid::Uuid>,
+    with_parent: bool,
 }
 
 /// A table in a statement's FROM.
@@ -29,6 +31,8 @@ struct Row<'a> {
     table: TableId,
     alias: String,
     outer: Option<&'a Row<'a>>,
+    /// We look at this row to learn whether a row of that table is shared.
+    asked_by: Option<TableId>,
 }
 
 impl Row<'_> {
@@ -46,7 +50,11 @@ const GIVEN: &str = "ANY ((SELECT $3::tid[])::tid[])";
 
 impl<'a> Sql<'a> {
     pub fn new(model: &'a Model, subject: &'a Subject) -> Self {
-        Self { model, key: Some(&subject.key), request: subject.request }
+        Self { model, key: Some(&subject.key), request: subject.request, with_parent: subject.with_parent }
+    }
+
+    fn for_any_tenant(model: &'a Model) -> Self {
+        Self { model, key: None, request: None, with_parent: true }
     }
 
     pub fn query(&self, sql: String) -> Query {
@@ -60,7 +68,7 @@ impl<'a> Sql<'a> {
             Some(outer) => format!("tenant_purge_{}", outer.enclosing().count()),
             None => own,
         };
-        Row { table, alias, outer }
+        Row { table, alias, outer, asked_by: None }
     }
 
     /// `FROM … WHERE …` for all rows of a table, ready for an `AND`.

@@ -56,6 +56,7 @@ impl Sql<'_> {
     /// Whether the tenant refers to the row, or did, whoever else does.
     pub(super) fn referred(&self, row: &Row, claim: &Claim) -> String {
         match claim {
+            _ if self.model.parent == Some(row.table) && !self.with_parent => "false".to_owned(),
             Claim::Referred(id) => {
                 self.has_child(row, &self.model.references[*id], |child| self.owned(child, Parents::Free))
             }
@@ -70,13 +71,15 @@ impl Sql<'_> {
         let with_a_say = references.filter(|reference| {
             let follows =
                 reference.child == row.table || self.model.tables[reference.child].depends_on.contains(&row.table);
-            !follows && reference.set_null.is_empty()
+            // Only another tenant keeps the parent. Any other row that refers to it blocks.
+            let may_keep = self.model.parent != Some(row.table) || self.model.root == Some(reference.child);
+            !follows && may_keep && reference.set_null.is_empty()
         });
         all(with_a_say.map(|reference| {
-            let stays = |child: &Row| match row.enclosing().filter(|outer| outer.table == row.table).count() {
-                1 => self.unowned(child),
+            let stays = |child: &Row| match row.enclosing().any(|outer| outer.asked_by == Some(row.table)) {
+                false => self.unowned(&Row { asked_by: Some(row.table), alias: child.alias.clone(), ..*child }),
                 // Tables that share each other's rows would ask for ever. In doubt, a row stays.
-                _ => "true".to_owned(),
+                true => "true".to_owned(),
             };
             format!("NOT {}", self.has_child(row, reference, stays))
         }))
@@ -85,7 +88,7 @@ impl Sql<'_> {
     /// Whether some link gives the row to another tenant.
     pub(super) fn rival(&self, row: &Row) -> String {
         let table = &self.model.tables[row.table];
-        let rival = any(table.claims.iter().map(|claim| match claim {
+        let rival = any(table.claims.iter().chain(&table.witnesses).map(|claim| match claim {
             Claim::Column { column, filter, .. } => {
                 let value = row.column(&column.name);
                 all([

@@ -6,7 +6,7 @@ use super::compare::as_parent;
 use super::ownership::{Parents, filtered};
 use crate::database::{literal, quote};
 use crate::participants::postgres::catalog::Oid;
-use crate::participants::postgres::model::{Claim, LARGE_OBJECTS, Leaf, Pair, Reference, qualified};
+use crate::participants::postgres::model::{Claim, LARGE_OBJECTS, Leaf, Pair, Reference, objects_list, qualified};
 
 impl Sql<'_> {
     /// Keeps keys, triggers and rules from changing.
@@ -85,8 +85,10 @@ impl Sql<'_> {
         };
         let large = self.model.catalog[leaf.oid].columns.iter().filter(|column| column.holds_large_objects());
         let large = large.map(|column| (LARGE_OBJECTS.to_owned(), vec![row.column(&column.name)]));
+        let objects = self.model.tables[leaf.table].rule.objects.iter();
+        let objects = objects.map(|objects| (objects_list(&objects.store), vec![self.named_key(&row, objects)]));
         let mut lists: Vec<(String, Vec<String>)> =
-            self.model.saved_with(leaf.table).into_iter().map(for_claim).chain(large).collect();
+            self.model.saved_with(leaf.table).into_iter().map(for_claim).chain(large).chain(objects).collect();
         lists.sort();
         lists.dedup();
         let save = |(list, values): (String, Vec<String>)| {

@@ -44,6 +44,11 @@ impl Key<'_> {
         self.pairs.iter().all(|(column, _)| column.not_null)
     }
 
+    fn via(&self) -> Link {
+        let on = self.pairs.iter().map(|(from, to)| (from.name.clone(), to.name.clone())).collect();
+        Link::Via { parent: self.parent.name.clone(), on, filter: BTreeMap::new() }
+    }
+
     fn columns(&self) -> Vec<&str> {
         self.pairs.iter().map(|(column, _)| column.name.as_str()).collect()
     }

@@ -11,6 +11,9 @@ const MAX_PATHS: usize = 32;
 /// Other tables use these names for other things.
 const GENERIC: [&str; 6] = ["id", "parentid", "ownerid", "sourceid", "targetid", "objectid"];
 
+/// `current_workspace_id` says where a row is, not whose.
+const WHEREABOUTS: [&str; 8] = ["current", "last", "default", "active", "selected", "recent", "previous", "preferred"];
+
 /// `tenantId`, `tenant_id` and `TenantID` read alike.
 pub fn plain(name: &str) -> String {
     name.to_lowercase().replace('_', "")
@@ -24,6 +27,9 @@ pub struct Owners<'a> {
     pub links: BTreeMap<Oid, (Vec<Link>, String)>,
     /// Each owned table, with its number of paths to a tenant column.
     paths: BTreeMap<Oid, usize>,
+    /// The tenant table's name, in the singular.
+    stems: Vec<String>,
+    /// Owned tables, by what a column that points at them may be called.
     by_plain_name: BTreeMap<String, &'a str>,
 }
 
@@ -37,6 +43,7 @@ impl<'a> Owners<'a> {
             key,
             tenant_columns,
             links,
+            stems: Vec::new(),
             by_plain_name: BTreeMap::new(),
             paths: root.iter().map(|root| (root.oid, 1)).collect(),
         };
@@ -54,7 +61,17 @@ impl<'a> Owners<'a> {
         open.retain(|table| !owners.claim_by_column(schema, table));
         owners.claim_by_parents(schema, open);
         let owned = owners.paths.keys().map(|oid| &schema.catalog[*oid]);
-        owners.by_plain_name = owned.map(|table| (plain(&table.bare_name), table.name.as_str())).collect();
+        let names = |table: &'a Relation| {
+            let own_key =
+                table.primary_key().into_iter().filter_map(|key| Some(plain(&key.name).strip_suffix("id")?.to_owned()));
+            own_key
+                .filter(|stem| stem.len() > 2)
+                .chain([plain(&table.bare_name)])
+                .map(|name| (name, table.name.as_str()))
+                .collect::<Vec<_>>()
+        };
+        owners.by_plain_name = owned.flat_map(names).collect();
+        owners.back_up_weak_columns(schema);
         owners
     }
 
@@ -71,14 +88,13 @@ impl<'a> Owners<'a> {
             Some(table.clone()),
         ];
         let key = plain(&hints.tenants.key);
-        let mut usual: BTreeSet<String> = singulars
-            .into_iter()
-            .flatten()
-            .map(|stem| if key.starts_with(&stem) { key.clone() } else { stem + &key })
-            .collect();
+        self.stems = singulars.into_iter().flatten().collect();
+        let mut usual: BTreeSet<String> = self.stems.iter().map(|stem| format!("{stem}{key}")).collect();
+        // A key called `instance_id` goes by that name everywhere.
+        usual.extend((key.ends_with("id") && key.len() > 4 && !GENERIC.contains(&key.as_str())).then_some(key));
 
         let mut uses: BTreeMap<String, usize> = BTreeMap::new();
-        let to_root = root.map_or(&[][..], |root| schema.keys_to(root)).iter().filter(|key| key.is_required());
+        let to_root = root.map_or(&[][..], |root| schema.keys_to(root)).iter().filter(|key| self.owns(key));
         to_root
             .filter_map(|key| self.direct(key))
             .for_each(|column| *uses.entry(plain(&column.name)).or_default() += 1);
@@ -109,6 +125,49 @@ impl<'a> Owners<'a> {
             .filter(|name| usual.contains(&plain(name)) || hints.tenant_columns.contains(name))
             .cloned()
             .collect();
+    }
+
+    /// Whether a key makes its row the property of what it refers to.
+    fn owns(&self, key: &Key) -> bool {
+        let is_whereabouts = |name: &&str| {
+            WHEREABOUTS.iter().any(|word| plain(name).starts_with(word)) && !self.tenant_columns.contains(*name)
+        };
+        key.is_required()
+            && key.parent.oid != key.child.oid
+            && !(self.root == Some(key.parent.oid) && key.columns().iter().any(is_whereabouts))
+    }
+
+    /// A tenant column that may be NULL misses rows, and one of another type may hold something
+    /// else. The table's parents then make up for the one, and expose the other.
+    fn back_up_weak_columns(&mut self, schema: &Schema) {
+        let mut sources: BTreeMap<Oid, Vec<Oid>> = BTreeMap::new();
+        for (oid, (links, _)) in self.links.iter().filter(|(_, (links, _))| matches!(links[0], Link::Via { .. })) {
+            let is_linked = |key: &&Key| {
+                links.iter().any(|link| matches!(link, Link::Via { parent, .. } if *parent == key.parent.name))
+            };
+            sources.insert(
+                *oid,
+                schema.keys_from(&schema.catalog[*oid]).iter().filter(is_linked).map(|key| key.parent.oid).collect(),
+            );
+        }
+        for table in &schema.tables {
+            let Some(Link::Column { column, .. }) = self.links.get(&table.oid).map(|(links, _)| &links[0]) else {
+                continue;
+            };
+            let is_strong =
+                |column: &Column| column.not_null && self.key.is_none_or(|key| key.is_string() == column.is_string());
+            if table.column(column).is_some_and(is_strong) {
+                continue;
+            }
+            let keys =
+                schema.keys_from(table).iter().filter(|key| self.owns(key) && self.links.contains_key(&key.parent.oid));
+            let keys: Vec<&Key> = keys.filter(|key| !leads_to(&sources, key.parent.oid, table.oid)).take(2).collect();
+            sources.insert(table.oid, keys.iter().map(|key| key.parent.oid).collect());
+            if let Some((links, why)) = self.links.get_mut(&table.oid).filter(|_| !keys.is_empty()) {
+                links.extend(keys.iter().map(|key| key.via()));
+                *why = "a tenant column and a NOT NULL foreign key; a row on which they disagree blocks".to_owned();
+            }
+        }
     }
 
     /// The column of a foreign key that holds the tenant's key and nothing else.
@@ -145,7 +204,12 @@ impl<'a> Owners<'a> {
             schema.keys_from(table).iter().any(|key| self.direct(key).is_some_and(|direct| direct.name == column.name))
         };
         if columns.is_empty() {
-            columns = table.columns.iter().filter(|column| column.not_null && keyed(column)).collect();
+            columns = schema
+                .keys_from(table)
+                .iter()
+                .filter(|key| self.owns(key))
+                .filter_map(|key| self.direct(key))
+                .collect();
         }
         let why = match columns[..] {
             [] => return false,
@@ -170,14 +234,15 @@ impl<'a> Owners<'a> {
     /// A table names every parent that it must have, so that a row which joins two tenants is
     /// noticed. So it waits for those of its parents that are about to be owned, unless they wait for it.
     fn claim_by_parents(&mut self, schema: &Schema, mut open: Vec<&Relation>) {
-        let required = |table: &Relation| {
-            schema.keys_from(table).iter().filter(|key| key.is_required() && key.parent.oid != key.child.oid)
-        };
+        let owning =
+            open.iter().map(|table| (table.oid, schema.keys_from(table).iter().filter(|key| self.owns(key)).collect()));
+        let owning: BTreeMap<Oid, Vec<&Key>> = owning.collect();
+        let required = |table: &Relation| owning[&table.oid].iter().copied();
         let candidates: BTreeSet<Oid> = open.iter().map(|table| table.oid).collect();
         let (mut coming, mut frontier) = (BTreeSet::new(), self.paths.keys().copied().collect::<Vec<Oid>>());
         while let Some(parent) = frontier.pop() {
             let children =
-                schema.keys_to(&schema.catalog[parent]).iter().filter(|key| key.is_required()).map(|key| key.child.oid);
+                schema.keys_to(&schema.catalog[parent]).iter().filter(|key| self.owns(key)).map(|key| key.child.oid);
             frontier.extend(children.filter(|child| candidates.contains(child) && coming.insert(*child)));
         }
         open.retain(|table| coming.contains(&table.oid));
@@ -199,17 +264,13 @@ impl<'a> Owners<'a> {
                     let more = self.paths[&key.parent.oid];
                     (paths == 0 || paths + more <= MAX_PATHS).then(|| paths += more).is_some()
                 });
-                let via = |key: &&Key| {
-                    let on = key.pairs.iter().map(|(from, to)| (from.name.clone(), to.name.clone())).collect();
-                    Link::Via { parent: key.parent.name.clone(), on, filter: BTreeMap::new() }
-                };
                 let why = if keys.len() == 1 {
                     "a NOT NULL foreign key"
                 } else {
                     "NOT NULL foreign keys; a row that joins two tenants blocks"
                 };
                 self.paths.insert(table.oid, paths);
-                self.links.insert(table.oid, (keys.iter().map(via).collect(), why.to_owned()));
+                self.links.insert(table.oid, (keys.iter().map(|key| key.via()).collect(), why.to_owned()));
             }
             open.retain(|table| !self.is_owned(table.oid));
         }
@@ -244,11 +305,17 @@ impl<'a> Owners<'a> {
         let to_owned: Vec<&Key> = schema.keys_from(table).iter().filter(|key| self.is_owned(key.parent.oid)).collect();
         if !to_owned.is_empty() {
             let links = to_owned.iter().map(|key| format!("{} ({})", key.parent.name, key.columns().join(", ")));
-            return Some(format!("only a nullable link to {}: `via` it, or `keep` with `set_null`", list(links)));
+            return Some(match to_owned.iter().any(|key| key.is_required()) {
+                true => format!("it points at {}, which may not own it: `via` it, or `referenced_by`", list(links)),
+                false => format!("only a nullable link to {}: `via` it, or `keep` with `set_null`", list(links)),
+            });
         }
         let is_alike = |column: &&Column| {
             let has_key = schema.keys_from(table).iter().any(|key| key.columns().contains(&column.name.as_str()));
-            !has_key && self.tenant_columns.iter().any(|usual| plain(&column.name).ends_with(&plain(usual)))
+            let name = plain(&column.name);
+            let mut endings = self.stems.iter().filter_map(|stem| name.strip_prefix(stem));
+            let is_about_tenants = endings.any(|ending| ["", "ids", "uuid", "slug", "key"].contains(&ending));
+            !has_key && (is_about_tenants || self.tenant_columns.iter().any(|usual| name.ends_with(&plain(usual))))
         };
         if let Some(column) = table.columns.iter().find(is_alike) {
             return Some(format!("{} may hold the tenant's key", column.name));
@@ -259,4 +326,8 @@ impl<'a> Owners<'a> {
             .find(|key| self.is_owned(key.child.oid) && key.child.is_unique(&key.columns()));
         one_to_one.map(|key| format!("{} points at it one-to-one: `referenced_by`, or `keep`", key.child.name))
     }
+}
+
+fn leads_to(sources: &BTreeMap<Oid, Vec<Oid>>, from: Oid, target: Oid) -> bool {
+    from == target || sources.get(&from).is_some_and(|next| next.iter().any(|next| leads_to(sources, *next, target)))
 }

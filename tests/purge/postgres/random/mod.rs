@@ -8,13 +8,16 @@ mod schema;
 use self::schema::Schema;
 use crate::support::{ROLES, World};
 
+/// Shapes too rare for the first few seeds, such as a cycle through a `referenced_by` table.
+const RARE: [u64; 2] = [162, 261];
+
 async fn try_seeds(half: u64) {
     let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "0..24".into());
     let (first, end) = seeds.split_once("..").expect("SEEDS is a range, such as 0..2000");
     let mut outcomes = [0, 0];
     for role in ROLES {
         let mut world = World::bare("", "", "").await.acting_as(role).await;
-        for seed in (first.parse::<u64>().unwrap()..end.parse().unwrap()).filter(|seed| seed % 2 == half) {
+        for seed in (first.parse::<u64>().unwrap()..end.parse().unwrap()).chain(RARE).filter(|seed| seed % 2 == half) {
             outcomes[usize::from(try_seed(&mut world, seed).await)] += 1;
         }
     }

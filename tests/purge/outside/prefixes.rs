@@ -1,9 +1,12 @@
 //! Objects under a prefix, and the ledger in a bucket.
 
 use aws_sdk_s3::types::{ObjectLockLegalHold, ObjectLockLegalHoldStatus};
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use serde_json::json;
 
 use crate::support::bucket::Bucket;
+use crate::support::stub::Stub;
 use crate::support::{Queue, World};
 use crate::workflow::crm;
 
@@ -96,4 +99,39 @@ async fn the_ledger_can_live_in_a_bucket() {
     let mut other = crm(Queue::InProcess).await;
     other.config.ledger = world.config.ledger.clone() + "/";
     other.refuses("belongs to the deployment").await;
+}
+
+#[tokio::test]
+async fn slow_down_is_a_passing_fault_and_a_store_that_only_claims_to_delete_is_caught() {
+    let version = "<Version><Key>w/1/a</Key><VersionId>v</VersionId></Version>";
+    let per_key =
+        "<DeleteResult><Error><Key>w/1/a</Key><VersionId>v</VersionId><Code>SlowDown</Code></Error></DeleteResult>";
+    let stub = Stub::new(move |call, earlier| {
+        let listed =
+            if call.target.contains("versions") && call.target.contains("prefix=w%2F1%2F") { version } else { "" };
+        Some(match (call.target.contains("?delete"), earlier) {
+            (true, 0) => (StatusCode::SERVICE_UNAVAILABLE, "<Error><Code>SlowDown</Code></Error>").into_response(),
+            (true, 1) => per_key.into_response(),
+            (true, _) => "<DeleteResult></DeleteResult>".into_response(),
+            _ if call.target.contains("uploads") => {
+                "<ListMultipartUploadsResult></ListMultipartUploadsResult>".into_response()
+            }
+            _ => format!("<ListVersionsResult>{listed}</ListVersionsResult>").into_response(),
+        })
+    })
+    .await;
+    let mut world = with_files(&Bucket::new(false).await).await;
+    world.env = vec![("AWS_ENDPOINT_URL", stub.url.clone()), ("AWS_MAX_ATTEMPTS", "1".into())];
+    world.blocks("made no progress").await;
+    assert_eq!(world.event_kinds().await.iter().filter(|kind| *kind == "retrying").count(), 2);
+}
+
+#[tokio::test]
+async fn check_refuses_a_prefix_that_could_overlap_the_ledger() {
+    let bucket = Bucket::new(false).await;
+    let mut world = with_files(&bucket).await;
+    world.config.ledger = format!("s3://{}/w/1/ledger", bucket.name);
+    assert_eq!(world.run(&["check"]).await.lines()[0]["kind"], "overlap");
+    world.blocks("overlaps the ledger").await;
+    world.db.assert_untouched().await;
 }

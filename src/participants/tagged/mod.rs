@@ -1,0 +1,142 @@
+//! AWS resources that rows name by id, and that go only if they carry the tenant's tag. The id
+//! alone is not enough: a row may be wrong, or name something that tenants share.
+
+pub mod cognito;
+pub mod ses;
+
+use std::collections::{BTreeMap, HashMap};
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+
+use super::ids::Ids;
+use super::{Batch, Blocker, Inventory, Next, Participant, Preview, read_cursor, write_cursor};
+use crate::domain::counts::Counts;
+use crate::domain::fault::{Fault, Kind, Result};
+use crate::domain::plan::Manifest;
+use crate::domain::tenant::{Subject, TenantKey};
+use crate::store::authority::Authority;
+
+pub struct Found {
+    pub tags: HashMap<String, String>,
+    /// What must be deleted first, such as a pool's domains.
+    pub parts: Vec<String>,
+    /// Why it cannot be deleted.
+    pub protection: Option<&'static str>,
+}
+
+#[async_trait]
+pub trait Service: Send + Sync {
+    fn kind(&self) -> &'static str;
+    /// What one is called in a message.
+    fn noun(&self) -> &'static str;
+    /// The names under which its parts, if it has any, and then it itself are counted.
+    fn resources(&self) -> (Option<&'static str>, &'static str);
+    /// Where it looks. In another region, everything would seem to be gone.
+    async fn region(&self) -> Result<Option<String>>;
+    async fn find(&self, id: &str) -> Result<Option<Found>>;
+    async fn delete(&self, id: &str, found: &Found, removed: &mut Counts) -> Result<()>;
+}
+
+pub struct Tagged {
+    pub service: Box<dyn Service>,
+    pub ids: Ids,
+    /// Each tag's name, and its value with `{tenant}` in it.
+    pub tags: BTreeMap<String, String>,
+}
+
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+struct Cursor {
+    done: usize,
+    /// The first reason to block, which waits until all else is gone.
+    obstacle: Option<String>,
+}
+
+impl Tagged {
+    /// Says which id by its place, since ids are row values.
+    fn obstacle(&self, found: &Found, key: &TenantKey, position: usize) -> Option<String> {
+        let wrong_tag = self.tags.iter().find_map(|(name, template)| {
+            match (found.tags.get(name), template.replace("{tenant}", &key.to_string())) {
+                (None, wanted) => {
+                    Some(format!("lacks the tag {name} = {wanted}. If it is this tenant's, tag it or delete it"))
+                }
+                (Some(value), wanted) if *value != wanted => Some(format!(
+                    "has another tenant's tag: {name} is not {wanted}. If it is this tenant's, correct that"
+                )),
+                _ => None,
+            }
+        });
+        let why = wrong_tag.or(found.protection.map(String::from))?;
+        Some(format!(
+            "the {} that `ids` names (number {}, in sorted order) was left alone, because it {why}, then retry",
+            self.service.noun(),
+            position + 1
+        ))
+    }
+
+    async fn remove_one(&self, id: &str, key: &TenantKey, position: usize, removed: &mut Counts) -> Result<()> {
+        let Some(found) = self.service.find(id).await? else { return Ok(()) };
+        match self.obstacle(&found, key, position) {
+            Some(why) => Err(Fault::blocked(why).because(id)),
+            None => self.service.delete(id, &found, removed).await,
+        }
+    }
+}
+
+#[async_trait]
+impl Participant for Tagged {
+    fn rules(&self) -> Value {
+        json!({ "kind": self.service.kind(), "ids": self.ids.query, "tag": self.tags })
+    }
+
+    async fn manifest(&self) -> Result<Manifest> {
+        self.ids.try_query().await?;
+        let (parts, own) = self.service.resources();
+        let facts = self.service.region().await?.into_iter().map(|region| format!("the region {region}")).collect();
+        Ok(Manifest { resources: parts.into_iter().chain([own]).map(String::from).collect(), facts })
+    }
+
+    async fn prepare(&self, authority: &Authority) -> Result<()> {
+        self.ids.save(authority).await
+    }
+
+    async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
+        planned.require_same(&self.manifest().await?)?;
+        let (mut cursor, ids): (Cursor, _) = (read_cursor(cursor), self.ids.of(&authority.subject()).await?);
+        let mut removed = Counts::default();
+        let next = match ids.get(cursor.done) {
+            None if ids.is_empty() => Next::NotApplicable,
+            None => cursor.obstacle.map_or(Next::Done, |why| Next::Stopped(Fault::blocked(why))),
+            Some(id) => match self.remove_one(id, authority.key(), cursor.done, &mut removed).await {
+                Err(fault) if fault.kind != Kind::Blocked => Next::Stopped(fault),
+                outcome => {
+                    let obstacle =
+                        outcome.inspect_err(|fault| tracing::warn!(fault = fault.to_string(), "left alone")).err();
+                    cursor = Cursor {
+                        done: cursor.done + 1,
+                        obstacle: cursor.obstacle.or(obstacle.map(|fault| fault.summary)),
+                    };
+                    Next::More(write_cursor(&cursor))
+                }
+            },
+        };
+        Ok(Batch::of(removed, next))
+    }
+
+    async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
+        Ok(Inventory { left: self.preview(subject).await?.counts, tally: None })
+    }
+
+    async fn preview(&self, subject: &Subject) -> Result<Preview> {
+        let (mut preview, (parts, own)) =
+            (Preview { order: self.manifest().await?.resources, ..Preview::default() }, self.service.resources());
+        for (position, id) in self.ids.of(subject).await?.iter().enumerate() {
+            let Some(found) = self.service.find(id).await? else { continue };
+            preview.counts.add(own, 1);
+            preview.counts.add(parts.unwrap_or(own), found.parts.len() as u64);
+            let obstacle = self.obstacle(&found, &subject.key, position);
+            preview.blockers.extend(obstacle.map(|why| Blocker { summary: format!("{id}: {why}"), query: None }));
+        }
+        Ok(preview)
+    }
+}

@@ -1,0 +1,92 @@
+//! What the application is told: notices of a request's fate, and the flush of its caches.
+
+use std::time::Duration;
+
+use chrono::Utc;
+use serde_json::{Value, json};
+use sqlx::PgConnection;
+
+use super::Deployment;
+use crate::config::{self, Config};
+use crate::domain::fault::{Fault, Result, Within};
+use crate::store::events;
+use crate::store::owed::{self, Debt};
+use crate::store::requests::Request;
+use crate::webhook::Endpoint;
+
+/// Within the lease of a debt.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Receivers {
+    pub notices: Option<Endpoint>,
+    pub flush: Option<Endpoint>,
+    /// The channel for a flush by `NOTIFY`.
+    pub channel: Option<String>,
+}
+
+impl Receivers {
+    pub fn new(config: &Config) -> Result<Self> {
+        let notices = config.notices.as_ref().map(|notices| Endpoint::new(&notices.url, &notices.secret, TIMEOUT));
+        let (flush, channel) = match &config.flush {
+            None => (None, None),
+            Some(config::Flush { url: Some(url), secret: Some(secret), notify: None }) => {
+                (Some(Endpoint::new(url, secret, TIMEOUT).within("[flush]")?), None)
+            }
+            Some(config::Flush { url: None, secret: None, notify: Some(channel) })
+                if (1..64).contains(&channel.len()) =>
+            {
+                (None, Some(channel.clone()))
+            }
+            Some(_) => {
+                return Err(Fault::blocked(
+                    "[flush] takes either `url` and `secret`, or `notify` with a channel of up to 63 bytes",
+                ));
+            }
+        };
+        Ok(Self { notices: notices.transpose().within("[notices]")?, flush, channel })
+    }
+}
+
+fn message(deployment: &Deployment, kind: &str, tenant: &str, mut data: Value) -> Value {
+    data["deployment"] = deployment.name().into();
+    data["tenant"] = tenant.into();
+    json!({ "type": kind, "timestamp": Utc::now(), "data": data })
+}
+
+/// Owes a notice of the request's present state, if anyone listens.
+pub async fn announce(deployment: &Deployment, tx: &mut PgConnection, request: &Request) -> Result<()> {
+    let Request { id, state, due_at, totals, failure, .. } = request;
+    let data = json!({ "request": id, "state": state, "due_at": due_at, "removed": totals, "failure": failure });
+    owe(deployment, tx, &format!("purge.{state}"), &request.tenant, Some(*id), data).await
+}
+
+pub async fn owe(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    kind: &str,
+    tenant: &str,
+    request: Option<uuid::Uuid>,
+    data: Value,
+) -> Result<()> {
+    match deployment.receivers.notices {
+        Some(_) => {
+            owed::add(tx, tenant, request, &Debt::Notice { body: message(deployment, kind, tenant, data) }).await
+        }
+        None => Ok(()),
+    }
+}
+
+/// Commits together with the message that starts the removal, and is not waited for.
+pub async fn submit_flush(deployment: &Deployment, tx: &mut PgConnection, request: &Request) -> Result<()> {
+    let body = message(deployment, "cache.flush", &request.tenant, json!({ "request": request.id }));
+    match &deployment.receivers {
+        Receivers { flush: Some(_), .. } => {
+            owed::add(tx, &request.tenant, Some(request.id), &Debt::Flush { body }).await?
+        }
+        Receivers { channel: Some(channel), .. } => {
+            _ = sqlx::query("SELECT pg_notify($1, $2)").bind(channel).bind(body.to_string()).execute(&mut *tx).await?
+        }
+        _ => return Ok(()),
+    }
+    events::add(tx, request.id, "flush", "the flush of cached access decisions is submitted").await
+}

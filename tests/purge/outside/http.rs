@@ -1,0 +1,137 @@
+//! Services behind the `http` protocol, good and bad.
+
+use std::time::Instant;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use super::{SECRET, assert_signed};
+use crate::support::stub::Stub;
+use crate::support::{Queue, World};
+use crate::workflow::crm;
+
+fn reply(value: Value) -> Option<Response> {
+    Some(Json(value).into_response())
+}
+
+type Answer = fn(usize) -> Option<Response>;
+
+/// A service with nothing to remove, except in how it answers `operation`.
+async fn service(
+    operation: &'static str,
+    answer: impl Fn(usize) -> Option<Response> + Send + Sync + 'static,
+) -> (World, Stub) {
+    let stub = Stub::new(move |call, earlier| match call.target.trim_start_matches("/purge/") {
+        called if called == operation => answer(earlier),
+        "manifest" => reply(json!({ "protocol": 1, "resources": ["cards"] })),
+        "remove" => reply(json!({ "status": "done" })),
+        _ => reply(json!({ "counts": { "cards": 0 } })),
+    })
+    .await;
+    let mut world = crm(Queue::InProcess).await;
+    world.config.limits = "attempts = 3\nidle_batches = 4".into();
+    world.config.others = format!(
+        "[[participants]]\nname = 'billing'\nkind = 'http'\nurl = '{}/purge/'\nsecret = '{SECRET}'\ntimeout = '2s'\n\
+         ids = 'SELECT id FROM contacts WHERE workspace_id = $1 AND id % 100 < 3;'\n",
+        stub.url.replace("://", "://user:hunter2@")
+    );
+    (world, stub)
+}
+
+#[tokio::test]
+async fn a_service_gets_signed_calls_with_the_saved_ids_and_its_own_cursor() {
+    let (world, stub) = service("remove", |earlier| match earlier {
+        0 => reply(json!({ "status": "more", "removed": { "cards": 2 }, "cursor": "page 2" })),
+        _ => reply(json!({ "status": "done", "removed": { "cards": 1 } })),
+    })
+    .await;
+    let status = world.delete().await.succeeded();
+    world.assert_purged(&status).await;
+    assert_eq!(status["removed"]["billing"], json!({ "cards": 3 }));
+    let calls = stub.calls("/purge/remove");
+    calls.iter().for_each(assert_signed);
+    let sent = calls[1].json();
+    assert_eq!(
+        [&sent["tenant"], &sent["ids"], &sent["cursor"], &sent["request"]],
+        [&json!("1"), &json!(["101", "102"]), &json!("page 2"), &status["request"]]
+    );
+    assert_eq!(
+        world.db.count("tenant_purge.plans WHERE body::text LIKE '%hunter2%' OR body::text LIKE '%whsec%'").await,
+        0
+    );
+}
+
+#[tokio::test]
+async fn a_bad_service_ends_in_a_clear_failure_and_never_in_completed() {
+    let cases: [(&str, Answer, &str); 14] = [
+        ("remove", |_| Some(StatusCode::BAD_GATEWAY.into_response()), "502 Bad Gateway; gave up after 3 attempts"),
+        ("remove", |_| None, "no answer within 2s"),
+        ("remove", |_| Some(StatusCode::UNAUTHORIZED.into_response()), "401"),
+        (
+            "remove",
+            |_| Some(axum::response::Redirect::temporary("/elsewhere").into_response()),
+            "redirects are not followed",
+        ),
+        ("remove", |_| Some("<html>".into_response()), "not what the protocol asks for"),
+        ("remove", |_| Some(" ".repeat(100_000).into_response()), "more than 64 KiB"),
+        ("remove", |_| reply(json!({ "status": "more" })), "made no progress"),
+        (
+            "remove",
+            |n| reply(json!({ "status": "more", "removed": { "cards": 1 }, "cursor": n.to_string() })),
+            "made no progress",
+        ),
+        (
+            "remove",
+            |_| reply(json!({ "status": "blocked", "reason": "an invoice\u{0} is open" })),
+            "an invoice is open",
+        ),
+        ("inventory", |_| Some(StatusCode::NO_CONTENT.into_response()), "not what the protocol asks for"),
+        ("inventory", |_| reply(json!({ "counts": {} })), "lacks a count"),
+        ("inventory", |_| reply(json!({ "counts": { "cards": -1 } })), "not what the protocol asks for"),
+        ("inventory", |_| reply(json!({ "counts": { "cards": 4 } })), "4 in billing/cards"),
+        (
+            "manifest",
+            |n| {
+                reply(
+                    json!({ "protocol": 1, "resources": if n < 3 { json!(["cards"]) } else { json!(["cards", "notes"]) } }),
+                )
+            },
+            "notes is new",
+        ),
+    ];
+    for (operation, answer, words) in cases {
+        let (world, stub) = service(operation, answer).await;
+        world.blocks(words).await;
+        assert!(stub.calls("/elsewhere").is_empty());
+        assert_eq!(world.db.count("workspaces").await, 2);
+    }
+}
+
+#[tokio::test]
+async fn a_service_that_is_down_or_speaks_another_protocol_is_refused_before_anything_goes() {
+    service("manifest", |_| Some(StatusCode::SERVICE_UNAVAILABLE.into_response()))
+        .await
+        .0
+        .refuses("billing: http://127.0.0.1")
+        .await;
+    service("manifest", |_| reply(json!({ "protocol": 2, "resources": ["cards"] })))
+        .await
+        .0
+        .refuses("speaks protocol 2")
+        .await;
+}
+
+#[tokio::test]
+async fn retry_after_is_honoured_and_not_applicable_is_recorded() {
+    let refused_at = std::sync::OnceLock::new();
+    let (world, _stub) = service("remove", move |_| match refused_at.get_or_init(Instant::now).elapsed().as_millis() {
+        0..1000 => Some((StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response()),
+        _ => reply(json!({ "status": "not_applicable" })),
+    })
+    .await;
+    world.purges_cleanly().await;
+    assert_eq!(world.event_kinds().await.iter().filter(|kind| *kind == "retrying").count(), 1);
+    assert!(world.run(&["events", "1"]).await.stdout.contains("remove:billing does not apply"));
+}

@@ -1,0 +1,16 @@
+//! All that a tenant has outside the database.
+
+mod http;
+mod named;
+mod notices;
+mod parent;
+mod platform;
+mod prefixes;
+mod tagged;
+
+const SECRET: &str = "whsec_aHVudGVyMiBpcyBub3QgYSBzZWNyZXQ=";
+
+/// Checks a call's signature as a receiver would.
+fn assert_signed(call: &crate::support::stub::Call) {
+    standardwebhooks::Webhook::new(SECRET).unwrap().verify(call.body.as_bytes(), &call.headers).unwrap();
+}

@@ -1,0 +1,105 @@
+//! Objects that rows name.
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::support::bucket::Bucket;
+use crate::support::{Database, QUEUES, World};
+
+const UPLOADS: &str = "CREATE TABLE uploads (workspace_id bigint, key text); CREATE INDEX ON uploads (key);";
+const RULE: &str = "uploads = { column = 'workspace_id', objects = [{ store = 'files', key = 'key' }] }\n";
+
+async fn versioned(keys: &[&str]) -> Bucket {
+    let bucket = Bucket::new(false).await;
+    bucket.keep_versions().await;
+    bucket.put_all(keys.iter().map(ToString::to_string)).await;
+    bucket
+}
+
+#[tokio::test]
+async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_names_it() {
+    let spared =
+        ["shared", "template", "archived", "w/1/lent", "w/2/borrowed", "own-2", "own-10", "own-1x", "thumbs/own-2"];
+    let bucket = versioned(&spared).await;
+    let expected = bucket.contents().await;
+    bucket.put_all(["own-1", "own-1", "odd +%\u{7}", "w/1/both", "thumbs/own-1", "logo-1"].map(String::from)).await;
+    bucket.client.delete_object().bucket(&bucket.name).key("own-1").send().await.unwrap();
+    bucket.client.create_multipart_upload().bucket(&bucket.name).key("half").send().await.unwrap();
+
+    let mut world = World::new(
+        &format!(
+            "{UPLOADS} ALTER TABLE workspaces ADD logo text; CREATE TABLE templates (key text); INSERT INTO templates VALUES ('template');
+             INSERT INTO uploads VALUES (2, 'w/1/lent')"
+        ),
+        "INSERT INTO uploads VALUES (:w, 'own-:w'), (:w, 'shared'), (:w, NULL), (:w, ''); UPDATE workspaces SET logo = 'logo-:w' WHERE id = :w;
+         INSERT INTO uploads SELECT 1, unnest(ARRAY['template', 'archived', 'w/2/borrowed', 'w/1/both', E'odd +%\\x07', 'half', 'never written', repeat('x', 5000)]) WHERE :w = 1",
+        "uploads = { column = 'workspace_id', objects = [{ store = 'files', key = 'key' }, { store = 'files', key = \"'thumbs/' || key\", where = \"key LIKE 'own%'\" }] }
+         templates = { keep = 'shared', objects = { store = 'files', key = 'key' } }
+         workspaces = { objects = [{ store = 'files', key = 'logo' }] }",
+    )
+    .await;
+    let archive =
+        Database::new("CREATE TABLE copies (w int, key text)", "INSERT INTO copies SELECT 2, 'archived' WHERE :w = 2")
+            .await;
+    world.config.others = bucket.section();
+    world.add_database(
+        "archive",
+        &archive,
+        "tables.copies = { column = 'w', objects = [{ store = 'files', key = 'key' }] }",
+    );
+    let status = world.delete().await.succeeded();
+    world.assert_purged(&status).await;
+    assert_eq!(bucket.contents().await, expected);
+    assert_eq!(status["removed"]["files"], json!({ "versions": 6, "delete_markers": 1, "uploads": 1 }));
+}
+
+#[tokio::test]
+async fn many_named_objects_go_whole_though_a_worker_is_killed() {
+    for queue in QUEUES {
+        let rows = "INSERT INTO uploads SELECT :w, md5(:w || '/' || n) FROM generate_series(1, CASE :w WHEN 1 THEN 1100 ELSE 300 END) n";
+        let (mut world, bucket) = (World::new(UPLOADS, rows, RULE).await.on(queue), versioned(&[]).await);
+        bucket.put_all(world.db.texts("SELECT key FROM uploads WHERE workspace_id = 2").await).await;
+        let expected = bucket.contents().await;
+        bucket.put_all(world.db.texts("SELECT key FROM uploads WHERE workspace_id = 1").await).await;
+        world.config.others = bucket.section().replace("prefixes", "# prefixes");
+        world.config.limits = "lease = '1s'".into();
+        let purge = world.start_delete();
+        world.db.until("SELECT FROM tenant_purge.lanes WHERE step = 'remove:files' AND state = 'taken'").await;
+        purge.signal(Signal::SIGKILL);
+        purge.finish().await;
+        world.purges_cleanly().await;
+        assert_eq!(bucket.contents().await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_named_object_that_is_written_again_is_found_by_verification() {
+    let (mut world, bucket) =
+        (World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'own-:w')", RULE).await, versioned(&["own-2"]).await);
+    let expected = bucket.contents().await;
+    world.config.others = bucket.section();
+    world.cross_boundary().await;
+    for (role, step) in [("verifier", "remove:app"), ("participant", "verify")] {
+        let worker = world.serve(role).await;
+        world.db.until(&format!("SELECT FROM tenant_purge.lanes WHERE step = '{step}'")).await;
+        worker.stop().await;
+    }
+    bucket.put("own-1").await;
+    assert_eq!(world.delete().await.succeeded()["removed"]["files"], json!({ "versions": 1 }));
+    assert_eq!(bucket.contents().await, expected);
+    world.db.assert_only_neighbour().await;
+}
+
+#[tokio::test]
+async fn objects_that_are_declared_after_their_rows_went_block() {
+    let schema = format!("{UPLOADS} ALTER TABLE workspaces ADD parent_id bigint REFERENCES workspaces");
+    let mut world =
+        World::new(&schema, "INSERT INTO uploads VALUES (:w, 'own-:w')", "uploads = { column = 'workspace_id' }").await;
+    world.config.others = versioned(&["own-1"]).await.section();
+    world.db.change_neighbour("UPDATE workspaces SET parent_id = 1 WHERE id = 2").await;
+    world.blocks("workspaces_parent_id_fkey").await;
+    world.config.tables = RULE.replace("'files'", "'file'");
+    world.retry().await.refused("did you mean `files`?");
+    world.config.tables = RULE.into();
+    world.retry().await.failed("their keys in files are lost");
+}
