@@ -6,6 +6,7 @@ mod cli;
 mod config;
 mod database;
 mod domain;
+mod http;
 mod ledger;
 mod metrics;
 mod operator;

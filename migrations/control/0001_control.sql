@@ -22,7 +22,10 @@ CREATE TABLE tenant_purge.requests (
     waiting text,
     recheck_at timestamptz,
     started_at timestamptz,
+    -- Whether its start counts toward `purges_per_hour`.
+    braked boolean NOT NULL DEFAULT true,
     finished_at timestamptz,
+    recount_at timestamptz,
     job_id uuid,
     totals jsonb NOT NULL DEFAULT '{}',
     failure jsonb,
@@ -34,6 +37,7 @@ CREATE UNIQUE INDEX one_open_request ON tenant_purge.requests (tenant)
 CREATE INDEX ON tenant_purge.requests (tenant, number);
 CREATE INDEX ON tenant_purge.requests (due_at) WHERE state = 'scheduled';
 CREATE INDEX ON tenant_purge.requests (started_at);
+CREATE INDEX ON tenant_purge.requests (recount_at) WHERE recount_at IS NOT NULL;
 
 -- Stored by content, because most jobs share one.
 CREATE TABLE tenant_purge.plans (
@@ -100,7 +104,8 @@ CREATE TABLE tenant_purge.dead_letters (
     job_id uuid REFERENCES tenant_purge.jobs,
     kind text NOT NULL CHECK (kind IN ('blocked', 'exhausted', 'unreadable', 'stray')),
     failure jsonb NOT NULL,
-    at timestamptz NOT NULL DEFAULT now()
+    at timestamptz NOT NULL DEFAULT now(),
+    discarded boolean NOT NULL DEFAULT false
 );
 
 -- Effects outside the database that are retried until they have happened.
@@ -113,4 +118,104 @@ CREATE TABLE tenant_purge.owed (
     last_fault text,
     due_at timestamptz NOT NULL DEFAULT now()
 );
-CREATE INDEX ON tenant_purge.owed (request_id);
+CREATE INDEX ON tenant_purge.owed (tenant);
+
+CREATE TABLE tenant_purge.settings (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    -- Who paused all removal, and why.
+    pause jsonb,
+    -- For the function below: the tenant table, quoted, and its key. Written by `migrate`.
+    tenant_table text,
+    key_column text,
+    key_type text
+);
+INSERT INTO tenant_purge.settings DEFAULT VALUES;
+
+-- The ledger as this database knows it: entries decided here, and those that a restore took away
+-- and that were read back. A tenant is held if its latest `held` or `released` entry says so.
+CREATE TABLE tenant_purge.entries (
+    path text PRIMARY KEY,
+    number bigint GENERATED ALWAYS AS IDENTITY UNIQUE,
+    tenant text NOT NULL,
+    kind text NOT NULL,
+    request_id uuid,
+    at timestamptz NOT NULL,
+    body jsonb NOT NULL
+);
+CREATE INDEX ON tenant_purge.entries (tenant);
+
+-- Deleted tenants whose rows are back, and that wait for an operator.
+CREATE TABLE tenant_purge.restored (
+    tenant text PRIMARY KEY,
+    noticed_at timestamptz NOT NULL DEFAULT now()
+);
+
+CREATE TABLE tenant_purge.tokens (
+    hash text PRIMARY KEY,
+    name text NOT NULL,
+    scopes text[] NOT NULL,
+    created_by text NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    revoked_at timestamptz
+);
+CREATE UNIQUE INDEX ON tenant_purge.tokens (name) WHERE revoked_at IS NULL;
+
+CREATE TABLE tenant_purge.sessions (
+    hash text PRIMARY KEY,
+    token text NOT NULL REFERENCES tenant_purge.tokens,
+    expires_at timestamptz NOT NULL
+);
+
+-- Whether the row with this key has this fingerprint. NULL if there is no row. A fingerprint whose
+-- columns are gone tells nobody apart.
+CREATE FUNCTION tenant_purge.recognises(tenant text, fingerprint jsonb) RETURNS boolean LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' SET IntervalStyle = 'postgres'
+SET extra_float_digits = 3 SET bytea_output = 'hex' AS $$
+DECLARE
+    s tenant_purge.settings := (SELECT settings FROM tenant_purge.settings);
+    columns text := (SELECT string_agg(quote_ident(name), ', ' ORDER BY position)
+                     FROM jsonb_array_elements_text(fingerprint -> 'columns') WITH ORDINALITY c(name, position));
+    hash text;
+BEGIN
+    EXECUTE format('SELECT encode(sha256(convert_to(jsonb_build_array(%s)::text, ''UTF8'')), ''hex'') FROM %s WHERE %I = $1::%s',
+                   columns, s.tenant_table, s.key_column, s.key_type) INTO hash USING tenant;
+    RETURN hash = fingerprint ->> 'hash';
+EXCEPTION WHEN undefined_column THEN
+    RETURN true;
+END $$;
+
+-- The standing gate, for the application's own queries. It must work with no worker running, so it
+-- repeats the rules of `domain::gate`. NULL for a key that names no tenant.
+CREATE FUNCTION tenant_purge.standing(key text) RETURNS text LANGUAGE plpgsql STABLE SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    s tenant_purge.settings := (SELECT settings FROM tenant_purge.settings);
+    spelt text;
+    has_row boolean;
+    latest tenant_purge.requests;
+BEGIN
+    EXECUTE format('SELECT coalesce(k, $1::%3$s::text), k IS NOT NULL FROM (SELECT (SELECT %2$I::text FROM %1$s WHERE %2$I = $1::%3$s)) found(k)',
+                   s.tenant_table, s.key_column, s.key_type) INTO spelt, has_row USING key;
+    SELECT * INTO latest FROM tenant_purge.requests WHERE tenant = spelt ORDER BY number DESC LIMIT 1;
+    IF latest.state IN ('scheduled', 'executing', 'failed') AND NOT tenant_purge.recognises(spelt, latest.fingerprint) THEN
+        latest := NULL;
+    END IF;
+    RETURN CASE
+        WHEN latest.state IN ('executing', 'failed') THEN 'deleting'
+        WHEN EXISTS (
+            SELECT FROM tenant_purge.entries e
+            WHERE e.tenant = spelt AND e.kind IN ('intent', 'completed')
+              AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE (tenant, kind, request_id) = (spelt, 'revoked', e.request_id))
+              AND (NOT has_row OR (tenant_purge.recognises(spelt, e.body -> 'fingerprint') AND NOT (
+                  e.body #> '{fingerprint, columns}' = '[]'
+                  AND EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id AND state = 'completed'))))
+        ) THEN 'deleted'
+        WHEN latest.state = 'scheduled' AND NOT EXISTS (
+            SELECT FROM tenant_purge.entries WHERE tenant = spelt AND kind IN ('cancelled', 'revoked') AND request_id = latest.id
+        ) THEN 'scheduled'
+        WHEN has_row THEN 'active'
+        WHEN latest.id IS NOT NULL THEN 'deleted'
+    END;
+END $$;
+
+REVOKE ALL ON FUNCTION tenant_purge.recognises, tenant_purge.standing FROM PUBLIC;

@@ -1,9 +1,9 @@
 use anyhow::Result;
 
+use super::hold::warn_if_owed;
 use super::output::{Output, note};
 use super::{Exit, Reason, follow};
-use crate::domain::request::State;
-use crate::operator::request::{Lookup, cancel};
+use crate::operator::request::{Lookup, cancel, require_cancelled};
 use crate::purge::Deployment;
 
 /// Take back a scheduled purge. Once it has started, this fails
@@ -21,11 +21,6 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     let key = Lookup::of(deployment, &args.tenant).await?.key;
     let request = cancel(deployment, &key, &args.reason.decision(deployment).await?).await?;
     follow::read(deployment, &[request.id]).await?.iter().for_each(|status| out.status(status));
-    if request.state != State::Cancelled {
-        note(format!(
-            "error: too late to cancel: the purge of tenant {key} has passed the boundary, and is {}",
-            request.state
-        ));
-    }
-    Ok(Exit::of(request.state == State::Cancelled))
+    warn_if_owed(deployment, &request.tenant).await?;
+    Ok(Exit::of(require_cancelled(&request).inspect_err(|fault| note(format!("error: {fault}"))).is_ok()))
 }

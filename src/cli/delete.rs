@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::confirm::confirm;
 use super::output::{Output, note};
@@ -44,6 +44,9 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     let is_to_start =
         |lookup: &&Lookup| lookup.open_request().map_or(lookup.row.is_some(), |open| open.state == State::Scheduled);
     let starting: Vec<&Lookup> = lookups.iter().filter(is_to_start).collect();
+    if let Some(gone) = lookups.iter().find(|lookup| lookup.row.is_none() && lookup.request.is_none()) {
+        bail!("tenant {} is deleted already; `tenant-purge reapply` looks for anything of it that is back", gone.key);
+    }
     install::inspect(&deployment).await?;
     if !starting.is_empty() {
         deployment.full_plan().await?;

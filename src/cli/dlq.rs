@@ -1,11 +1,11 @@
 use anyhow::Result;
-use serde_json::json;
 
-use super::Exit;
-use super::output::{Output, note, time};
-use crate::domain::text::argument;
+use super::output::{Output, note};
+use super::{Exit, Reason};
+use crate::domain::text::time;
+use crate::operator::dead_letters::{discard, get};
 use crate::purge::Deployment;
-use crate::store::dead_letters;
+use crate::store::dead_letters::{self, DeadLetter};
 use crate::store::schema::{self, Part};
 
 /// Dead letters: jobs that have failed, and messages that could not be read
@@ -17,30 +17,40 @@ pub enum Command {
         #[arg(long, default_value_t = 100, value_name = "COUNT")]
         limit: u32,
     },
+    /// Show one dead letter
+    Show {
+        /// Its number, from `dlq list`
+        id: i64,
+    },
+    /// Take a dead letter off the list. A failed purge stays failed
+    Discard {
+        /// Its number, from `dlq list`
+        id: i64,
+        #[command(flatten)]
+        reason: Reason,
+    },
 }
 
-pub async fn run(Command::List { limit }: Command, deployment: &Deployment, out: &Output) -> Result<Exit> {
+pub async fn run(command: Command, deployment: &Deployment, out: &Output) -> Result<Exit> {
     schema::require(&deployment.control, Part::Control).await?;
-    let letters = dead_letters::list(&mut *deployment.control.begin().await?, limit.into()).await?;
-    if letters.is_empty() {
-        note("There are no dead letters.");
-    }
-    for letter in letters {
-        let tenant = letter.tenant.as_ref().map(|tenant| format!("  tenant {tenant}")).unwrap_or_default();
-        let step = letter.failure.step.as_ref().map(|step| format!(" at {step}")).unwrap_or_default();
-        let attempts =
-            if letter.failure.attempts > 0 { format!(", attempt {}", letter.failure.attempts) } else { String::new() };
-        let next = letter
-            .tenant
-            .as_ref()
-            .filter(|_| letter.open)
-            .map(|tenant| format!("tenant-purge retry {} --reason REASON", argument(tenant)));
-        let mut lines = vec![format!("{}  {}{tenant}  {}{step}{attempts}", letter.id, time(&letter.at), letter.kind)];
-        lines.push(format!("  why: {}", letter.failure.summary));
-        lines.extend(next.iter().map(|command| format!("  once that is put right: {command}")));
-        let mut value = json!(letter);
-        value["next"] = json!(next);
-        out.print(&value, lines);
+    match command {
+        Command::List { limit } => {
+            let letters = dead_letters::list(&mut *deployment.control.begin().await?, i64::MAX, limit.into()).await?;
+            letters.iter().for_each(|letter| print(letter, out));
+            letters.is_empty().then(|| note("There are no dead letters."));
+        }
+        Command::Show { id } => print(&get(deployment, id).await?, out),
+        Command::Discard { id, reason } => {
+            let letter = discard(deployment, id, &reason.decision(deployment).await?).await?;
+            let still = letter.open.then(|| format!("Its purge is still failed: {}", letter.next));
+            out.print(&letter, [format!("Dead letter {id} is discarded.")].into_iter().chain(still));
+        }
     }
     Ok(Exit::Success)
+}
+
+fn print(letter: &DeadLetter, out: &Output) {
+    let first = format!("{}  {}  {}", letter.id, time(&letter.at), letter.headline());
+    let next = if letter.open { "once that is put right" } else { "nothing is to be done; to take it off the list" };
+    out.print(letter, [first, format!("  why: {}", letter.failure.summary), format!("  {next}: {}", letter.next)]);
 }

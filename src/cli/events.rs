@@ -1,7 +1,8 @@
 use anyhow::Result;
 
 use super::Exit;
-use super::output::{Output, time};
+use super::output::Output;
+use crate::domain::text::time;
 use crate::operator::request::Lookup;
 use crate::purge::Deployment;
 use crate::store::events;
@@ -10,15 +11,22 @@ use crate::store::schema::{self, Part, Version};
 /// Show what has happened to a tenant, and who decided it
 #[derive(clap::Args)]
 pub struct Args {
-    /// The tenant's key
+    /// The tenant's key [default: what concerns all tenants, such as pauses and tokens]
     #[arg(allow_negative_numbers = true)]
-    tenant: String,
+    tenant: Option<String>,
 }
 
 pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
-    let key = Lookup::of(deployment, &args.tenant).await?.key;
+    let key = match &args.tenant {
+        Some(typed) => Some(Lookup::of(deployment, typed).await?.key.to_string()),
+        None => None,
+    };
     if schema::version(&deployment.control, Part::Control).await? != Version::Missing {
-        for event in events::of_tenant(&mut *deployment.control.begin().await?, &key.to_string()).await? {
+        for event in events::page(&mut *deployment.control.begin().await?, key.as_deref(), i64::MAX, i64::MAX)
+            .await?
+            .into_iter()
+            .rev()
+        {
             let by = event.actor.as_ref().map(|actor| format!(", by {actor}")).unwrap_or_default();
             out.print(&event, [format!("{}  {:<10} {}{by}", time(&event.at), event.kind, event.message)]);
         }

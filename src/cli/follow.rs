@@ -56,7 +56,7 @@ pub async fn work(worker: Worker, deployment: &Arc<Deployment>, ids: Vec<Uuid>, 
 }
 
 async fn settle(deployment: &Deployment, mut open: Vec<Uuid>, bar: &ProgressBar) {
-    let (all, mut removed_by_settled) = (open.len(), 0);
+    let (all, mut removed_by_settled, mut told) = (open.len(), 0, None);
     while !open.is_empty() {
         let started = std::time::Instant::now();
         // While PostgreSQL is away the workers say so, and the purge goes on once it is back.
@@ -64,6 +64,11 @@ async fn settle(deployment: &Deployment, mut open: Vec<Uuid>, bar: &ProgressBar)
             let (settled, running): (Vec<Status>, Vec<Status>) = statuses.into_iter().partition(Status::is_settled);
             removed_by_settled += settled.iter().map(|status| status.removed.sum()).sum::<u64>();
             bar.set_position(removed_by_settled + running.iter().map(|status| status.removed.sum()).sum::<u64>());
+            let waiting = running.iter().find_map(|status| status.waiting.clone());
+            if let Some(why) = waiting.as_ref().filter(|_| bar.is_hidden() && waiting != told) {
+                note(format!("waiting: {why}"));
+            }
+            told = waiting;
             let doing = running
                 .first()
                 .and_then(|status| status.waiting.clone().or(status.step.as_ref().map(ToString::to_string)));

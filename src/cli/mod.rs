@@ -8,16 +8,21 @@ mod delete;
 mod dlq;
 mod events;
 mod follow;
+mod hold;
 mod init;
+mod ledger;
 mod migrate;
 mod output;
+mod pause;
 mod plan;
+mod reapply;
 mod request;
 mod retry;
 mod serve;
 mod sql;
 mod standing;
 mod status;
+mod token;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -69,13 +74,26 @@ enum Command {
     Serve(serve::Args),
     Request(request::Args),
     Cancel(cancel::Args),
+    /// Keep anything more of a tenant from being removed, with or without a request, until `release`
+    Hold(hold::Args),
+    /// Lift a tenant's hold
+    Release(hold::Args),
+    /// Stop all removal, between batches
+    Pause(Reason),
+    /// Let removal go on after `pause`
+    Resume(Reason),
     Retry(retry::Args),
     Status(status::Args),
     Events(events::Args),
     Standing(standing::Args),
     #[command(subcommand)]
     Dlq(dlq::Command),
+    #[command(subcommand)]
+    Ledger(ledger::Command),
+    Reapply(reapply::Args),
     Adopt(adopt::Args),
+    #[command(subcommand)]
+    Token(token::Command),
     #[command(subcommand)]
     Sql(sql::Command),
 }
@@ -97,7 +115,7 @@ impl Reason {
 }
 
 /// How a command that ran went. One that could not run returns an error, and exits with 2.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Exit {
     Success = 0,
     Failure = 1,
@@ -131,7 +149,7 @@ pub async fn run() -> ExitCode {
 }
 
 async fn dispatch(cli: Cli) -> Result<Exit> {
-    let out = &Output { json: cli.json };
+    let out = &Output::new(cli.json);
     let open = async || anyhow::Ok(Arc::new(Deployment::open(Config::load(&cli.config)?).await?));
     match cli.command {
         Command::Init(args) => init::run(args, &cli.config, out).await,
@@ -142,6 +160,13 @@ async fn dispatch(cli: Cli) -> Result<Exit> {
         Command::Serve(args) => serve::run(args, open().await?, out).await,
         Command::Request(args) => request::run(args, &*open().await?, out).await,
         Command::Cancel(args) => cancel::run(args, &*open().await?, out).await,
+        Command::Hold(args) => hold::run(args, true, &*open().await?, out).await,
+        Command::Release(args) => hold::run(args, false, &*open().await?, out).await,
+        Command::Pause(reason) => pause::run(reason, true, &*open().await?, out).await,
+        Command::Resume(reason) => pause::run(reason, false, &*open().await?, out).await,
+        Command::Ledger(command) => ledger::run(command, &*open().await?, out).await,
+        Command::Reapply(args) => reapply::run(args, open().await?, out).await,
+        Command::Token(command) => token::run(command, &*open().await?, out).await,
         Command::Retry(args) => retry::run(args, open().await?, out).await,
         Command::Status(args) => status::run(args, &*open().await?, out).await,
         Command::Events(args) => events::run(args, &*open().await?, out).await,

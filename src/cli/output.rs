@@ -2,20 +2,33 @@
 
 use std::io::Write;
 
-use chrono::{DateTime, Utc};
 use indicatif::HumanCount;
 use serde::Serialize;
 
 use crate::domain::request::State;
+use crate::domain::text::time;
 use crate::operator::status::Status;
 
 pub struct Output {
     pub json: bool,
+    is_aside: bool,
 }
 
 impl Output {
+    pub fn new(json: bool) -> Self {
+        Self { json, is_aside: false }
+    }
+
+    /// Prints for people, on standard error.
+    pub fn aside() -> Self {
+        Self { json: false, is_aside: true }
+    }
+
     /// Prints `value` as JSON, or else the lines.
     pub fn print(&self, value: &impl Serialize, lines: impl IntoIterator<Item = String>) {
+        if self.is_aside {
+            return lines.into_iter().for_each(note);
+        }
         let text = match self.json {
             true => serde_json::to_string(value).expect("results are plain data") + "\n",
             false => lines.into_iter().map(|line| printable(&line) + "\n").collect(),
@@ -46,6 +59,7 @@ impl Output {
         );
         match (&status.next, status.state) {
             (Some(command), State::Scheduled) => lines.push(format!("  to stop it: {command}")),
+            (Some(command), State::Executing) => lines.push(format!("  to go on: {command}")),
             (Some(command), _) => lines.push(format!("  once that is put right: {command}")),
             (None, _) => {}
         }
@@ -62,10 +76,6 @@ pub fn headline(status: &Status) -> String {
         (state, Some(step)) => format!("{state} at {step}, {removed} removed"),
         (state, None) => format!("{state}, {removed} removed"),
     }
-}
-
-pub fn time(at: &DateTime<Utc>) -> String {
-    at.format("%Y-%m-%d %H:%M:%S UTC").to_string()
 }
 
 /// A reader that has gone away, such as `head`, must not end a purge.

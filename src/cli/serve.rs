@@ -6,15 +6,19 @@ use serde_json::json;
 
 use super::output::Output;
 use super::{Exit, follow};
+use crate::http;
 use crate::purge::Deployment;
-use crate::worker::{Role, Roles, Worker, metrics};
+use crate::worker::{Role, Roles, Worker};
 
 /// Run workers until SIGTERM or Ctrl-C. Any number of processes may have any role
 #[derive(clap::Args)]
 pub struct Args {
-    /// Any of watcher, participant, participant:NAME, verifier and failure [default: all]
+    /// Any of watcher, participant, participant:NAME, verifier, failure and api [default: all]
     #[arg(long, value_delimiter = ',', num_args = 1.., value_name = "ROLE")]
     roles: Vec<Role>,
+    /// Where to serve the API and the console [default: 127.0.0.1:8780, or a free port if that is taken]
+    #[arg(long, value_name = "ADDRESS", env = "TENANT_PURGE_LISTEN")]
+    listen: Option<SocketAddr>,
     /// Where to serve /metrics [default: 127.0.0.1:9464, or a free port if that is taken]
     #[arg(long, value_name = "ADDRESS", env = "TENANT_PURGE_METRICS")]
     metrics: Option<SocketAddr>,
@@ -27,12 +31,16 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     if roles.pays_debts() {
         deployment.ledger.require().await?;
     }
+    let api = match roles.serves_api {
+        true => Some(format!("http://{}", http::serve_api(deployment.clone(), args.listen).await?)),
+        false => None,
+    };
     let worker = Worker::connect(deployment.clone(), roles).await?;
     let queue = if worker.has_shared_broker() { "rabbitmq" } else { "in-process" };
-    let metrics = format!("http://{}/metrics", metrics::serve(args.metrics).await?);
+    let metrics = format!("http://{}/metrics", http::serve_metrics(deployment.clone(), args.metrics).await?);
     let mut running = worker.start(None).await?;
-    tracing::info!(deployment = deployment.name(), queue, metrics, "serving");
-    out.print(&json!({ "deployment": deployment.name(), "queue": queue, "metrics": metrics }), []);
+    tracing::info!(deployment = deployment.name(), queue, api, metrics, "serving");
+    out.print(&json!({ "deployment": deployment.name(), "queue": queue, "api": api, "metrics": metrics }), []);
     let crash = tokio::select! {
         () = interrupted => None,
         fault = running.crashed() => Some(fault),

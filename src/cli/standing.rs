@@ -3,11 +3,10 @@ use serde_json::json;
 
 use super::Exit;
 use super::output::Output;
-use crate::operator::request::Lookup;
-use crate::operator::status::standing;
+use crate::operator::standing::standing;
 use crate::purge::Deployment;
 
-/// Say whether a tenant is active, scheduled, deleting or deleted
+/// Say whether a tenant is active, scheduled, deleting or deleted, by the database and the ledger
 #[derive(clap::Args)]
 pub struct Args {
     /// The tenant's key
@@ -16,8 +15,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
-    let lookup = Lookup::of(deployment, &args.tenant).await?;
-    let standing = standing(&lookup);
-    out.print(&json!({ "tenant": lookup.key.to_string(), "standing": standing }), [standing.to_string()]);
+    let (key, standing) = standing(deployment, &args.tenant).await?;
+    out.print(&json!({ "tenant": key.to_string(), "standing": standing }), [standing.to_string()]);
     Ok(Exit::Success)
 }

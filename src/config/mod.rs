@@ -91,7 +91,7 @@ pub struct Flush {
     pub notify: Option<String>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub purges_per_hour: NonZeroU32,
@@ -110,6 +110,10 @@ pub struct Limits {
     pub lost_after: Duration,
     #[serde(deserialize_with = "values::duration")]
     pub rollout: Duration,
+    #[serde(deserialize_with = "values::duration")]
+    pub ledger_check: Duration,
+    #[serde(deserialize_with = "values::durations")]
+    pub recounts: Vec<Duration>,
 }
 
 impl Default for Limits {
@@ -127,6 +131,8 @@ impl Default for Limits {
             lease: Duration::from_secs(3),
             lost_after: Duration::from_secs(15),
             rollout: Duration::from_secs(60),
+            ledger_check: Duration::from_secs(300),
+            recounts: [3600, 86_400, 7 * 86_400].map(Duration::from_secs).into(),
         }
     }
 }

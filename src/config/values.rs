@@ -66,6 +66,13 @@ pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Erro
     crate::domain::text::duration(&String::deserialize(input)?).map_err(Error::custom)
 }
 
+pub fn durations<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Duration>, D::Error> {
+    one_or_many::<D, String>(input)?
+        .iter()
+        .map(|text| crate::domain::text::duration(text).map_err(Error::custom))
+        .collect()
+}
+
 /// A list, whose brackets may be left out around a single item. An untagged enum would do the
 /// same, but would lose the line and the cause of an error.
 pub fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::text::list;
 
 /// By resource. A zero is never stored, so empty means none.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Counts(BTreeMap<String, u64>);
 
 impl Counts {
@@ -55,7 +55,7 @@ pub enum Removed {
 }
 
 /// By participant, then by resource.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Totals(BTreeMap<String, Counts>);
 
 impl Totals {

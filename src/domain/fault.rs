@@ -28,11 +28,13 @@ pub struct Fault {
     /// A server's own words, which may quote data. Logged, never stored.
     pub diagnostics: Option<String>,
     pub retry_after: Option<Duration>,
+    /// What was asked about does not exist.
+    pub is_not_found: bool,
 }
 
 impl Fault {
     pub fn new(kind: Kind, summary: impl Into<String>) -> Self {
-        Self { kind, summary: summary.into(), diagnostics: None, retry_after: None }
+        Self { kind, summary: summary.into(), diagnostics: None, retry_after: None, is_not_found: false }
     }
 
     pub fn passing(summary: impl Into<String>) -> Self {
@@ -45,6 +47,10 @@ impl Fault {
 
     pub fn superseded() -> Self {
         Self::new(Kind::Superseded, "the job has ended or been replaced")
+    }
+
+    pub fn not_found(self) -> Self {
+        Self { is_not_found: true, ..self }
     }
 
     pub fn because(mut self, diagnostics: impl Display) -> Self {
@@ -81,9 +87,10 @@ impl<T, E: Into<Fault>> Within<T> for Result<T, E> {
 }
 
 /// Why a job ended without completing, as it is stored.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Failure {
     pub summary: String,
+    #[schema(value_type = Option<String>)]
     pub step: Option<Step>,
     pub attempts: u32,
     #[serde(default, skip_serializing_if = "Totals::is_empty")]

@@ -4,6 +4,7 @@ pub mod counts;
 pub mod delay;
 pub mod entry;
 pub mod fault;
+pub mod gate;
 pub mod message;
 pub mod plan;
 pub mod request;

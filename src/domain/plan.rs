@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::fault::{Fault, Result};
+use super::step::Step;
 use super::text::{digest, list};
 
 /// A participant's own account of what it holds.
@@ -61,6 +62,12 @@ impl Plan {
 
     pub fn order(&self) -> Vec<&str> {
         self.participants.iter().map(|planned| planned.name.as_str()).collect()
+    }
+
+    /// The steps of a purge that needs one round.
+    pub fn steps(&self) -> Vec<Step> {
+        let removals = self.participants.iter().map(|planned| Step::Remove(planned.name.clone()));
+        [Step::Prepare].into_iter().chain(removals).chain([Step::Verify, Step::Finalize]).collect()
     }
 
     pub fn participant(&self, name: &str) -> Option<&Planned> {

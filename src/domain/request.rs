@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fault::{Fault, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, sqlx::Type, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, sqlx::Type, utoipa::ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -23,7 +23,7 @@ impl State {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, sqlx::Type, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, sqlx::Type, utoipa::ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -37,7 +37,7 @@ pub enum Standing {
 const MAX_REASON_BYTES: usize = 2000;
 
 /// Who decided something, and why.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Decision {
     pub by: String,
     pub reason: String,
@@ -48,6 +48,9 @@ impl Decision {
         let reason = reason.trim();
         if reason.is_empty() {
             return Err(Fault::blocked("the reason is empty"));
+        }
+        if reason.contains('\0') {
+            return Err(Fault::blocked("the reason holds a NUL character"));
         }
         if reason.len() > MAX_REASON_BYTES {
             return Err(Fault::blocked(format!("the reason is longer than {MAX_REASON_BYTES} bytes")));

@@ -45,7 +45,7 @@ impl KeyType {
             Self::Int4 => TenantKey::Int4(text.trim().parse().ok()?),
             Self::Int8 => TenantKey::Int8(text.trim().parse().ok()?),
             Self::Uuid => TenantKey::Uuid(text.trim().parse().ok()?),
-            Self::Text => TenantKey::Text(text.to_owned()),
+            Self::Text => TenantKey::Text(Some(text).filter(|text| !text.contains('\0'))?.to_owned()),
         })
     }
 }
@@ -85,10 +85,17 @@ impl fmt::Display for TenantKey {
 }
 
 /// Tells a tenant from a later one with the same key.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Fingerprint {
     pub columns: Vec<String>,
     pub hash: String,
+}
+
+impl Fingerprint {
+    /// For a request that was made when there was no row: any row that comes is someone else's.
+    pub fn of_nobody(&self) -> Self {
+        Self { columns: self.columns.clone(), hash: String::new() }
+    }
 }
 
 /// Whose data to count. With a request, that includes what its saved keys name.

@@ -37,6 +37,11 @@ pub fn argument(text: &str) -> String {
     shlex::try_quote(text).map_or_else(|_| format!("{text:?}"), String::from)
 }
 
+/// A decision as it is typed.
+pub fn command(name: &str, about: &str) -> String {
+    format!("tenant-purge {name} {} --reason REASON", argument(about))
+}
+
 pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))
 }
@@ -48,4 +53,8 @@ pub fn duration(text: &str) -> Result<std::time::Duration, String> {
         Ok(_) => Err("a time span may be at most 200 years".into()),
         Err(error) => Err(format!("{error}; write a time span such as 30d, 12h or 0s")),
     }
+}
+
+pub fn time(at: &chrono::DateTime<chrono::Utc>) -> String {
+    at.format("%Y-%m-%d %H:%M:%S UTC").to_string()
 }

@@ -35,6 +35,17 @@ impl Shelf for Bucket {
         }
     }
 
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let call = aws::s3().await.list_objects_v2().bucket(&self.name).prefix(format!("{}{folder}", self.prefix));
+        let (mut pages, mut paths) = (call.into_paginator().send(), Vec::new());
+        while let Some(page) = pages.try_next().await.map_err(|error| aws::fault(&format!("list {folder}"), error))? {
+            paths.extend(
+                page.contents().iter().filter_map(|object| object.key()?.strip_prefix(&self.prefix)).map(String::from),
+            );
+        }
+        Ok(paths)
+    }
+
     async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()> {
         let put = aws::s3().await.put_object().bucket(&self.name).key(format!("{}{path}", self.prefix));
         match put.if_none_match("*").content_type("application/json").body(bytes.into()).send().await {

@@ -22,6 +22,26 @@ impl Shelf for Folder {
         }
     }
 
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let (root, mut open, mut files) = (self.0.clone(), vec![folder.to_owned()], Vec::new());
+        let walk = move || {
+            while let Some(folder) = open.pop() {
+                let items = match fs::read_dir(root.join(&folder)) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                    other => other?,
+                };
+                for item in items {
+                    let item = item?;
+                    let path = format!("{folder}{}", item.file_name().to_string_lossy());
+                    if item.file_type()?.is_dir() { open.push(path + "/") } else { files.push(path) }
+                }
+            }
+            io::Result::Ok(files)
+        };
+        let listed = tokio::task::spawn_blocking(walk).await.unwrap_or_else(|panic| Err(panic.into()));
+        listed.map_err(|error| Fault::passing(format!("cannot list {folder}: {error}")))
+    }
+
     async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()> {
         let target = self.0.join(path);
         let depth = Path::new(path).components().count();

@@ -10,13 +10,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::domain::entry::{self, Entry};
 use crate::domain::fault::{Fault, Result, Within};
-use crate::domain::text::digest;
+use crate::domain::gate::History;
 
 const MARK: &str = "deployment.json";
 
 #[async_trait]
 trait Shelf: Send + Sync {
     async fn get(&self, path: &str) -> Result<Option<Vec<u8>>>;
+    /// The files whose paths begin with this folder, in any order.
+    async fn list(&self, folder: &str) -> Result<Vec<String>>;
     /// Durably, whole or not at all, and never over a file that is there.
     async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()>;
 }
@@ -76,8 +78,43 @@ impl Ledger {
     /// Appending an entry again changes nothing.
     pub async fn append(&self, entry: &Entry) -> Result<()> {
         self.require().await?;
-        let path = format!("{}/{}.{}.json", folder_of(&entry.tenant), entry.request, entry.kind);
-        self.shelf.add(&path, to_file(entry)).await.within(self.name())
+        self.shelf.add(&entry.path(), to_file(entry)).await.within(self.name())
+    }
+
+    /// The paths of the entries under a folder, sorted.
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        self.require().await?;
+        let mut paths = self.shelf.list(folder).await.within(self.name())?;
+        paths.retain(|path| path.ends_with(".json"));
+        paths.sort_unstable();
+        Ok(paths)
+    }
+
+    pub async fn read(&self, path: &str) -> Result<Entry> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let bytes = self.shelf.get(path).await.within(self.name())?.unwrap_or_default();
+        let problem = match (serde_json::from_slice(&bytes), serde_json::from_slice::<Entry>(&bytes)) {
+            (Ok(Versioned { version }), _) if version > entry::VERSION => {
+                format!("has format {version}, from a newer release")
+            }
+            (_, Err(_)) => "cannot be read".to_owned(),
+            (_, Ok(entry)) if entry.deployment != self.deployment || entry.path() != path => {
+                "belongs to another tenant or deployment".to_owned()
+            }
+            (_, Ok(entry)) => return Ok(entry),
+        };
+        Err(Fault::blocked(format!("{}: the entry {path} {problem}", self.name())))
+    }
+
+    /// Fails if any of the tenant's entries cannot be read, since that one might say "do not".
+    pub async fn history(&self, tenant: &str) -> Result<History> {
+        let paths = self.list(&entry::folder_of(tenant)).await?;
+        let mut entries = futures_util::future::try_join_all(paths.iter().map(|path| self.read(path))).await?;
+        entries.sort_by_key(|entry| entry.at);
+        Ok(History(entries))
     }
 
     /// Fails if the mark is another deployment's.
@@ -97,13 +134,6 @@ impl Ledger {
     fn name(&self) -> String {
         format!("the ledger at {}", self.url)
     }
-}
-
-/// Readable, and through its hash distinct on any file system, whatever the key holds.
-fn folder_of(tenant: &str) -> String {
-    let readable: String =
-        tenant.chars().take(40).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect();
-    format!("tenants/{readable}.{}", &digest(tenant)[..16])
 }
 
 fn to_file(value: &impl Serialize) -> Vec<u8> {

@@ -5,14 +5,14 @@ use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::request::Decision;
 use crate::purge::Deployment;
 use crate::store::schema::{self, Part, Version};
-use crate::store::{authority, events, identity, requests};
+use crate::store::{authority, entries, events, identity, requests, tokens};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Adoption {
     /// The same deployment: restored, upgraded, or reached by another route
     Original,
-    /// Another deployment, such as staging. Inherited requests are voided
+    /// Another deployment, such as staging. Inherited requests and tokens are voided
     Copy,
 }
 
@@ -69,6 +69,9 @@ pub async fn migrate(deployment: &Deployment) -> Result<bool> {
         }
         tx.commit().await?;
     }
+    let mut tx = deployment.begin().await?;
+    deployment.tenants.publish(&mut tx).await?;
+    tx.commit().await?;
     Ok(changed)
 }
 
@@ -119,14 +122,22 @@ pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decis
             authority::void_all(&mut tx).await?;
         }
         if std::ptr::eq(database, &deployment.control) {
-            let inherited = if adoption == Adoption::Copy { requests::void_all(&mut tx).await? } else { Vec::new() };
-            for request in &inherited {
-                events::decided(&mut tx, None, Some(request.id), "voided", decision).await?;
+            if adoption == Adoption::Copy {
+                voided = disinherit(&mut tx, decision).await?;
             }
-            voided = inherited.len();
             events::decided(&mut tx, None, None, &format!("adopted_as_{adoption}"), decision).await?;
         }
         tx.commit().await?;
     }
     Ok(voided)
+}
+
+async fn disinherit(tx: &mut sqlx::PgConnection, decision: &Decision) -> Result<usize> {
+    tokens::revoke(tx, None).await?;
+    entries::void_all(tx).await?;
+    let inherited = requests::void_all(tx).await?;
+    for request in &inherited {
+        events::decided(tx, None, Some(request.id), "voided", decision).await?;
+    }
+    Ok(inherited.len())
 }

@@ -1,6 +1,11 @@
 //! What people decide and ask. Each decision stands here once, whichever interface it comes through.
 
+pub mod brakes;
+pub mod dead_letters;
 pub mod install;
+pub mod reapply;
 pub mod request;
 pub mod retry;
+pub mod standing;
 pub mod status;
+pub mod tokens;

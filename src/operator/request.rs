@@ -2,15 +2,17 @@
 
 use sqlx::PgConnection;
 
+use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result};
+use crate::domain::gate::Likeness;
 use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::argument;
-use crate::purge::{Deployment, notices};
+use crate::purge::{Deployment, debts, decisions, notices};
 use crate::store::requests::{self, Request};
 use crate::store::schema::{self, Part, Version};
 use crate::store::tenant_table::Tenant;
-use crate::store::{events, standings};
+use crate::store::{entries, events, standings};
 
 /// What is known under a key that someone typed.
 pub struct Lookup {
@@ -21,7 +23,7 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    /// Fails for a key that has neither a row nor a request. Works before `migrate`, too.
+    /// Fails for a key that has no row, no request and no entry. Works before `migrate`, too.
     pub async fn of(deployment: &Deployment, typed: &str) -> Result<Self> {
         let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(typed)?);
         let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
@@ -30,14 +32,22 @@ impl Lookup {
         let key = row.as_ref().map_or(key, |row| row.key.clone());
         let mut request = if is_installed { requests::latest(&mut tx, &key.to_string()).await? } else { None };
         if let Some(closed) = request.as_ref().filter(|request| !request.state.is_open())
-            && tenants.recognises(&mut tx, &key, &closed.fingerprint).await? == Some(false)
+            && tenants.likeness(&mut tx, &key, &closed.fingerprint).await? == Likeness::Different
         {
             request = None;
         }
-        match (&row, &request) {
-            (None, None) => Err(tenants.unknown(&key)),
-            _ => Ok(Self { key, row, request }),
+        let is_known = row.is_some()
+            || request.is_some()
+            || (is_installed && !entries::history(&mut tx, &key.to_string()).await?.0.is_empty());
+        match is_known {
+            true => Ok(Self { key, row, request }),
+            false => Err(tenants.unknown(&key)),
         }
+    }
+
+    /// What a person types to confirm.
+    pub fn label(&self) -> String {
+        self.row.as_ref().map_or_else(|| self.key.to_string(), |row| row.label.clone())
     }
 
     pub fn open_request(&self) -> Option<&Request> {
@@ -108,6 +118,11 @@ pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Op
     let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
     let mut tx = deployment.control.begin().await?;
     for key in keys {
+        let history =
+            if is_installed { entries::history(&mut tx, &key.to_string()).await? } else { Default::default() };
+        if let Some(hold) = decisions::describe_brake(history.hold().map(|entry| &entry.decision), None) {
+            return Ok(Some(format!("tenant {key} is {hold}")));
+        }
         if let Some(refusal) = deployment.tenants.refusal(&mut tx, key).await? {
             return Ok(Some(format!("tenant {key} is {refusal}")));
         }
@@ -126,24 +141,30 @@ pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Op
 
 /// Returns the request as it then stands, which is not cancelled if the boundary came first.
 pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decision) -> Result<Request> {
-    let (tenants, tenant, mut tx) = (&deployment.tenants, key.to_string(), deployment.begin().await?);
+    let (tenant, mut tx) = (key.to_string(), deployment.begin().await?);
     standings::lock(&mut tx, &tenant).await?;
     let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
     if request.state != State::Scheduled {
         return Ok(request);
     }
-    requests::cancel(&mut tx, request.id).await?;
-    standings::set(&mut tx, &tenant, Standing::Active).await?;
-    if tenants.recognises(&mut tx, key, &request.fingerprint).await? != Some(false) {
-        tenants.hook(&mut tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), key, &request.fingerprint).await?;
-    }
-    events::decided(&mut tx, None, Some(request.id), "cancelled", decision).await?;
-    let request = requests::get(&mut tx, request.id).await?;
-    notices::announce(deployment, &mut tx, &request).await?;
+    let request = decisions::cancel(deployment, &mut tx, &request, decision).await?;
+    let entry = decisions::entry_about(deployment, &mut tx, Kind::Cancelled, &request, Some(decision)).await?;
+    decisions::record(&mut tx, entry).await?;
     tx.commit().await?;
+    debts::pay_ledger(deployment, &tenant).await?;
     Ok(request)
 }
 
+pub fn require_cancelled(request: &Request) -> Result<()> {
+    match request.state {
+        State::Cancelled => Ok(()),
+        state => Err(Fault::blocked(format!(
+            "too late to cancel: the purge of tenant {} has passed the boundary, and is {state}",
+            request.tenant
+        ))),
+    }
+}
+
 pub fn no_request(key: &TenantKey) -> Fault {
-    Fault::blocked(format!("no purge of tenant {} has been requested", argument(&key.to_string())))
+    Fault::blocked(format!("no purge of tenant {} has been requested", argument(&key.to_string()))).not_found()
 }

@@ -20,6 +20,9 @@ pub async fn retry(
     waived: &[String],
     decision: &Decision,
 ) -> Result<Request> {
+    if let Some(name) = waived.iter().find(|name| plan.participant(name).is_some()) {
+        return Err(Fault::blocked(format!("{name} is still in the configuration; take it out to waive it")));
+    }
     let (tenant, mut tx) = (key.to_string(), deployment.begin().await?);
     standings::lock(&mut tx, &tenant).await?;
     let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
@@ -63,4 +66,19 @@ pub async fn retry(
     let request = requests::get(&mut tx, request.id).await?;
     deployment.commit(tx).await?;
     Ok(request)
+}
+
+/// One tenant's refusal stops no other.
+pub async fn retry_all(
+    deployment: &Deployment,
+    plan: &Plan,
+    waived: &[String],
+    decision: &Decision,
+) -> Result<Vec<(String, Result<Request>)>> {
+    let (open, mut outcomes) = (requests::under_way(&mut *deployment.begin().await?, i64::MAX).await?, Vec::new());
+    for request in open.into_iter().filter(|request| request.state == State::Failed) {
+        let outcome = retry(deployment, &deployment.tenants.parse(&request.tenant)?, plan, waived, decision).await;
+        outcomes.push((request.tenant, outcome));
+    }
+    Ok(outcomes)
 }

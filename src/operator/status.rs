@@ -7,16 +7,18 @@ use serde::Serialize;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::request::Lookup;
 use crate::domain::counts::Totals;
 use crate::domain::fault::{Failure, Result};
-use crate::domain::request::{Standing, State};
+use crate::domain::gate::History;
+use crate::domain::request::State;
 use crate::domain::step::Step;
-use crate::domain::text::argument;
+use crate::domain::text::command;
+use crate::purge::Deployment;
+use crate::purge::decisions::describe_brake;
 use crate::store::requests::Request;
-use crate::store::{jobs, lanes, owed};
+use crate::store::{entries, jobs, lanes, owed, settings};
 
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Serialize, utoipa::ToSchema)]
 pub struct Status {
     pub tenant: String,
     pub state: State,
@@ -29,14 +31,19 @@ pub struct Status {
     pub due_at: DateTime<Utc>,
     pub started_at: Option<DateTime<Utc>>,
     pub finished_at: Option<DateTime<Utc>>,
+    #[schema(value_type = Option<String>)]
     pub step: Option<Step>,
     pub round: Option<u32>,
     pub waiting: Option<String>,
+    pub held: bool,
+    /// It is due, and something other than a pause keeps it from starting.
+    #[serde(skip)]
+    is_kept_back: bool,
     pub owed: Vec<Debt>,
     pub next: Option<String>,
 }
 
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, PartialEq, Serialize, utoipa::ToSchema)]
 pub struct Debt {
     pub what: String,
     pub last_fault: Option<String>,
@@ -46,7 +53,7 @@ impl Status {
     /// Nothing more will happen soon: it has ended and has tried to pay its debts, or cannot start.
     pub fn is_settled(&self) -> bool {
         match self.state {
-            State::Scheduled => self.waiting.is_some(),
+            State::Scheduled => self.is_kept_back,
             State::Executing => false,
             State::Cancelled | State::Completed | State::Failed => {
                 self.owed.iter().all(|debt| debt.last_fault.is_some())
@@ -65,9 +72,19 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
         jobs::get_all(connection, &running).await?.into_iter().map(|job| (job.id, job)).collect();
     let lanes = lanes::of_jobs(connection, &running).await?.into_iter();
     let waits: HashMap<Uuid, String> = lanes.filter_map(|lane| Some((lane.job_id, lane.progress.waiting?))).collect();
-    let debts = owed::of_requests(connection, &requests.iter().map(|request| request.id).collect::<Vec<_>>()).await?;
+    let tenants: Vec<&str> = requests.iter().map(|request| request.tenant.as_str()).collect();
+    let debts = owed::of_tenants(connection, &tenants).await?;
+    let open: Vec<&str> =
+        requests.iter().filter(|request| request.state.is_open()).map(|request| request.tenant.as_str()).collect();
+    let (mut histories, pause) = (HashMap::<String, History>::new(), settings::pause(connection).await?);
+    for entry in entries::of_tenants(connection, &open).await? {
+        histories.entry(entry.tenant.clone()).or_default().0.push(entry);
+    }
     let describe = |request: Request| {
-        let (job, tenant) = (request.job_id.and_then(|id| jobs.get(&id)), argument(&request.tenant));
+        let job = request.job_id.and_then(|id| jobs.get(&id));
+        let hold = histories.get(&request.tenant).and_then(History::hold).filter(|_| request.state.is_open());
+        let brake =
+            describe_brake(hold.map(|entry| &entry.decision), pause.as_ref().filter(|_| request.state.is_open()));
         let dead_lettered = job
             .and_then(|job| job.failure.as_ref())
             .map(|failure| format!("for the failure worker, after: {}", failure.summary));
@@ -75,11 +92,15 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
         Status {
             step: job.map(|job| job.position.step.clone()),
             round: job.map(|job| job.position.round),
-            waiting: request.waiting.or(dead_lettered).or_else(|| waits.get(&job?.id).cloned()),
+            held: hold.is_some(),
+            is_kept_back: request.waiting.is_some() && (hold.is_some() || pause.is_none()),
+            waiting: brake.or(request.waiting).or(dead_lettered).or_else(|| waits.get(&job?.id).cloned()),
             owed: owed.map(|owed| Debt { what: owed.debt.to_string(), last_fault: owed.last_fault.clone() }).collect(),
             next: match request.state {
-                State::Scheduled => Some(format!("tenant-purge cancel {tenant} --reason REASON")),
-                State::Failed => Some(format!("tenant-purge retry {tenant} --reason REASON")),
+                State::Scheduled => Some(command("cancel", &request.tenant)),
+                State::Failed => Some(command("retry", &request.tenant)),
+                State::Executing if hold.is_some() => Some(command("release", &request.tenant)),
+                State::Executing if pause.is_some() => Some("tenant-purge resume --reason REASON".to_owned()),
                 State::Executing | State::Cancelled | State::Completed => None,
             },
             tenant: request.tenant,
@@ -98,15 +119,6 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
     Ok(requests.into_iter().map(describe).collect())
 }
 
-pub fn standing(lookup: &Lookup) -> Standing {
-    match lookup.request.as_ref().map(|request| request.state) {
-        Some(State::Scheduled) => Standing::Scheduled,
-        Some(State::Executing | State::Failed) => Standing::Deleting,
-        // Without a fingerprint, a row under a purged tenant's key is taken for a new tenant's.
-        Some(State::Completed) if lookup.row.as_ref().is_none_or(|row| !row.fingerprint.columns.is_empty()) => {
-            Standing::Deleted
-        }
-        _ if lookup.row.is_none() => Standing::Deleted,
-        _ => Standing::Active,
-    }
+pub async fn of_one(deployment: &Deployment, request: Request) -> Result<Status> {
+    Ok(of(&mut *deployment.control.begin().await?, vec![request]).await?.remove(0))
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Deployment, start_job};
+use super::{Deployment, decisions, start_job};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Plan;
 use crate::domain::request::{Standing, State};
@@ -21,15 +22,9 @@ pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result
     if due.is_empty() {
         return Ok(false);
     }
-    let plan = match deployment.ledger.require().await {
-        Ok(()) => Ok(deployment.best_plan().await),
-        Err(fault) => Err(fault),
-    };
+    let plan = deployment.best_plan().await;
     for request in &due {
-        let outcome = match &plan {
-            Ok(plan) => cross(deployment, request, plan).await,
-            Err(fault) => Err(fault.clone()),
-        };
+        let outcome = cross(deployment, request, &plan).await;
         // Whatever stops one request is its own reason to wait, and holds up no other.
         if let Err(fault) = outcome {
             let mut tx = deployment.begin().await?;
@@ -45,7 +40,9 @@ pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result
 }
 
 async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<()> {
-    let (tenants, mut tx) = (&deployment.tenants, deployment.begin().await?);
+    // The ledger may know of a cancel or a hold that a restore has taken away.
+    decisions::catch_up(deployment, &seen.tenant).await?;
+    let mut tx = deployment.begin().await?;
     // A row that the application keeps locked must not keep the watcher from other tenants.
     crate::database::run(&mut tx, "SET LOCAL lock_timeout = '5s'").await?;
     standings::lock(&mut tx, &seen.tenant).await?;
@@ -54,24 +51,33 @@ async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<(
     if request.state != State::Scheduled {
         return Ok(());
     }
-    let key = tenants.parse(&request.tenant)?;
-    if tenants.recognises(&mut tx, &key, &request.fingerprint).await? == Some(false) {
-        return Err(tenants.stranger(&request.fingerprint));
+    if let Some(why) = decisions::brake(&mut tx, &request.tenant).await? {
+        return Err(Fault::blocked(why));
     }
-    if let Some(refusal) = tenants.refusal(&mut tx, &key).await? {
+    if let Some(refusal) = deployment.tenants.refusal(&mut tx, &deployment.tenants.parse(&request.tenant)?).await? {
         return Err(Fault::blocked(refusal));
     }
-    standings::set(&mut tx, &request.tenant, Standing::Deleting).await?;
-    tenants.hook(&mut tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key, &request.fingerprint).await?;
+    start(deployment, &mut tx, &request, plan).await?;
+    // Last, since its lock is every watcher's. This request is among those that it counts.
     let most = deployment.limits().purges_per_hour.get();
-    if requests::started_in_the_last_hour(&mut tx).await? >= most {
+    if requests::started_in_the_last_hour(&mut tx).await? > most {
         return Err(Fault::blocked(format!(
             "the brake: {most} purges have started in the last hour (`purges_per_hour`)"
         )));
     }
-    start_job(deployment, &mut tx, request.id, plan, BTreeSet::new()).await?;
     events::add(&mut tx, request.id, "boundary", "the tenant is deleting; there is no way back").await?;
     deployment.commit(tx).await?;
     METRICS.purges.with_label_values(&["started"]).inc();
     Ok(())
+}
+
+/// Marks the tenant `deleting` and makes its job. The caller holds the tenant's lock, and commits.
+pub async fn start(deployment: &Deployment, tx: &mut PgConnection, request: &Request, plan: &Plan) -> Result<()> {
+    let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&request.tenant)?);
+    if tenants.recognises(tx, &key, &request.fingerprint).await? == Some(false) {
+        return Err(tenants.stranger(&request.fingerprint));
+    }
+    standings::set(tx, &request.tenant, Standing::Deleting).await?;
+    tenants.hook(tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key, &request.fingerprint).await?;
+    start_job(deployment, tx, request.id, plan, BTreeSet::new()).await
 }

@@ -23,6 +23,14 @@ pub async fn pay_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<b
     Ok(!due.is_empty())
 }
 
+/// Tries a tenant's ledger entries at once, so that a decision is safe when its command returns.
+pub async fn pay_ledger(deployment: &Deployment, tenant: &str) -> Result<()> {
+    let mut tx = deployment.begin().await?;
+    let debts = owed::claim_for_ledger(&mut tx, tenant, LEASE).await?;
+    tx.commit().await?;
+    try_join_all(debts.iter().map(|debt| try_to_pay(deployment, debt))).await.map(drop)
+}
+
 async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
     let paid = pay(deployment, owed).await;
     let mut tx = deployment.control.begin().await?;

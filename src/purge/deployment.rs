@@ -60,7 +60,7 @@ impl Deployment {
             Fault::blocked(format!("no participant covers {}, the database of DATABASE_URL", control.address))
         })?;
         let tenants = Arc::new(TenantTable::load(&control, &config.tenants, home.config).await?);
-        let around = Surroundings { control: &control, tenants: &tenants, deployment: name, limits: config.limits };
+        let around = Surroundings { control: &control, tenants: &tenants, deployment: name, limits: &config.limits };
         let connect = |Located { position, config: own, database, is_home }: Located| {
             (
                 config.participants[position].name.clone(),

@@ -1,8 +1,8 @@
 //! The last step: one transaction removes the tenant's row and completes the request.
 
-use super::steps::{entry, manifest};
+use super::steps::manifest;
 use super::transition::{Outcome, Turn, lock_own_lane};
-use super::{Deployment, notices};
+use super::{Deployment, decisions, notices};
 use crate::domain::counts::Removed;
 use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result, Within};
@@ -23,6 +23,9 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
 
     let mut tx = deployment.begin().await?;
     standings::lock(&mut tx, tenant).await?;
+    if decisions::brake(&mut tx, tenant).await?.is_some() {
+        return Ok(Outcome::Braked.into());
+    }
     let (mut job, _) = lock_own_lane(&mut tx, lane).await?.ok_or_else(Fault::superseded)?;
     let authority = Authority::check(&mut tx, &deployment.tenants, &job).await?;
     let tally = match home.finalize(&mut tx, &authority, &model).await.within(name)? {
@@ -39,9 +42,10 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
     requests::record(&mut tx, job.request_id, name, &Removed::SoFar(tally)).await?;
     let request = requests::complete(&mut tx, job.request_id).await?;
     events::add(&mut tx, request.id, "completed", &format!("removed {} in all", request.totals.sum())).await?;
-    for debt in [Debt::LedgerEntry { entry: entry(deployment, Kind::Completed, &request).into() }, Debt::Cleanup] {
-        owed::add(&mut tx, tenant, Some(request.id), &debt).await?;
-    }
+    let entry = decisions::entry_about(deployment, &mut tx, Kind::Completed, &request, None).await?;
+    decisions::record(&mut tx, entry).await?;
+    owed::add(&mut tx, tenant, Some(request.id), &Debt::Cleanup).await?;
+    requests::plan_recount(&mut tx, request.id, &deployment.limits().recounts).await?;
     notices::announce(deployment, &mut tx, &request).await?;
     tx.commit().await?;
     deployment.debt_added.notify_one();

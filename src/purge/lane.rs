@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::transition::{self, Turn};
-use super::{Deployment, finalize, steps};
+use super::transition::{self, Outcome, Turn};
+use super::{Deployment, decisions, finalize, steps};
 use crate::database;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::message::Message;
@@ -21,6 +21,7 @@ pub async fn handle(deployment: &Deployment, message: &Message) -> Result<bool> 
     database::run(&mut tx, "SET LOCAL synchronous_commit = off").await?;
     let Some(lane) = lanes::take(&mut tx, message, deployment.limits().lease).await? else { return Ok(false) };
     tx.commit().await?;
+    METRICS.queue_lag.observe((lane.taken_at - lane.due_at).as_seconds_f64());
     let started = Instant::now();
     let settled = async {
         let turn = work(deployment, &lane).await.unwrap_or_else(Turn::from);
@@ -38,13 +39,19 @@ async fn work(deployment: &Deployment, lane: &Lane) -> Result<Turn> {
     let mut tx = deployment.control.begin().await?;
     let job = jobs::get(&mut tx, lane.job_id).await?.ok_or_else(Fault::superseded)?;
     let plan = deployment.stored_plan(&mut tx, &job.plan).await?;
+    let authority = Authority::check(&mut tx, &deployment.tenants, &job).await;
+    if let Ok(authority) = &authority
+        && decisions::brake(&mut tx, &authority.request().tenant).await?.is_some()
+    {
+        return Ok(Outcome::Braked.into());
+    }
     if let Some(difference) = plan.configuration_difference(&deployment.own_plan) {
-        return Ok(Turn::hand_back(difference));
+        return Ok(Outcome::HandedBack(difference).into());
     }
     if lane.attempts > deployment.limits().attempts.get() {
         return Err(Fault::passing("each worker that took this step died or froze"));
     }
-    let authority = Authority::check(&mut tx, &deployment.tenants, &job).await?;
+    let authority = authority?;
     tx.commit().await?;
     match &lane.step {
         Step::Prepare => steps::prepare(deployment, &authority, &plan).await,

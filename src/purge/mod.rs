@@ -6,11 +6,15 @@ mod assemble;
 pub mod boundary;
 pub mod consequence;
 pub mod debts;
+pub mod decisions;
 mod deployment;
 mod finalize;
+pub mod gate;
 pub mod lane;
 pub mod notices;
 pub mod reconcile;
+pub mod recount;
+pub mod restores;
 mod steps;
 mod transition;
 

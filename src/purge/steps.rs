@@ -1,36 +1,16 @@
 //! The work of each step before the last.
 
-use chrono::Utc;
-
-use super::Deployment;
 use super::transition::{Outcome, Turn};
+use super::{Deployment, decisions};
 use crate::domain::counts::{Removed, Totals};
-use crate::domain::entry::{self, Entry};
+use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::plan::{Manifest, Plan};
-use crate::domain::request::Decision;
 use crate::domain::step::Ending;
 use crate::metrics::METRICS;
 use crate::participants::Next;
 use crate::store::authority::Authority;
 use crate::store::lanes::Lane;
-use crate::store::requests::Request;
-
-pub fn entry(deployment: &Deployment, kind: entry::Kind, request: &Request) -> Entry {
-    Entry {
-        version: entry::VERSION,
-        kind,
-        deployment: deployment.name().to_owned(),
-        tenant: request.tenant.clone(),
-        fingerprint: request.fingerprint.clone(),
-        request: request.id,
-        decision: Decision { by: request.requested_by.clone(), reason: request.reason.clone() },
-        with_parent: request.with_parent,
-        requested_at: request.requested_at,
-        at: request.finished_at.unwrap_or_else(Utc::now),
-        removed: request.totals.clone(),
-    }
-}
 
 pub fn manifest<'a>(plan: &'a Plan, participant: &str) -> Result<&'a Manifest> {
     let manifest = plan.participant(participant).and_then(|planned| planned.manifest.as_ref());
@@ -52,7 +32,12 @@ pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan
     for (name, participant) in &deployment.participants {
         participant.prepare(authority).await.within(name)?;
     }
-    deployment.ledger.append(&entry(deployment, entry::Kind::Intent, authority.request())).await?;
+    let intent =
+        decisions::entry_about(deployment, &mut *deployment.begin().await?, Kind::Intent, authority.request(), None)
+            .await?;
+    deployment.ledger.append(&intent).await?;
+    // That reads the intent back, and any hold that a restore has taken away.
+    decisions::catch_up(deployment, &intent.tenant).await?;
     Ok(Turn { plan: (checked != *plan).then_some(checked), ..Turn::from(Outcome::Ended(Ending::Prepared)) })
 }
 

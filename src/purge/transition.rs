@@ -20,6 +20,7 @@ use crate::store::jobs::{self, Job, JobState};
 use crate::store::lanes::{self, Lane, Progress};
 use crate::store::{events, outbox, requests};
 
+const BRAKED_DELAY: Duration = Duration::from_secs(1);
 const HAND_BACK_DELAY: Duration = Duration::from_millis(500);
 
 pub enum Outcome {
@@ -41,6 +42,8 @@ pub enum Outcome {
     },
     /// This worker's configuration differs from the plan, in the named part.
     HandedBack(String),
+    /// The tenant is held, or all is paused.
+    Braked,
     /// The work has recorded itself.
     Settled,
 }
@@ -50,12 +53,6 @@ pub struct Turn {
     pub removed: Vec<(String, Removed)>,
     /// Replaces the job's plan, once the plan check has completed it.
     pub plan: Option<Plan>,
-}
-
-impl Turn {
-    pub fn hand_back(difference: String) -> Self {
-        Outcome::HandedBack(difference).into()
-    }
 }
 
 impl From<Outcome> for Turn {
@@ -172,6 +169,10 @@ impl Settling<'_> {
                 self.retry_or_fail(fault, if progressed { 1 } else { lane.attempts }).await
             }
             Outcome::HandedBack(difference) => self.hand_back(&difference).await,
+            Outcome::Braked => {
+                let progress = Progress { revivals: 0, handed_back_since: None, ..lane.progress.clone() };
+                self.send(&Lane { attempts: lane.attempts - 1, progress, ..lane.clone() }, BRAKED_DELAY).await
+            }
             Outcome::Settled => Ok(()),
         }
     }
@@ -244,9 +245,8 @@ impl Settling<'_> {
     async fn hand_back(&mut self, difference: &str) -> Result<()> {
         let lane = self.lane;
         let why = format!("the worker's configuration differs from the job's plan in {difference}");
-        // Taking a lane sets `due_at` to the database's time.
-        let since = lane.progress.handed_back_since.unwrap_or(lane.due_at);
-        if (lane.due_at - since).to_std().unwrap_or_default() >= self.deployment.limits().rollout {
+        let since = lane.progress.handed_back_since.unwrap_or(lane.taken_at);
+        if (lane.taken_at - since).to_std().unwrap_or_default() >= self.deployment.limits().rollout {
             let summary = format!("{why}, and no other worker took it. A retry takes today's plan");
             return self
                 .fail(JobState::Blocked, Failure::new(summary, Some(lane.step.clone()), lane.attempts - 1))

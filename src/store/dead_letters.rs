@@ -7,8 +7,9 @@ use sqlx::types::Json;
 use uuid::Uuid;
 
 use crate::domain::fault::{Failure, Result};
+use crate::domain::text::command;
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, utoipa::ToSchema)]
 pub struct DeadLetter {
     pub id: i64,
     pub at: DateTime<Utc>,
@@ -19,6 +20,24 @@ pub struct DeadLetter {
     pub failure: Failure,
     /// Its request is still failed for this reason.
     pub open: bool,
+    /// The command that deals with it.
+    #[sqlx(skip)]
+    pub next: String,
+}
+
+impl DeadLetter {
+    pub fn headline(&self) -> String {
+        let attempts = match self.failure.attempts {
+            0 => String::new(),
+            1 => " on its first attempt".to_owned(),
+            several => format!(" after {several} attempts"),
+        };
+        match (&self.tenant, &self.failure.step, self.kind.as_str()) {
+            (Some(tenant), Some(step), "blocked") => format!("Tenant {tenant} was blocked at {step}{attempts}"),
+            (Some(tenant), Some(step), "exhausted") => format!("Tenant {tenant} was given up at {step}{attempts}"),
+            (.., kind) => format!("A message was {kind}"),
+        }
+    }
 }
 
 /// Returns whether it is new.
@@ -36,12 +55,28 @@ pub async fn add(
 }
 
 /// The newest first.
-pub async fn list(connection: &mut PgConnection, limit: i64) -> Result<Vec<DeadLetter>> {
+pub async fn list(connection: &mut PgConnection, before: i64, limit: i64) -> Result<Vec<DeadLetter>> {
     let sql = "SELECT d.id, d.at, d.kind, r.tenant, d.failure,
                       coalesce(r.state = 'failed' AND r.job_id::text = d.origin, false) AS open
                FROM tenant_purge.dead_letters d
                LEFT JOIN tenant_purge.jobs j ON j.id = d.job_id
                LEFT JOIN tenant_purge.requests r ON r.id = j.request_id
-               ORDER BY d.id DESC LIMIT $1";
-    Ok(sqlx::query_as(sql).bind(limit).fetch_all(connection).await?)
+               WHERE NOT d.discarded AND d.id < $1 ORDER BY d.id DESC LIMIT $2";
+    let mut letters: Vec<DeadLetter> = sqlx::query_as(sql).bind(before).bind(limit).fetch_all(connection).await?;
+    for letter in &mut letters {
+        letter.next = match letter.tenant.as_deref().filter(|_| letter.open) {
+            Some(tenant) => command("retry", tenant),
+            None => command("dlq discard", &letter.id.to_string()),
+        };
+    }
+    Ok(letters)
+}
+
+/// It stays stored, so that a repeat of its message does not bring it back.
+pub async fn discard(connection: &mut PgConnection, id: i64) -> Result<()> {
+    sqlx::query("UPDATE tenant_purge.dead_letters SET discarded = true WHERE id = $1")
+        .bind(id)
+        .execute(connection)
+        .await?;
+    Ok(())
 }

@@ -8,8 +8,9 @@ use uuid::Uuid;
 use crate::domain::fault::Result;
 use crate::domain::request::Decision;
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, sqlx::FromRow, utoipa::ToSchema)]
 pub struct Event {
+    pub id: i64,
     pub tenant: Option<String>,
     #[serde(rename = "request")]
     pub request_id: Option<Uuid>,
@@ -22,6 +23,10 @@ pub struct Event {
 
 pub async fn add(connection: &mut PgConnection, request: Uuid, kind: &str, message: &str) -> Result<()> {
     insert(connection, None, Some(request), kind, message, None).await
+}
+
+pub async fn of(connection: &mut PgConnection, tenant: &str, kind: &str, message: &str) -> Result<()> {
+    insert(connection, Some(tenant), None, kind, message, None).await
 }
 
 pub async fn decided(
@@ -51,7 +56,8 @@ async fn insert(
     Ok(())
 }
 
-pub async fn of_tenant(connection: &mut PgConnection, tenant: &str) -> Result<Vec<Event>> {
-    let sql = "SELECT * FROM tenant_purge.events WHERE tenant = $1 ORDER BY id";
-    Ok(sqlx::query_as(sql).bind(tenant).fetch_all(connection).await?)
+/// A tenant's events, or with none those of the whole deployment, such as a pause. The newest first.
+pub async fn page(connection: &mut PgConnection, tenant: Option<&str>, before: i64, limit: i64) -> Result<Vec<Event>> {
+    let sql = "SELECT * FROM tenant_purge.events WHERE (tenant = $1 OR ($1 IS NULL AND tenant IS NULL)) AND id < $2 ORDER BY id DESC LIMIT $3";
+    Ok(sqlx::query_as(sql).persistent(false).bind(tenant).bind(before).bind(limit).fetch_all(connection).await?)
 }

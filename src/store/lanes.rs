@@ -44,12 +44,25 @@ pub struct Lane {
     #[sqlx(try_from = "i32")]
     pub attempts: u32,
     pub due_at: DateTime<Utc>,
+    /// By the database's clock. Only `take` knows it.
+    #[sqlx(default)]
+    pub taken_at: DateTime<Utc>,
 }
 
 impl Lane {
     pub fn new(job_id: Uuid, lane: i32, step: Step, cursor: Option<Value>) -> Self {
         let progress = Progress { cursor, ..Progress::default() };
-        Self { job_id, lane, step, seq: 0, state: String::new(), progress, attempts: 0, due_at: DateTime::UNIX_EPOCH }
+        Self {
+            job_id,
+            lane,
+            step,
+            seq: 0,
+            state: String::new(),
+            progress,
+            attempts: 0,
+            due_at: DateTime::UNIX_EPOCH,
+            taken_at: DateTime::UNIX_EPOCH,
+        }
     }
 
     pub fn message(&self) -> Message {
@@ -73,9 +86,9 @@ pub async fn queue(connection: &mut PgConnection, lane: &Lane, delay: Duration, 
 /// Takes the lane and counts the attempt, if this is its current message and nobody was first.
 pub async fn take(connection: &mut PgConnection, message: &Message, lease: Duration) -> Result<Option<Lane>> {
     let sql = "UPDATE tenant_purge.lanes
-               SET state = 'taken', attempts = attempts + 1, due_at = now(), overdue_at = now() + make_interval(secs => $5)
+               SET state = 'taken', attempts = attempts + 1, overdue_at = now() + make_interval(secs => $5)
                WHERE (job_id, lane, step, seq) = ($1, $2, $3, $4) AND state = 'queued' AND due_at <= now()
-               RETURNING *";
+               RETURNING *, now() AS taken_at";
     let query = sqlx::query_as(sql).bind(message.job).bind(message.lane).bind(message.step.to_string());
     Ok(query.bind(message.seq).bind(lease.as_secs_f64()).fetch_optional(connection).await?)
 }

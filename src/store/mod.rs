@@ -4,6 +4,7 @@
 
 pub mod authority;
 pub mod dead_letters;
+pub mod entries;
 pub mod events;
 pub mod identity;
 pub mod jobs;
@@ -13,7 +14,9 @@ pub mod owed;
 pub mod requests;
 pub mod saved_keys;
 pub mod schema;
+pub mod settings;
 pub mod standings;
 pub mod tallies;
 pub mod tenant_table;
+pub mod tokens;
 pub mod worklists;

@@ -27,6 +27,12 @@ pub enum Debt {
     },
 }
 
+impl Debt {
+    pub fn is_to_the_ledger(&self) -> bool {
+        matches!(self, Self::LedgerEntry { .. })
+    }
+}
+
 #[derive(sqlx::FromRow)]
 pub struct Owed {
     pub id: Uuid,
@@ -55,6 +61,13 @@ pub async fn claim(connection: &mut PgConnection, only: Option<&[Uuid]>, lease: 
     Ok(sqlx::query_as(sql).bind(only).bind(lease.as_secs_f64()).fetch_all(connection).await?)
 }
 
+/// A tenant's debts to the ledger, due or not.
+pub async fn claim_for_ledger(connection: &mut PgConnection, tenant: &str, lease: Duration) -> Result<Vec<Owed>> {
+    let sql = "UPDATE tenant_purge.owed SET attempts = attempts + 1, due_at = now() + make_interval(secs => $2)
+               WHERE tenant = $1 AND debt ->> 'kind' = 'ledger_entry' RETURNING *";
+    Ok(sqlx::query_as(sql).bind(tenant).bind(lease.as_secs_f64()).fetch_all(connection).await?)
+}
+
 pub async fn postpone(connection: &mut PgConnection, id: Uuid, fault: &str, delay: Duration) -> Result<()> {
     let sql = "UPDATE tenant_purge.owed SET last_fault = $2, due_at = now() + make_interval(secs => $3) WHERE id = $1";
     sqlx::query(sql).bind(id).bind(fault).bind(delay.as_secs_f64()).execute(connection).await?;
@@ -74,7 +87,7 @@ pub async fn settle(connection: &mut PgConnection, id: Uuid) -> Result<bool> {
         > 0)
 }
 
-pub async fn of_requests(connection: &mut PgConnection, requests: &[Uuid]) -> Result<Vec<Owed>> {
-    let sql = "SELECT * FROM tenant_purge.owed WHERE request_id = ANY ($1) ORDER BY id";
-    Ok(sqlx::query_as(sql).bind(requests).fetch_all(connection).await?)
+pub async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<Owed>> {
+    let sql = "SELECT * FROM tenant_purge.owed WHERE tenant = ANY ($1) ORDER BY id";
+    Ok(sqlx::query_as(sql).bind(tenants).fetch_all(connection).await?)
 }

@@ -15,6 +15,7 @@ use crate::domain::tenant::Fingerprint;
 #[derive(Clone, sqlx::FromRow)]
 pub struct Request {
     pub id: Uuid,
+    pub number: i64,
     pub tenant: String,
     #[sqlx(json)]
     pub fingerprint: Fingerprint,
@@ -77,6 +78,18 @@ pub async fn recent(connection: &mut PgConnection, closed: i64) -> Result<Vec<Re
     Ok(sqlx::query_as(sql).bind(closed).fetch_all(connection).await?)
 }
 
+/// The newest first.
+pub async fn page(connection: &mut PgConnection, before: i64, limit: i64) -> Result<Vec<Request>> {
+    let sql = "SELECT * FROM tenant_purge.requests WHERE number < $1 ORDER BY number DESC LIMIT $2";
+    Ok(sqlx::query_as(sql).bind(before).bind(limit).fetch_all(connection).await?)
+}
+
+/// Those past the boundary and not completed, the failed ones first.
+pub async fn under_way(connection: &mut PgConnection, limit: i64) -> Result<Vec<Request>> {
+    let sql = "SELECT * FROM tenant_purge.requests WHERE state IN ('executing', 'failed') ORDER BY state DESC, number LIMIT $1";
+    Ok(sqlx::query_as(sql).bind(limit).fetch_all(connection).await?)
+}
+
 /// The due requests among `only`, or among all.
 pub async fn due(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result<Vec<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests
@@ -89,8 +102,42 @@ pub async fn due(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result
 /// Holds the brake's lock until the transaction ends, so that watchers cannot overshoot together.
 pub async fn started_in_the_last_hour(connection: &mut PgConnection) -> Result<u32> {
     sqlx::query("SELECT pg_advisory_xact_lock(hashtext('tenant_purge.brake'))").execute(&mut *connection).await?;
-    let sql = "SELECT count(*) FROM tenant_purge.requests WHERE started_at > now() - interval '1 hour'";
+    let sql = "SELECT count(*) FROM tenant_purge.requests WHERE braked AND started_at > now() - interval '1 hour'";
     Ok(sqlx::query_scalar::<_, i64>(sql).fetch_one(connection).await? as u32)
+}
+
+pub async fn exempt_from_brake(connection: &mut PgConnection, id: Uuid) -> Result<()> {
+    sqlx::query("UPDATE tenant_purge.requests SET braked = false WHERE id = $1").bind(id).execute(connection).await?;
+    Ok(())
+}
+
+/// Has the watcher look at once at one tenant's waiting request, or at all.
+pub async fn look_again(connection: &mut PgConnection, tenant: Option<&str>) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET waiting = NULL, recheck_at = NULL
+               WHERE state = 'scheduled' AND recheck_at IS NOT NULL AND coalesce(tenant = $1, true)";
+    sqlx::query(sql).bind(tenant).execute(connection).await?;
+    Ok(())
+}
+
+/// Sets the next of the times after completion that has not passed.
+pub async fn plan_recount(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET recount_at = (
+                   SELECT min(at) FROM unnest($2::float8[]) seconds, LATERAL (SELECT finished_at + make_interval(secs => seconds)) due(at)
+                   WHERE at > now())
+               WHERE id = $1";
+    sqlx::query(sql)
+        .bind(id)
+        .bind(after.iter().map(Duration::as_secs_f64).collect::<Vec<_>>())
+        .execute(connection)
+        .await?;
+    Ok(())
+}
+
+pub async fn claim_recount(connection: &mut PgConnection, lease: Duration) -> Result<Option<Request>> {
+    let sql = "UPDATE tenant_purge.requests SET recount_at = now() + make_interval(secs => $1)
+               WHERE id = (SELECT id FROM tenant_purge.requests WHERE recount_at <= now() ORDER BY recount_at LIMIT 1 FOR UPDATE SKIP LOCKED)
+               RETURNING *";
+    Ok(sqlx::query_as(sql).bind(lease.as_secs_f64()).fetch_optional(connection).await?)
 }
 
 pub async fn make_due(connection: &mut PgConnection, id: Uuid) -> Result<()> {
@@ -152,7 +199,7 @@ pub async fn fail(connection: &mut PgConnection, job: Uuid) -> Result<Option<Req
 
 /// For a copy: ends all that it inherited. Returns the requests that were open.
 pub async fn void_all(connection: &mut PgConnection) -> Result<Vec<Request>> {
-    let clear = "DELETE FROM tenant_purge.tenants;
+    let clear = "DELETE FROM tenant_purge.tenants; UPDATE tenant_purge.requests SET recount_at = NULL WHERE recount_at IS NOT NULL;
                  UPDATE tenant_purge.jobs SET state = 'void', ended_at = now() WHERE state = 'running';
                  DELETE FROM tenant_purge.lanes; DELETE FROM tenant_purge.outbox; DELETE FROM tenant_purge.owed";
     crate::database::run(connection, clear).await?;

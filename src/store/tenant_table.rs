@@ -7,6 +7,7 @@ use sqlx::{PgConnection, Row};
 use crate::config::{self, Tenants};
 use crate::database::{self, Database, keyed, quote, set_local, unkeyed};
 use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::gate::Likeness;
 use crate::domain::tenant::{Fingerprint, KeyType, MAX_KEY_BYTES, TenantKey};
 use crate::domain::text::{list, nearest};
 
@@ -19,7 +20,8 @@ const TABLES: &str = "
 const COLUMNS: &str = "
     SELECT attname::text, format_type(coalesce(nullif(typbasetype, 0), t.oid), -1),
            EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique AND indisvalid
-                   AND indnkeyatts = 1 AND indkey[0] = attnum AND indpred IS NULL)
+                   AND indnkeyatts = 1 AND indkey[0] = attnum AND indpred IS NULL),
+           (SELECT format('%s.%I', typnamespace::regnamespace, typname) FROM pg_type WHERE oid = coalesce(nullif(t.typbasetype, 0), t.oid))
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
     WHERE attrelid = $1::int8::oid AND attnum > 0 AND NOT attisdropped";
 
@@ -29,6 +31,9 @@ pub struct TenantTable {
     key_type: KeyType,
     /// Without its length, since a cast to that would cut a long key down to a neighbour's.
     key_cast: String,
+    /// The same, for a function that has no search path.
+    qualified_key_cast: String,
+    columns: Vec<String>,
     filtered: bool,
     trusts_row_security: bool,
     settings: BTreeMap<String, String>,
@@ -50,7 +55,8 @@ impl TenantTable {
             let hint = nearest(name, tables.iter().map(|table| table.0.as_str()));
             return Err(Fault::blocked(format!("[tenants]: {} has no table `{name}`{hint}", database.address)));
         };
-        let columns: Vec<(String, String, bool)> = sqlx::query_as(COLUMNS).bind(oid).fetch_all(database.pool()).await?;
+        let columns: Vec<(String, String, bool, String)> =
+            sqlx::query_as(COLUMNS).bind(oid).fetch_all(database.pool()).await?;
         let column = |wanted: &String| {
             columns.iter().find(|column| column.0 == *wanted).ok_or_else(|| {
                 let hint = nearest(wanted, columns.iter().map(|column| column.0.as_str()));
@@ -58,7 +64,7 @@ impl TenantTable {
             })
         };
         config.label.iter().chain(&config.fingerprint).try_for_each(|wanted| column(wanted).map(drop))?;
-        let (_, key_cast, unique) = column(&config.key)?.clone();
+        let (_, key_cast, unique, qualified_key_cast) = column(&config.key)?.clone();
         if !unique {
             let key = &config.key;
             return Err(Fault::blocked(format!(
@@ -76,6 +82,8 @@ impl TenantTable {
             sql,
             key_type: KeyType::of(&key_cast),
             key_cast,
+            qualified_key_cast,
+            columns: columns.into_iter().map(|column| column.0).collect(),
             filtered,
             trusts_row_security: home.tables.values().any(|rule| rule.trust_row_security),
             settings: home.settings.clone(),
@@ -105,6 +113,39 @@ impl TenantTable {
         known: &Fingerprint,
     ) -> Result<Option<bool>> {
         Ok(self.read(connection, key, &known.columns).await?.map(|tenant| tenant.fingerprint == *known))
+    }
+
+    pub async fn likeness(
+        &self,
+        connection: &mut PgConnection,
+        key: &TenantKey,
+        known: &Fingerprint,
+    ) -> Result<Likeness> {
+        let is_usable = known.columns.iter().all(|column| self.columns.contains(column));
+        let comparable = Fingerprint {
+            columns: if is_usable { known.columns.clone() } else { Vec::new() },
+            hash: known.hash.clone(),
+        };
+        Ok(match self.recognises(connection, key, &comparable).await? {
+            None => Likeness::NoRow,
+            Some(false) if is_usable || known.hash.is_empty() => Likeness::Different,
+            Some(_) if comparable.columns.is_empty() => Likeness::Unclear,
+            Some(_) => Likeness::Same,
+        })
+    }
+
+    /// A restore rewinds the sequence, which would then hand out deleted tenants' keys again.
+    pub async fn move_sequence_past(&self, database: &Database, key: Option<i64>) -> Result<()> {
+        let sql = "SELECT setval(seqrelid, $3) FROM pg_sequence
+                   WHERE seqrelid = pg_get_serial_sequence($1, $2)::regclass AND seqincrement > 0
+                     AND coalesce(pg_sequence_last_value(seqrelid), seqstart - 1) < $3";
+        let moved = sqlx::query(sql).bind(&self.sql).bind(&self.config.key).bind(key).execute(database.pool()).await;
+        moved.map(drop).within("cannot move the sequence of the tenants' keys")
+    }
+
+    /// Tells the SQL function `standing` where the tenants are.
+    pub async fn publish(&self, connection: &mut PgConnection) -> Result<()> {
+        super::settings::set_tenant_table(connection, &self.sql, &self.config.key, &self.qualified_key_cast).await
     }
 
     /// Whether another tenant's key differs from this one only by case or trailing spaces.
@@ -197,7 +238,7 @@ impl TenantTable {
 
     pub fn unknown(&self, key: &TenantKey) -> Fault {
         let Tenants { table, key: column, .. } = &self.config;
-        Fault::blocked(format!("unknown tenant: {table} has no row whose {column} is `{key}`"))
+        Fault::blocked(format!("unknown tenant: {table} has no row whose {column} is `{key}`")).not_found()
     }
 
     pub fn stranger(&self, fingerprint: &Fingerprint) -> Fault {
@@ -211,6 +252,7 @@ impl TenantTable {
     fn wrong_type(&self, typed: &str) -> Fault {
         let Tenants { table, key, .. } = &self.config;
         Fault::blocked(format!("`{typed}` cannot be a tenant's key: {table}.{key} has the type {}", self.key_cast))
+            .not_found()
     }
 
     async fn read(&self, connection: &mut PgConnection, key: &TenantKey, columns: &[String]) -> Result<Option<Tenant>> {

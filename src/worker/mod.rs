@@ -1,7 +1,6 @@
 //! The long-running roles. Each is a loop around a function that does one pass.
 
 mod consume;
-pub mod metrics;
 mod relay;
 mod roles;
 
@@ -18,7 +17,7 @@ use crate::broker::{self, Broker};
 use crate::config::Queues;
 use crate::domain::delay;
 use crate::domain::fault::{Fault, Result};
-use crate::purge::{Deployment, boundary, debts, reconcile};
+use crate::purge::{Deployment, boundary, debts, reconcile, recount, restores};
 
 const POLL: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -57,6 +56,9 @@ impl Worker {
         if !self.broker.is_shared() || self.only.is_some() {
             reconcile::resend(&self.deployment, self.only.as_deref()).await?;
         }
+        if self.roles.pays_debts() {
+            restores::catch_up_on_running(&self.deployment).await?;
+        }
         let (worker, mut loops) = (Arc::new(self), JoinSet::new());
         for queue in &worker.roles.queues {
             loops.spawn(consume::run(worker.clone(), queue.clone()));
@@ -64,6 +66,9 @@ impl Worker {
         // Every process relays and reconciles, so that any that is left can carry on alone.
         let mut duties = vec![Duty::Relay, Duty::Reconcile];
         duties.extend(worker.roles.watches.then_some(Duty::Watch));
+        if worker.roles.watches && worker.only.is_none() {
+            duties.extend([Duty::WatchLedger, Duty::Recount]);
+        }
         duties.extend(worker.roles.pays_debts().then_some(Duty::PayDebts));
         for duty in duties {
             loops.spawn(worker.clone().repeat(duty));
@@ -73,12 +78,14 @@ impl Worker {
 
     async fn repeat(self: Arc<Self>, duty: Duty) {
         let (deployment, only, never) = (&*self.deployment, self.only.as_deref(), Notify::new());
-        let mut failures = 0;
+        let (mut failures, mut ledger) = (0, restores::Watch::default());
         while !self.stop.is_cancelled() {
             let (pass, nudge) = match duty {
                 Duty::Relay => (relay::once(&self).await, &deployment.outbox_filled),
                 Duty::Reconcile => (reconcile::once(deployment).await, &never),
                 Duty::Watch => (boundary::cross_due(deployment, only).await, &never),
+                Duty::WatchLedger => (ledger.once(deployment).await, &never),
+                Duty::Recount => (recount::once(deployment).await, &never),
                 Duty::PayDebts => (debts::pay_due(deployment, only).await, &deployment.debt_added),
             };
             match pass {
@@ -104,6 +111,8 @@ enum Duty {
     Relay,
     Reconcile,
     Watch,
+    WatchLedger,
+    Recount,
     PayDebts,
 }
 

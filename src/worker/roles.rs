@@ -14,16 +14,18 @@ pub enum Role {
     Participant(Option<String>),
     Verifier,
     Failure,
+    Api,
 }
 
 impl FromStr for Role {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let names = ["watcher", "participant", "verifier", "failure"];
+        let names = ["watcher", "participant", "verifier", "failure", "api"];
         match (text.trim(), text.trim().strip_prefix("participant:")) {
             ("watcher", _) => Ok(Self::Watcher),
             ("verifier", _) => Ok(Self::Verifier),
+            ("api", _) => Ok(Self::Api),
             ("failure", _) => Ok(Self::Failure),
             ("participant", name) | (_, name @ Some(_)) => Ok(Self::Participant(name.map(String::from))),
             (other, None) => Err(format!("the roles are {}{}", names.join(", "), nearest(other, names))),
@@ -33,6 +35,7 @@ impl FromStr for Role {
 
 pub struct Roles {
     pub watches: bool,
+    pub serves_api: bool,
     /// Those that this process consumes.
     pub queues: Vec<Queue>,
     pub all_queues: Vec<Queue>,
@@ -62,6 +65,7 @@ impl Roles {
         };
         Ok(Self {
             watches: has(Role::Watcher),
+            serves_api: has(Role::Api),
             queues: all_queues.iter().filter(consumes).cloned().collect(),
             all_queues,
         })

@@ -24,7 +24,7 @@ install_servers() {
 install_once() {
   local folder=$cache/$1
   [ -e "$folder.ready" ] && return
-  echo "Installing servers into $folder" >&2
+  echo "Installing into $folder" >&2
   rm -rf "$folder"
   (umask 022 && mkdir -p "$cache" && "$2" "$folder")
   touch "$folder.ready"
@@ -41,31 +41,58 @@ use_conda() {
   python=$cache/conda/bin/python
 }
 
-fetch_debian() {
+# Unpacks Debian's packages into $1, with all that they need and this machine lacks.
+unpack_debian() {
   if ! command -v apt-get >/dev/null; then
-    echo "Neither micromamba nor apt-get is here. Install micromamba and run this again." >&2
+    echo "This needs ${*:2}. Without apt-get, install micromamba for the servers, and Chromium with its driver." >&2
     exit 2
   fi
   mkdir -p "$1"/apt/{lists,archives}/partial
   local package apt=(apt-get -qq -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
     -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt")
   "${apt[@]}" update >&2
-  # An empty status makes apt fetch Erlang and PostgreSQL whole, even where parts are installed.
-  awk -v RS= -v ORS='\n\n' '!/^Package: (postgresql|erlang|rabbitmq|python3-pip)/' /var/lib/dpkg/status >"$1/apt/status"
-  "${apt[@]}" -o "Dir::State::status=$1/apt/status" install --fix-broken --yes --download-only \
-    --no-install-recommends postgresql rabbitmq-server python3-pip curl >&2
+  "${apt[@]}" install --reinstall --yes --download-only --no-install-recommends "${@:2}" >&2
   for package in "$1"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$1"; done
   rm -rf "$1/apt"
+}
+
+fetch_browser() {
+  unpack_debian "$1" chromium chromium-common chromium-driver fonts-dejavu-core
+  local program libraries
+  libraries=$1/usr/lib/$(uname -m)-linux-gnu
+  mkdir "$1/bin"
+  echo "<fontconfig><dir>$1/usr/share/fonts</dir><dir>/usr/share/fonts</dir></fontconfig>" >"$1/fonts.conf"
+  for program in usr/lib/chromium/chromium usr/bin/chromedriver; do
+    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" FONTCONFIG_FILE="%s" exec "%s" "$@"\n' \
+      "$libraries:$libraries/pulseaudio:$1/lib/${libraries##*/}" "$1/fonts.conf" "$1/$program" >"$1/bin/${program##*/}"
+    chmod +x "$1/bin/${program##*/}"
+  done
+}
+
+# For the console's test.
+install_browser() {
+  command -v chromium >/dev/null && command -v chromedriver >/dev/null && return
+  install_once browser fetch_browser
+  export PATH="$cache/browser/bin:$PATH"
+}
+
+fetch_debian() {
+  unpack_debian "$1" postgresql rabbitmq-server python3-pip curl
   enter_debian "$1"
   PYTHONPATH=$1/usr/lib/python3/dist-packages "$python" -m pip install --quiet \
     --target "$1/moto" 'moto[s3,cognitoidp]>=5.1,<6' flask flask-cors >&2
 }
 
+# What this machine had already was not unpacked, so each path falls back on the machine's own.
 enter_debian() {
-  local postgres=("$1"/usr/lib/postgresql/*/bin) rabbitmq=("$1"/usr/lib/rabbitmq/lib/*/sbin)
-  export PATH="${postgres[0]}:${rabbitmq[0]}:$1/usr/lib/erlang/bin:$PATH:$1/usr/bin"
+  local root folders=()
+  for root in "$1" ""; do
+    folders+=("$root"/usr/lib/postgresql/*/bin "$root"/usr/lib/rabbitmq/lib/*/sbin "$root/usr/lib/erlang/bin")
+  done
+  PATH="$(IFS=: && echo "${folders[*]}"):$PATH:$1/usr/bin"
+  [ ! -e "$1/usr/lib/erlang/bin/erl" ] || export ERL_ROOTDIR=$1/usr/lib/erlang
   LD_LIBRARY_PATH="$1/usr/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-  export LD_LIBRARY_PATH ERL_ROOTDIR=$1/usr/lib/erlang
+  export LD_LIBRARY_PATH ERL_LIBS=$1/usr/lib/erlang/lib
   python=$(PATH=/usr/bin:$1/usr/bin command -v python3)
 }
 

@@ -56,7 +56,7 @@ pub struct Surroundings<'a> {
     pub control: &'a Database,
     pub tenants: &'a Arc<TenantTable>,
     pub deployment: &'a str,
-    pub limits: Limits,
+    pub limits: &'a Limits,
 }
 
 /// How a finalization went. Only `Removed` may be committed.
@@ -74,7 +74,7 @@ impl Postgres {
             is_home,
             tenants: around.tenants.clone(),
             deployment: around.deployment.to_owned(),
-            limits: around.limits,
+            limits: around.limits.clone(),
             cached: Mutex::default(),
         }
     }

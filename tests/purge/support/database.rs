@@ -62,6 +62,25 @@ impl Database {
         copy
     }
 
+    /// A real `pg_dump`.
+    pub async fn back_up(&self) -> tempfile::NamedTempFile {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        client("pg_dump", &["--format=custom", "--file", file.path().to_str().unwrap(), &self.url(Role::Superuser)])
+            .await;
+        file
+    }
+
+    /// Replaces the database, at the same address.
+    pub async fn restore(&self, backup: &tempfile::NamedTempFile) {
+        on_server(format!("DROP DATABASE {} WITH (FORCE)", self.name)).await;
+        on_server(format!("CREATE DATABASE {}", self.name)).await;
+        client(
+            "pg_restore",
+            &["--single-transaction", "--dbname", &self.url(Role::Superuser), backup.path().to_str().unwrap()],
+        )
+        .await;
+    }
+
     /// With keys unchecked, so that rows may refer to each other.
     async fn add_rows(&self, rows: &str) {
         self.run(&format!("BEGIN; SET LOCAL session_replication_role = replica; {rows}; COMMIT")).await;
@@ -182,6 +201,10 @@ impl Database {
             assert!(lost.is_empty(), "the neighbour lost {lost:?} of {table}");
         }
     }
+}
+
+async fn client(program: &str, args: &[&str]) {
+    assert!(tokio::process::Command::new(program).args(args).status().await.unwrap().success(), "{program}");
 }
 
 fn url_of(name: &str) -> url::Url {

@@ -1,5 +1,7 @@
 //! A database of its own for each test, with tenant 1 to purge and tenant 2 as its neighbour.
 
+pub mod api;
+pub mod browser;
 pub mod bucket;
 pub mod database;
 pub mod process;
@@ -142,6 +144,7 @@ impl World {
             ("DATABASE_URL", self.db.url(self.role)),
             ("AMQP_URL", amqp),
             ("TENANT_PURGE_METRICS", "127.0.0.1:0".into()),
+            ("TENANT_PURGE_LISTEN", "127.0.0.1:0".into()),
         ];
         Process::start(self.folder.path(), args, env.into_iter().chain(self.env.clone()))
     }
@@ -181,7 +184,7 @@ impl World {
     }
 
     pub async fn serve_all(&self) -> Process {
-        self.serve("watcher,participant,verifier,failure").await
+        self.serve("watcher,participant,verifier,failure,api").await
     }
 
     /// Has a watcher cross the boundary, and nothing else happen.
@@ -203,6 +206,18 @@ impl World {
         );
         self.db.until(&sql).await;
         self.status().await
+    }
+
+    pub async fn standing(&self, tenant: &str) -> Value {
+        self.run(&["standing", tenant]).await.succeeded()["standing"].clone()
+    }
+
+    /// Returns the token's secret.
+    pub async fn token(&self, name: &str, scopes: &str) -> String {
+        self.decide(&["token", "create", name, "--scope", scopes]).await.succeeded()["token"]
+            .as_str()
+            .unwrap()
+            .to_owned()
     }
 
     pub async fn event_kinds(&self) -> Vec<String> {

@@ -133,9 +133,9 @@ async fn the_boundary_runs_on_deleting_and_a_later_cancel_fails() {
     world.run(&["migrate"]).await.succeeded();
     let watcher = world.serve("watcher").await;
     assert_eq!(world.decide(&["request", "1", "--yes"]).await.succeeded()["state"], "scheduled");
-    assert_eq!(world.run(&["standing", "1"]).await.succeeded()["standing"], "scheduled");
+    assert_eq!(world.standing("1").await, "scheduled");
     assert_eq!(world.decide(&["cancel", "1"]).await.succeeded()["state"], "cancelled");
-    assert_eq!(world.run(&["standing", "1"]).await.succeeded()["standing"], "active");
+    assert_eq!(world.standing("1").await, "active");
     world.db.assert_untouched().await;
 
     world.request().await;
@@ -217,7 +217,7 @@ async fn a_worker_that_wakes_after_the_purge_removes_nothing_of_a_successor() {
     frozen.signal(Signal::SIGCONT);
     frozen.stop().await.succeeded();
     world.db.assert_only_neighbour().await;
-    assert_eq!(world.run(&["standing", "1"]).await.succeeded()["standing"], "active");
+    assert_eq!(world.standing("1").await, "active");
 }
 
 #[tokio::test]

@@ -54,7 +54,7 @@ async fn a_writer_that_keeps_adding_rows_fails_the_third_verification_with_the_c
 }
 
 /// A kept row refers to one of the tenant's contacts.
-async fn with_a_blocker(queue: Queue) -> World {
+pub async fn with_a_blocker(queue: Queue) -> World {
     let mut world = crm(queue).await;
     world.db.change_neighbour("CREATE TABLE awards (contact_id bigint REFERENCES contacts ON DELETE CASCADE); INSERT INTO awards VALUES (101)").await;
     world.config.tables += "awards = { keep = 'shared' }";

@@ -2,6 +2,7 @@ use lapin::{Connection, ConnectionProperties};
 use serde_json::{Value, json};
 
 use super::crm;
+use crate::support::api::metric;
 use crate::support::{QUEUES, Queue, World, eventually, server};
 
 /// Puts any bytes on a queue: straight onto RabbitMQ, or through the outbox for a process's own.
@@ -27,14 +28,6 @@ async fn inject(world: &World, queue: &str, body: &str) {
 async fn current_message(world: &World) -> Value {
     let sql = "SELECT json_build_object('version', 1, 'job', job_id, 'step', step, 'lane', lane, 'seq', seq)::text FROM tenant_purge.lanes";
     world.db.texts(sql).await[0].parse().unwrap()
-}
-
-/// One of the worker's metrics, by its name and labels.
-pub async fn metric(serving: &Value, name: &str) -> u64 {
-    let url = serving["metrics"].as_str().unwrap();
-    let page =
-        tokio::process::Command::new("curl").args(["--silent", "--noproxy", "*", url]).output().await.unwrap().stdout;
-    String::from_utf8(page).unwrap().lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or(0)
 }
 
 async fn until_ignored(serving: &Value, count: u64) {

@@ -6,6 +6,7 @@ mod messages;
 mod order;
 mod recovery;
 
+pub use self::failure::with_a_blocker;
 use crate::support::{Queue, World};
 
 /// 30 notes for each tenant, under 10 contacts. Deleting a contact stops at the gate, if it is closed.

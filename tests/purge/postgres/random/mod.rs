@@ -9,7 +9,7 @@ use self::schema::Schema;
 use crate::support::{ROLES, World};
 
 /// Shapes too rare for the first few seeds, such as a cycle through a `referenced_by` table.
-const RARE: [u64; 2] = [162, 261];
+const RARE: [u64; 3] = [162, 261, 1273];
 
 async fn try_seeds(half: u64) {
     let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "0..24".into());
@@ -30,8 +30,9 @@ async fn try_seed(world: &mut World, seed: u64) -> bool {
     let schema = Schema::random(&mut random);
     let reset = "DROP SCHEMA public CASCADE; CREATE SCHEMA public; DO $$ BEGIN IF to_regnamespace('tenant_purge') IS NOT NULL THEN
                  DELETE FROM tenant_purge.tenants; DELETE FROM tenant_purge.dead_letters; DELETE FROM tenant_purge.jobs;
-                 DELETE FROM tenant_purge.requests; DELETE FROM tenant_purge.events; END IF; END $$;";
+                 DELETE FROM tenant_purge.requests; DELETE FROM tenant_purge.events; DELETE FROM tenant_purge.entries; END IF; END $$;";
     world.db.run(&format!("{reset}{}", schema.sql())).await;
+    std::fs::remove_dir_all(world.path("ledger/tenants")).ok();
     world.db.grant_plain_role().await;
     world.config.tables = schema.rules();
     world.config.limits = format!("batch_rows = {}", random.choice([2, 3, 1000, 1000]).unwrap());

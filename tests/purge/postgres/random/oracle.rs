@@ -54,11 +54,24 @@ fn is_owned(schema: &Schema, table: usize, row: usize) -> bool {
     }
 }
 
+/// A NOT NULL key to the tenant table has a say where the rule uses no such key.
+fn has_witness_against(schema: &Schema, at: usize, row: usize) -> bool {
+    let table = &schema.tables[at];
+    let is_heeded = match &table.ownership {
+        Ownership::Column => at == 0 || schema.has_tenant_key(at),
+        Ownership::Via(links) => links.iter().any(|link| table.links[*link].parent == 0),
+        Ownership::ReferencedBy(..) | Ownership::Keep => true,
+    };
+    let mut links = table.links.iter().zip(&table.rows[row].targets);
+    !is_heeded && links.any(|(link, target)| link.parent == 0 && !link.nullable && *target != Some(0))
+}
+
 fn is_anothers(schema: &Schema, table: usize, row: usize) -> bool {
-    match schema.tables[table].ownership {
+    let by_rule = match schema.tables[table].ownership {
         Ownership::Column => schema.tables[table].rows[row].tenant != 1,
         _ => parents(schema, table, row).into_iter().any(|(table, row)| is_anothers(schema, table, row)),
-    }
+    };
+    by_rule || has_witness_against(schema, table, row)
 }
 
 impl Verdict {

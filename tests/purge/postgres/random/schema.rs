@@ -174,7 +174,7 @@ impl Schema {
             let rows: Vec<String> =
                 table.rows.iter().enumerate().map(|(position, row)| self.values(table, position, row)).collect();
             tables += &format!("INSERT INTO {own} VALUES {};\n", rows.join(", "));
-            if at > 0 && table.ownership == Ownership::Column && table.rows.len() % 3 > 0 {
+            if self.has_tenant_key(at) {
                 keys += &format!(
                     "ALTER TABLE {own} ADD FOREIGN KEY (w) REFERENCES workspaces {};\n",
                     ACTIONS[table.rows.len() % 4]
@@ -230,6 +230,11 @@ impl Schema {
     pub fn select(&self, table: usize) -> String {
         let links: String = (0..self.tables[table].links.len()).map(|number| format!(", r{number} - 1")).collect();
         format!("SELECT json_build_array(id - 1{links})::text FROM {}", name(table))
+    }
+
+    /// Whether its tenant column has a foreign key.
+    pub fn has_tenant_key(&self, at: usize) -> bool {
+        at > 0 && self.tables[at].ownership == Ownership::Column && !self.tables[at].rows.len().is_multiple_of(3)
     }
 
     pub fn has_key(&self, table: usize, link: usize) -> bool {

@@ -1,0 +1,83 @@
+//! What the ledger and the database together say of a tenant's key.
+
+use uuid::Uuid;
+
+use super::entry::{Entry, Kind};
+use super::request::{Standing, State};
+
+/// How a fingerprint compares with the row that has the key now.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Likeness {
+    NoRow,
+    Same,
+    Different,
+    /// The fingerprint has no columns, or they are gone.
+    Unclear,
+}
+
+/// All entries under one key.
+#[derive(Default)]
+pub struct History(pub Vec<Entry>);
+
+impl History {
+    fn has(&self, kind: Kind, request: Option<Uuid>) -> bool {
+        self.0.iter().any(|entry| entry.kind == kind && entry.request == request)
+    }
+
+    /// One entry for each deletion that has not been revoked.
+    pub fn deletions(&self) -> Vec<&Entry> {
+        let stands_for_its_request = |entry: &&Entry| match entry.kind {
+            Kind::Intent => true,
+            Kind::Completed => !self.has(Kind::Intent, entry.request),
+            _ => false,
+        };
+        let mut all: Vec<&Entry> = self
+            .0
+            .iter()
+            .filter(stands_for_its_request)
+            .filter(|entry| !self.has(Kind::Revoked, entry.request))
+            .collect();
+        all.sort_by_key(|entry| (entry.request, entry.at));
+        all.dedup_by_key(|entry| entry.request);
+        all
+    }
+
+    /// The decision against a request, if there was one.
+    pub fn withdrawal(&self, request: Uuid) -> Option<&Entry> {
+        self.0
+            .iter()
+            .find(|entry| matches!(entry.kind, Kind::Cancelled | Kind::Revoked) && entry.request == Some(request))
+    }
+
+    pub fn hold(&self) -> Option<&Entry> {
+        let latest = self
+            .0
+            .iter()
+            .filter(|entry| matches!(entry.kind, Kind::Held | Kind::Released))
+            .max_by_key(|entry| entry.at);
+        latest.filter(|entry| entry.kind == Kind::Held)
+    }
+}
+
+pub struct Deletion {
+    pub likeness: Likeness,
+    /// The database has seen it complete, so it was not restored to before that.
+    pub is_known: bool,
+}
+
+/// `request` is the latest one's state, unless it is withdrawn or another tenant's. None for a key
+/// that names no tenant. The SQL function `tenant_purge.standing` has the same rules.
+pub fn standing(has_row: bool, request: Option<State>, deletions: &[Deletion]) -> Option<Standing> {
+    let applies = |deletion: &Deletion| match deletion.likeness {
+        Likeness::NoRow | Likeness::Same => true,
+        Likeness::Different => false,
+        Likeness::Unclear => !deletion.is_known,
+    };
+    match request {
+        Some(State::Executing | State::Failed) => Some(Standing::Deleting),
+        _ if deletions.iter().any(applies) => Some(Standing::Deleted),
+        Some(State::Scheduled) => Some(Standing::Scheduled),
+        _ if has_row => Some(Standing::Active),
+        other => other.map(|_| Standing::Deleted),
+    }
+}

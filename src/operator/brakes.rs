@@ -1,0 +1,43 @@
+//! Holds on one tenant, and the pause of all removal.
+
+use super::request::Lookup;
+use crate::domain::entry::Kind;
+use crate::domain::fault::Result;
+use crate::domain::request::{Decision, State};
+use crate::domain::tenant::Fingerprint;
+use crate::purge::{Deployment, debts, decisions};
+use crate::store::{events, requests, settings, standings};
+
+/// Takes effect at once, whether or not the ledger can be written. Returns the state that the
+/// tenant's latest purge had at that moment.
+pub async fn set_hold(
+    deployment: &Deployment,
+    lookup: &Lookup,
+    held: bool,
+    decision: &Decision,
+) -> Result<Option<State>> {
+    let (tenant, kind) = (lookup.key.to_string(), if held { Kind::Held } else { Kind::Released });
+    let known =
+        lookup.row.as_ref().map(|row| &row.fingerprint).or(lookup.request.as_ref().map(|request| &request.fingerprint));
+    let mut tx = deployment.begin().await?;
+    standings::lock(&mut tx, &tenant).await?;
+    // Recorded even if it changes nothing here: the ledger may know of a hold that a restore took away.
+    let entry =
+        decisions::entry(deployment, &mut tx, kind, &tenant, known.unwrap_or(&Fingerprint::default()), decision)
+            .await?;
+    decisions::record(&mut tx, entry).await?;
+    events::decided(&mut tx, Some(&tenant), None, &kind.to_string(), decision).await?;
+    requests::look_again(&mut tx, Some(&tenant)).await?;
+    let state = requests::latest(&mut tx, &tenant).await?.map(|request| request.state);
+    tx.commit().await?;
+    debts::pay_ledger(deployment, &tenant).await?;
+    Ok(state)
+}
+
+pub async fn set_pause(deployment: &Deployment, paused: bool, decision: &Decision) -> Result<()> {
+    let mut tx = deployment.begin().await?;
+    settings::set_pause(&mut tx, paused.then_some(decision)).await?;
+    events::decided(&mut tx, None, None, if paused { "paused" } else { "resumed" }, decision).await?;
+    requests::look_again(&mut tx, None).await?;
+    Ok(tx.commit().await?)
+}

@@ -1,0 +1,40 @@
+//! Staff tokens for the API and the console.
+
+use uuid::Uuid;
+
+use crate::domain::fault::{Fault, Result};
+use crate::domain::request::Decision;
+use crate::domain::text::{digest, is_name, list};
+use crate::purge::Deployment;
+use crate::store::events;
+use crate::store::tokens::{self, Scope};
+
+/// 244 random bits, so a plain hash is enough to store it by.
+pub fn secret() -> String {
+    format!("tp_{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
+}
+
+/// Returns the secret, which cannot be had again.
+pub async fn create(deployment: &Deployment, name: &str, scopes: &[Scope], decision: &Decision) -> Result<String> {
+    if !is_name(name) || scopes.is_empty() {
+        return Err(Fault::blocked("a token needs a scope, and a name of 1 to 63 letters, digits, `-`, `_` or `.`"));
+    }
+    let (secret, mut tx) = (secret(), deployment.begin().await?);
+    if !tokens::insert(&mut tx, &digest(&secret), name, scopes, &decision.by).await? {
+        return Err(Fault::blocked(format!("there is a token named {name} already")));
+    }
+    let about = Decision { by: decision.by.clone(), reason: format!("{name} ({}): {}", list(scopes), decision.reason) };
+    events::decided(&mut tx, None, None, "token_created", &about).await?;
+    tx.commit().await?;
+    Ok(secret)
+}
+
+pub async fn revoke(deployment: &Deployment, name: &str, decision: &Decision) -> Result<()> {
+    let mut tx = deployment.begin().await?;
+    if !is_name(name) || !tokens::revoke(&mut tx, Some(name)).await? {
+        return Err(Fault::blocked(format!("there is no token named {name}")).not_found());
+    }
+    let about = Decision { by: decision.by.clone(), reason: format!("{name}: {}", decision.reason) };
+    events::decided(&mut tx, None, None, "token_revoked", &about).await?;
+    Ok(tx.commit().await?)
+}

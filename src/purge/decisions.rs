@@ -1,0 +1,120 @@
+//! Decisions that must outlive a restore: how they get into the ledger, and back out of it.
+
+use sqlx::PgConnection;
+
+use super::{Deployment, notices};
+use crate::domain::counts::Totals;
+use crate::domain::entry::{self, Entry, Kind};
+use crate::domain::fault::Result;
+use crate::domain::request::{Decision, Standing, State};
+use crate::domain::tenant::Fingerprint;
+use crate::store::owed::{self, Debt};
+use crate::store::requests::{self, Request};
+use crate::store::{entries, events, settings, standings};
+
+pub async fn entry(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    kind: Kind,
+    tenant: &str,
+    fingerprint: &Fingerprint,
+    decision: &Decision,
+) -> Result<Entry> {
+    Ok(Entry {
+        version: entry::VERSION,
+        kind,
+        deployment: deployment.name().to_owned(),
+        tenant: tenant.to_owned(),
+        fingerprint: fingerprint.clone(),
+        request: None,
+        decision: decision.clone(),
+        with_parent: false,
+        requested_at: None,
+        at: settings::now(tx).await?,
+        removed: Totals::default(),
+    })
+}
+
+/// By whoever made the request, unless `decision` is someone else's.
+pub async fn entry_about(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    kind: Kind,
+    request: &Request,
+    decision: Option<&Decision>,
+) -> Result<Entry> {
+    let own = Decision { by: request.requested_by.clone(), reason: request.reason.clone() };
+    let entry = entry(deployment, tx, kind, &request.tenant, &request.fingerprint, decision.unwrap_or(&own)).await?;
+    let Request { id, with_parent, requested_at, totals, .. } = request.clone();
+    Ok(Entry { request: Some(id), with_parent, requested_at: Some(requested_at), removed: totals, ..entry })
+}
+
+/// Takes effect with the caller's commit, and is owed to the ledger from then on.
+pub async fn record(tx: &mut PgConnection, entry: Entry) -> Result<()> {
+    entries::add(tx, &entry).await?;
+    owed::add(tx, &entry.tenant.clone(), entry.request, &Debt::LedgerEntry { entry: entry.into() }).await
+}
+
+/// The caller holds the tenant's lock, and the request is scheduled.
+pub async fn cancel(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    request: &Request,
+    decision: &Decision,
+) -> Result<Request> {
+    let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&request.tenant)?);
+    requests::cancel(tx, request.id).await?;
+    standings::set(tx, &request.tenant, Standing::Active).await?;
+    if tenants.recognises(tx, &key, &request.fingerprint).await? != Some(false) {
+        tenants.hook(tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), &key, &request.fingerprint).await?;
+    }
+    events::decided(tx, None, Some(request.id), "cancelled", decision).await?;
+    let cancelled = requests::get(tx, request.id).await?;
+    notices::announce(deployment, tx, &cancelled).await?;
+    Ok(cancelled)
+}
+
+/// Reads a tenant's entries from the ledger, and takes in those that a restore has taken away.
+pub async fn catch_up(deployment: &Deployment, tenant: &str) -> Result<()> {
+    take_in(deployment, tenant, &deployment.ledger.history(tenant).await?.0).await
+}
+
+pub async fn take_in(deployment: &Deployment, tenant: &str, found: &[Entry]) -> Result<()> {
+    if found.is_empty() {
+        return Ok(());
+    }
+    let mut tx = deployment.begin().await?;
+    for entry in found {
+        if entries::add(&mut tx, entry).await? && matches!(entry.kind, Kind::Held | Kind::Released) {
+            events::decided(&mut tx, Some(tenant), None, &entry.kind.to_string(), &entry.decision).await?;
+        }
+    }
+    tx.commit().await?;
+    withdraw(deployment, tenant).await
+}
+
+/// Cancels a scheduled request that the ledger says was cancelled or revoked.
+pub async fn withdraw(deployment: &Deployment, tenant: &str) -> Result<()> {
+    let mut tx = deployment.begin().await?;
+    let is_scheduled = |request: &Request| request.state == State::Scheduled;
+    let Some(request) = requests::latest(&mut tx, tenant).await?.filter(is_scheduled) else { return Ok(()) };
+    let history = entries::history(&mut tx, tenant).await?;
+    if let Some(entry) = history.withdrawal(request.id) {
+        standings::lock(&mut tx, tenant).await?;
+        if is_scheduled(&requests::get(&mut tx, request.id).await?) {
+            cancel(deployment, &mut tx, &request, &entry.decision).await?;
+        }
+    }
+    Ok(tx.commit().await?)
+}
+
+/// Why nothing of this tenant may be removed for now, if anything says so.
+pub async fn brake(tx: &mut PgConnection, tenant: &str) -> Result<Option<String>> {
+    let (history, pause) = (entries::history(tx, tenant).await?, settings::pause(tx).await?);
+    Ok(describe_brake(history.hold().map(|entry| &entry.decision), pause.as_ref()))
+}
+
+pub fn describe_brake(hold: Option<&Decision>, pause: Option<&Decision>) -> Option<String> {
+    let hold = hold.map(|Decision { by, reason }| format!("held by {by}: {reason}"));
+    hold.or(pause.map(|Decision { by, reason }| format!("all removal is paused by {by}: {reason}")))
+}

@@ -1,0 +1,88 @@
+//! The ledger as this database knows it, and the tenants that are back in spite of it.
+
+use std::collections::HashSet;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use sqlx::PgConnection;
+use sqlx::types::Json;
+
+use crate::domain::entry::Entry;
+use crate::domain::fault::Result;
+use crate::domain::gate::History;
+
+#[derive(Serialize, sqlx::FromRow, utoipa::ToSchema)]
+pub struct Restored {
+    pub tenant: String,
+    pub noticed_at: DateTime<Utc>,
+}
+
+/// Returns whether it is new.
+pub async fn add(connection: &mut PgConnection, entry: &Entry) -> Result<bool> {
+    let sql =
+        "INSERT INTO tenant_purge.entries (path, tenant, kind, request_id, at, body) VALUES ($1, $2, $3, $4, $5, $6)
+               ON CONFLICT DO NOTHING";
+    let query =
+        sqlx::query(sql).bind(entry.path()).bind(&entry.tenant).bind(entry.kind.to_string()).bind(entry.request);
+    Ok(query.bind(entry.at).bind(Json(entry)).execute(connection).await?.rows_affected() > 0)
+}
+
+pub async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<Entry>> {
+    let sql = "SELECT body FROM tenant_purge.entries WHERE tenant = ANY ($1) ORDER BY at";
+    let bodies: Vec<Json<Entry>> = sqlx::query_scalar(sql).bind(tenants).fetch_all(connection).await?;
+    Ok(bodies.into_iter().map(|body| body.0).collect())
+}
+
+pub async fn history(connection: &mut PgConnection, tenant: &str) -> Result<History> {
+    of_tenants(connection, &[tenant]).await.map(History)
+}
+
+pub async fn get(connection: &mut PgConnection, path: &str) -> Result<Entry> {
+    let sql = "SELECT body FROM tenant_purge.entries WHERE path = $1";
+    Ok(sqlx::query_scalar::<_, Json<Entry>>(sql).bind(path).fetch_one(connection).await?.0)
+}
+
+/// The last to become known first, each with its number.
+pub async fn page(connection: &mut PgConnection, before: i64, limit: i64) -> Result<Vec<(i64, Entry)>> {
+    let sql = "SELECT number, body FROM tenant_purge.entries WHERE number < $1 ORDER BY number DESC LIMIT $2";
+    let rows: Vec<(i64, Json<Entry>)> = sqlx::query_as(sql).bind(before).bind(limit).fetch_all(connection).await?;
+    Ok(rows.into_iter().map(|(number, body)| (number, body.0)).collect())
+}
+
+pub async fn paths(connection: &mut PgConnection) -> Result<HashSet<String>> {
+    Ok(sqlx::query_scalar("SELECT path FROM tenant_purge.entries").fetch_all(connection).await?.into_iter().collect())
+}
+
+/// The newest path, and whether an `earlier` one is still there. If not, the database was restored.
+pub async fn newest(connection: &mut PgConnection, earlier: Option<&str>) -> Result<(Option<String>, bool)> {
+    let sql = "SELECT (SELECT path FROM tenant_purge.entries ORDER BY number DESC LIMIT 1),
+                      $1::text IS NULL OR EXISTS (SELECT FROM tenant_purge.entries WHERE path = $1)";
+    Ok(sqlx::query_as(sql).bind(earlier).fetch_one(connection).await?)
+}
+
+/// Tenants with a deletion that this database has no record of starting, and those that were back.
+pub async fn suspects(connection: &mut PgConnection) -> Result<Vec<String>> {
+    let sql = "SELECT tenant FROM tenant_purge.entries e WHERE kind IN ('intent', 'completed')
+                 AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id AND job_id IS NOT NULL)
+               UNION SELECT tenant FROM tenant_purge.restored";
+    Ok(sqlx::query_scalar(sql).fetch_all(connection).await?)
+}
+
+/// Returns whether that changed anything.
+pub async fn set_restored(connection: &mut PgConnection, tenant: &str, is_back: bool) -> Result<bool> {
+    let sql = match is_back {
+        true => "INSERT INTO tenant_purge.restored (tenant) VALUES ($1) ON CONFLICT DO NOTHING",
+        false => "DELETE FROM tenant_purge.restored WHERE tenant = $1",
+    };
+    Ok(sqlx::query(sql).bind(tenant).execute(connection).await?.rows_affected() > 0)
+}
+
+pub async fn restored(connection: &mut PgConnection, after: &str, limit: i64) -> Result<Vec<Restored>> {
+    let sql = "SELECT * FROM tenant_purge.restored WHERE tenant > $1 ORDER BY tenant LIMIT $2";
+    Ok(sqlx::query_as(sql).bind(after).bind(limit).fetch_all(connection).await?)
+}
+
+/// For a copy, which has a ledger of its own.
+pub async fn void_all(connection: &mut PgConnection) -> Result<()> {
+    Ok(crate::database::run(connection, "DELETE FROM tenant_purge.entries; DELETE FROM tenant_purge.restored").await?)
+}
