@@ -46,7 +46,7 @@ pub(super) async fn draw(deployment: &Deployment, job: &Job) -> Result<()> {
     let is_new = dead_letters::add(&mut tx, &job.id.to_string(), Some(job.id), &job.state.to_string(), failure).await?;
     let failed = requests::fail(&mut tx, job.id).await?;
     if let Some(request) = &failed {
-        events::add(&mut tx, request.id, "failed", &failure.summary).await?;
+        events::add(&mut tx, request.id, "failed", "the tenant stays locked until an operator retries").await?;
         notices::announce(deployment, &mut tx, request).await?;
     }
     tx.commit().await?;

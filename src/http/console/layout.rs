@@ -35,7 +35,7 @@ pub fn page(session: &Session, title: &str, body: Markup) -> Markup {
                     a href=(path) aria-current=[(name == title).then_some("page")] { (name) }
                 }
             }
-            form method="post" action="/sign-out" { (session.proof()) button { "Sign out " (session.token.name) } }
+            form method="post" action="/sign-out" { (session.proof()) button title={ "Signed in as " (session.token.name) } { "Sign out" } }
         }
     };
     let stale = html! { p #stale.notice role="status" hidden { "This page has stopped updating. Reload it." } };

@@ -261,3 +261,19 @@ async fn a_rule_that_comes_after_its_keys_are_lost_blocks_on_rows_without_an_own
     world.retry().await.succeeded();
     world.db.assert_only_neighbour().await;
 }
+
+#[tokio::test]
+async fn a_match_that_reads_another_table_goes_before_it() {
+    for name in ["a_notes", "z_notes"] {
+        let world = World::new(
+            &format!("CREATE TABLE contacts (id int, workspace_id bigint); CREATE TABLE {name} (about int[])"),
+            &format!("INSERT INTO contacts VALUES (:w, :w); INSERT INTO {name} VALUES ('{{:w}}')"),
+            &format!(
+                "{}{name}.match = 'about[1] IN (SELECT id FROM contacts WHERE workspace_id = $1)'",
+                by_column("contacts")
+            ),
+        )
+        .await;
+        world.purges_cleanly().await;
+    }
+}

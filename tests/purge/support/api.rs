@@ -27,7 +27,8 @@ impl Api {
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
-        let response = request.body(body.to_string()).send().await.unwrap();
+        let response =
+            request.body(if body.is_null() { String::new() } else { body.to_string() }).send().await.unwrap();
         (response.status().as_u16(), response.text().await.unwrap().parse().unwrap_or_default())
     }
 

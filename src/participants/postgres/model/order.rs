@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use petgraph::algo::{has_path_connecting, kosaraju_scc};
 use petgraph::graph::{DiGraph, NodeIndex};
 
-use super::{Model, Pass, ReferenceId, TableId};
+use super::{Claim, Model, Pass, ReferenceId, TableId};
 
 pub(super) fn graph(nodes: usize, edges: impl IntoIterator<Item = (usize, usize)>) -> DiGraph<(), ()> {
     let mut graph = DiGraph::new();
@@ -44,6 +44,21 @@ impl Model {
             }
         }
         whole.into_iter().for_each(|id| self.references[id].cut.clear());
+        // A `match` that reads other tables finds its rows only while theirs are still there.
+        for (reader, read) in self.tables_read_by_matches() {
+            let (from, to) = (NodeIndex::new(reader), NodeIndex::new(read));
+            if has_path_connecting(&order, to, from, None) {
+                self.wrong_rule(
+                    reader,
+                    format!(
+                        "`match` reads {}, whose rows must go first; use `via` or `referenced_by`",
+                        self.tables[read].name
+                    ),
+                );
+            } else {
+                order.add_edge(from, to, ());
+            }
+        }
         for part in children_first(&order) {
             for table in part.iter().copied() {
                 self.tables[table].knotted =
@@ -55,6 +70,35 @@ impl Model {
         }
         self.order.extend(self.root);
         self.mark_pins();
+    }
+
+    /// Each table whose `match` has a subquery, with each purged table that it names.
+    fn tables_read_by_matches(&self) -> Vec<(TableId, TableId)> {
+        let mut pairs = Vec::new();
+        for (reader, table) in self.tables.iter().enumerate() {
+            for sql in table
+                .claims
+                .iter()
+                .filter_map(|claim| if let Claim::Match(sql) = claim { Some(sql.to_lowercase()) } else { None })
+            {
+                let outside_strings = sql.split('\'').step_by(2);
+                let words: BTreeSet<&str> =
+                    outside_strings.flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != '_')).collect();
+                let is_read = |other: &TableId| {
+                    *other != reader
+                        && self.root != Some(*other)
+                        && self.is_purged(*other)
+                        && words.contains(self.relation(*other).bare_name.to_lowercase().as_str())
+                };
+                pairs.extend(
+                    (0..self.tables.len())
+                        .filter(|_| words.contains("from"))
+                        .filter(is_read)
+                        .map(|read| (reader, read)),
+                );
+            }
+        }
+        pairs
     }
 
     fn mark_pins(&mut self) {

@@ -1,0 +1,17 @@
+-- The least that tenant-purge's role needs. Run it as a superuser in each database that takes part:
+--   psql -v role=tenant_purge -v schema=public -f deploy/grants.sql
+-- Repeat it for each schema that has tenant data. `tenant-purge check` names whatever is missing.
+
+-- Its own schema, which `migrate` fills.
+CREATE SCHEMA IF NOT EXISTS tenant_purge AUTHORIZATION :"role";
+
+-- UPDATE is what PostgreSQL demands for locking a row. It also serves `set_null`, and opening cycles.
+GRANT USAGE ON SCHEMA :"schema" TO :"role";
+GRANT SELECT, UPDATE, DELETE ON ALL TABLES IN SCHEMA :"schema" TO :"role";
+
+-- For `reapply --apply`, which moves the sequence of the tenants' keys.
+GRANT SELECT, UPDATE ON ALL SEQUENCES IN SCHEMA :"schema" TO :"role";
+
+-- Optional: lets the purge check foreign keys as a set, which is several times as fast, and
+-- `skip_delete_triggers` needs it.
+GRANT SET ON PARAMETER session_replication_role TO :"role";
