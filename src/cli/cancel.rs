@@ -6,7 +6,7 @@ use super::{Exit, Reason, follow};
 use crate::operator::request::{Lookup, cancel, require_cancelled};
 use crate::purge::Deployment;
 
-/// Take back a scheduled purge. Once it has started, this fails
+/// Take back a scheduled purge. Once it has started this fails, unless a new tenant has taken its key
 #[derive(clap::Args)]
 pub struct Args {
     /// The tenant's key

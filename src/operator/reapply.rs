@@ -146,11 +146,10 @@ impl<'a> Reapplication<'a> {
                 .await?
                 .filter(|request| matches!(request.state, State::Executing | State::Failed));
         }
-        let mut deletions = Vec::new();
+        let (row, mut deletions) = (deployment.tenants.find(&mut tx, &key).await?, Vec::new());
         for deletion in history.deletions() {
             deletions.push((deployment.tenants.likeness(&mut tx, &key, &deletion.fingerprint).await?, deletion));
         }
-        let row = deployment.tenants.find(&mut tx, &key).await?;
         tx.commit().await?;
         let with =
             |wanted| deletions.iter().rev().find(|(likeness, _)| *likeness == wanted).map(|(_, deletion)| *deletion);
@@ -189,7 +188,12 @@ impl<'a> Reapplication<'a> {
         }
         let Some(decision) = &self.decision else { return Ok(Outcome::Back) };
         decisions::take_in(deployment, &tenant, &history.0).await?;
-        let fingerprint = row.map_or_else(|| deletion.fingerprint.of_nobody(), |row| row.fingerprint);
+        // A new tenant may take the key at any moment, so the row vouches only for itself, and only if named.
+        let fingerprint = match row {
+            Some(_) if with(Likeness::Same).is_some() => deletion.fingerprint.clone(),
+            Some(row) if is_named && with(Likeness::NoRow).is_none() => row.fingerprint,
+            _ => deletion.fingerprint.of_nobody(),
+        };
         report.request = Some(self.start(&key, &fingerprint, deletion, decision).await?);
         Ok(Outcome::Reapplied)
     }

@@ -9,6 +9,7 @@ use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::argument;
 use crate::purge::{Deployment, debts, decisions, notices};
+use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
 use crate::store::schema::{self, Part, Version};
 use crate::store::tenant_table::Tenant;
@@ -69,6 +70,9 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
         None => return Err(tenants.unknown(&tenant.key)),
     }
     let id = match requests::latest(&mut tx, &key).await?.filter(|request| request.state.is_open()) {
+        Some(open) if tenants.likeness(&mut tx, &tenant.key, &open.fingerprint).await? == Likeness::Different => {
+            return Err(tenants.stranger(&open.fingerprint));
+        }
         Some(open) if terms.with_parent && !open.with_parent => {
             return Err(Fault::blocked(
                 "the tenant's open request leaves its parent; cancel that one first, or let the parent stay",
@@ -144,7 +148,12 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
     let (tenant, mut tx) = (key.to_string(), deployment.begin().await?);
     standings::lock(&mut tx, &tenant).await?;
     let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
-    if request.state != State::Scheduled {
+    // A purge only goes forward, but it must not keep a new tenant with the same key locked out.
+    if request.state == State::Failed
+        && deployment.tenants.likeness(&mut tx, key, &request.fingerprint).await? == Likeness::Different
+    {
+        owed::add(&mut tx, &tenant, Some(request.id), &Debt::Cleanup).await?;
+    } else if request.state != State::Scheduled {
         return Ok(request);
     }
     let request = decisions::cancel(deployment, &mut tx, &request, decision).await?;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::request::no_request;
 use crate::domain::fault::{Fault, Result};
-use crate::domain::plan::Plan;
+use crate::domain::plan::{Plan, Planned};
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::list;
@@ -54,6 +54,16 @@ pub async fn retry(
         )));
     }
     for name in waivers {
+        // A database under a new name brings its own count along.
+        let address =
+            |planned: &Planned| Some(planned.rules["address"].clone()).filter(|_| planned.rules["kind"] == "postgres");
+        if old
+            .participant(name)
+            .and_then(address)
+            .is_some_and(|old| plan.participants.iter().filter_map(address).any(|new| new == old))
+        {
+            requests::forget_totals(&mut tx, request.id, name).await?;
+        }
         let waiver = Decision { by: decision.by.clone(), reason: format!("{name}: {}", decision.reason) };
         events::decided(&mut tx, None, Some(request.id), "waived", &waiver).await?;
     }

@@ -166,8 +166,8 @@ impl Participant for Http {
         }
     }
 
-    async fn prepare(&self, authority: &Authority) -> Result<()> {
-        self.ids.save(authority).await
+    fn ids(&self) -> Option<&Ids> {
+        Some(&self.ids)
     }
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {

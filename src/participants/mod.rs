@@ -130,7 +130,14 @@ pub trait Participant: Send + Sync {
     async fn manifest(&self) -> Result<Manifest>;
 
     /// Runs before any participant has removed anything for this job.
-    async fn prepare(&self, authority: &Authority) -> Result<()>;
+    async fn prepare(&self, _: &Authority) -> Result<()> {
+        Ok(())
+    }
+
+    /// What the application's rows know it by.
+    fn ids(&self) -> Option<&ids::Ids> {
+        None
+    }
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch>;
 

@@ -55,7 +55,7 @@ pub async fn record(tx: &mut PgConnection, entry: Entry) -> Result<()> {
     owed::add(tx, &entry.tenant.clone(), entry.request, &Debt::LedgerEntry { entry: entry.into() }).await
 }
 
-/// The caller holds the tenant's lock, and the request is scheduled.
+/// The caller holds the tenant's lock, and has seen that the request may be cancelled.
 pub async fn cancel(
     deployment: &Deployment,
     tx: &mut PgConnection,

@@ -30,6 +30,10 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
     let authority = Authority::check(&mut tx, &deployment.tenants, &job).await?;
     let tally = match home.finalize(&mut tx, &authority, &model).await.within(name)? {
         Finalized::Removed(tally) => tally,
+        Finalized::LateObjects { table } => {
+            tx.commit().await?;
+            return Ok(Outcome::Ended(Ending::LateRow { table }).into());
+        }
         Finalized::LateRow { table } => {
             tx.rollback().await?;
             return Ok(Outcome::Ended(Ending::LateRow { table }).into());

@@ -27,11 +27,22 @@ async fn check_plan(deployment: &Deployment, plan: &Plan) -> Result<Plan> {
     Ok(checked)
 }
 
+/// Again before each batch that could remove their rows, since a row may have come in the meantime.
+async fn save_ids(deployment: &Deployment, authority: &Authority) -> Result<()> {
+    for (name, participant) in &deployment.participants {
+        if let Some(ids) = participant.ids() {
+            ids.save(authority).await.within(name)?;
+        }
+    }
+    Ok(())
+}
+
 pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan) -> Result<Turn> {
     let checked = check_plan(deployment, plan).await?;
     for (name, participant) in &deployment.participants {
         participant.prepare(authority).await.within(name)?;
     }
+    save_ids(deployment, authority).await?;
     let intent =
         decisions::entry_about(deployment, &mut *deployment.begin().await?, Kind::Intent, authority.request(), None)
             .await?;
@@ -49,6 +60,9 @@ pub async fn remove(
     lane: &Lane,
 ) -> Result<Turn> {
     let participant = deployment.participant(name)?;
+    if name == deployment.home().0 {
+        save_ids(deployment, authority).await?;
+    }
     let batch =
         participant.remove(authority, manifest(plan, name)?, lane.progress.cursor.as_ref()).await.within(name)?;
     METRICS.removed.with_label_values(&[name]).inc_by(batch.size);
@@ -78,6 +92,7 @@ async fn leaves_rows_behind(deployment: &Deployment, authority: &Authority, plan
 
 pub async fn verify(deployment: &Deployment, authority: &Authority, plan: &Plan) -> Result<Turn> {
     check_plan(deployment, plan).await?;
+    save_ids(deployment, authority).await?;
     let (mut left, mut removed) = (Totals::default(), Vec::new());
     for (name, participant) in &deployment.participants {
         let inventory = participant.inventory(&authority.subject()).await.within(name)?;

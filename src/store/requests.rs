@@ -155,8 +155,9 @@ pub async fn wait(connection: &mut PgConnection, id: Uuid, why: &str, recheck: D
 }
 
 pub async fn cancel(connection: &mut PgConnection, id: Uuid) -> Result<()> {
-    let sql = "UPDATE tenant_purge.requests SET state = 'cancelled', waiting = NULL, finished_at = now()
-               WHERE id = $1 AND state = 'scheduled'";
+    let sql =
+        "UPDATE tenant_purge.requests SET state = 'cancelled', waiting = NULL, failure = NULL, finished_at = now()
+               WHERE id = $1 AND state IN ('scheduled', 'failed')";
     sqlx::query(sql).bind(id).execute(connection).await?;
     Ok(())
 }
@@ -178,6 +179,12 @@ pub async fn record(connection: &mut PgConnection, id: Uuid, participant: &str, 
         let sql = "UPDATE tenant_purge.requests SET totals = $2 WHERE id = $1";
         sqlx::query(sql).bind(id).bind(totals).execute(connection).await?;
     }
+    Ok(())
+}
+
+pub async fn forget_totals(connection: &mut PgConnection, id: Uuid, participant: &str) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET totals = totals - $2 WHERE id = $1";
+    sqlx::query(sql).bind(id).bind(participant).execute(connection).await?;
     Ok(())
 }
 

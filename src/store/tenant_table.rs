@@ -243,7 +243,7 @@ impl TenantTable {
 
     pub fn stranger(&self, fingerprint: &Fingerprint) -> Fault {
         Fault::blocked(format!(
-            "the row with this key in {} is not the tenant that was requested: its fingerprint ({}) differs",
+            "the row with this key in {} is not the tenant that was requested: its fingerprint ({}) differs. `cancel` closes that request",
             self.config.table,
             list(&fingerprint.columns)
         ))

@@ -43,6 +43,10 @@ impl Postgres {
         }
         findings.extend(delete_triggers(&model));
         findings.extend(missing_indexes(&model));
+        findings.extend(model.readers.iter().map(|(reader, read)| {
+            let (reader, read) = (&model.tables[*reader].name, &model.tables[*read].name);
+            warning("match", format!("the `match` of {reader} reads {read}, so it cannot find a row that is written once those have gone; `via` can"), None)
+        }));
         findings.extend(kept_but_tied(&model));
         findings.extend(kept_with_a_tenant_column(&model));
         Ok(findings)

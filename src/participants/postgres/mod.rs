@@ -59,10 +59,17 @@ pub struct Surroundings<'a> {
     pub limits: &'a Limits,
 }
 
-/// How a finalization went. Only `Removed` may be committed.
+/// How a finalization went.
 pub enum Finalized {
     Removed(Counts),
-    LateRow { table: String },
+    /// Must be rolled back.
+    LateRow {
+        table: String,
+    },
+    /// Nothing was done but to save the keys of more objects, which must be committed.
+    LateObjects {
+        table: String,
+    },
 }
 
 impl Postgres {
@@ -148,9 +155,12 @@ impl Postgres {
         model: &FinalModel,
     ) -> Result<Finalized> {
         let (subject, request) = (authority.subject(), authority.request());
-        // Waits for any batch that is still on its way.
-        authority::close(tx, request.id, &request.tenant).await?;
         let mut work = Work::begin(tx, &model.0, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
+        if let Some(table) = work.save_last_objects(true).await? {
+            return Ok(Finalized::LateObjects { table });
+        }
+        // Waits for any batch that is still on its way.
+        authority::close(work.connection, request.id, &request.tenant).await?;
         match work.finalize().await {
             Ok(Some(table)) => Ok(Finalized::LateRow { table }),
             Ok(None) => Ok(Finalized::Removed(tallies::read(tx, request.id).await?)),

@@ -96,8 +96,8 @@ impl Participant for Tagged {
         Ok(Manifest { resources: parts.into_iter().chain([own]).map(String::from).collect(), facts })
     }
 
-    async fn prepare(&self, authority: &Authority) -> Result<()> {
-        self.ids.save(authority).await
+    fn ids(&self) -> Option<&Ids> {
+        Some(&self.ids)
     }
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {

@@ -135,3 +135,13 @@ async fn retry_after_is_honoured_and_not_applicable_is_recorded() {
     assert_eq!(world.event_kinds().await.iter().filter(|kind| *kind == "retrying").count(), 1);
     assert!(world.run(&["events", "1"]).await.stdout.contains("remove:billing does not apply"));
 }
+
+#[tokio::test]
+async fn an_id_whose_row_comes_after_the_purge_has_begun_is_sent_too() {
+    let (world, stub) = service("nothing", |_| None).await;
+    world.run(&["migrate"]).await.succeeded();
+    world.db.run(&crate::workflow::on_event("prepared", "true", "INSERT INTO contacts VALUES (300, 1)")).await;
+    world.delete().await.succeeded();
+    assert_eq!(stub.calls("/purge/remove")[0].json()["ids"], json!(["101", "102", "300"]));
+    world.db.assert_only_neighbour().await;
+}

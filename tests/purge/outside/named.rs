@@ -103,3 +103,25 @@ async fn objects_that_are_declared_after_their_rows_went_block() {
     world.config.tables = RULE.into();
     world.retry().await.failed("their keys in files are lost");
 }
+
+#[tokio::test]
+async fn an_object_that_the_tenants_own_row_comes_to_name_at_the_last_moment_goes_too() {
+    let mut world = World::new(
+        "ALTER TABLE workspaces ADD logo text",
+        "",
+        "workspaces.objects = { store = 'files', key = 'logo' }",
+    )
+    .await;
+    let bucket = versioned(&["other"]).await;
+    let expected = bucket.contents().await;
+    bucket.put("late").await;
+    world.config.others = bucket.section();
+    world.run(&["migrate"]).await.succeeded();
+    let once = "(SELECT count(*) FROM tenant_purge.events WHERE kind = 'verified') = 1";
+    world
+        .db
+        .run(&crate::workflow::on_event("verified", once, "UPDATE workspaces SET logo = 'late' WHERE id = 1"))
+        .await;
+    world.purges_cleanly().await;
+    assert_eq!(bucket.contents().await, expected);
+}

@@ -217,3 +217,13 @@ async fn a_batch_that_waits_on_a_lock_shrinks_and_goes_on() {
     reader.commit().await;
     world.assert_purged(&purge.finish().await.succeeded()).await;
 }
+
+#[tokio::test]
+async fn trust_does_not_cover_a_cascade_into_a_neighbours_hidden_row() {
+    let schema = "CREATE TABLE notes (workspace_id bigint NOT NULL REFERENCES workspaces, contact_id int REFERENCES contacts ON DELETE CASCADE);
+                  ALTER TABLE notes ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON notes USING (workspace_id = 1)";
+    let tables = by_column("contacts") + "notes = { via = 'contacts', trust_row_security = true }";
+    let mut world = World::new(&format!("{CONTACTS}{schema}"), ROWS, &tables).await.acting_as(Role::Plain).await;
+    world.db.change_neighbour("INSERT INTO notes VALUES (2, 101)").await;
+    world.refuses("notes_contact_id_fkey").await;
+}

@@ -277,3 +277,13 @@ async fn a_match_that_reads_another_table_goes_before_it() {
         world.purges_cleanly().await;
     }
 }
+
+#[tokio::test]
+async fn a_column_that_a_match_reads_is_not_cleared() {
+    purges(
+        "CREATE TABLE themes (id int PRIMARY KEY); ALTER TABLE workspaces ADD theme_id int REFERENCES themes",
+        "INSERT INTO themes VALUES (:w); UPDATE workspaces SET theme_id = :w WHERE id = :w",
+        "themes.match = 'id IN (SELECT theme_id FROM workspaces WHERE id = $1)'",
+    )
+    .await;
+}

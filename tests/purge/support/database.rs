@@ -49,7 +49,7 @@ impl Database {
     async fn create(template: &str) -> Self {
         let name = format!("test_{}", uuid::Uuid::new_v4().simple());
         on_server(format!("CREATE DATABASE {name} TEMPLATE {template}")).await;
-        let pool = PgPoolOptions::new().max_connections(4).connect_lazy(&url_of(&name).to_string()).unwrap();
+        let pool = PgPoolOptions::new().max_connections(4).connect_lazy(url_of(&name).as_str()).unwrap();
         Self { name, pool, neighbour: Dump::new(), before: Dump::new() }
     }
 

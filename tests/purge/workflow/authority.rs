@@ -195,6 +195,9 @@ async fn a_new_tenant_with_the_same_key_is_not_purged_for_the_old_ones_request()
     world.db.change_neighbour(SUCCESSOR).await;
     assert_failed(&world.delete().await.exited(1), "fingerprint (created_at) differs");
     world.db.assert_untouched().await;
+    assert_eq!(world.decide(&["cancel", "1"]).await.succeeded()["state"], "cancelled");
+    assert_eq!(world.standing("1").await, "active");
+    assert_eq!(world.delete().await.succeeded()["removed"]["app"]["notes"], 30, "it can be purged in its own right");
 }
 
 #[tokio::test]

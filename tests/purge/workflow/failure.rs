@@ -184,3 +184,15 @@ async fn a_completed_purge_owes_its_ledger_entry_until_that_is_written() {
     assert_eq!(world.reaches("completed").await["owed"], json!([]));
     assert_eq!(world.ledger()[1]["kind"], "completed");
 }
+
+#[tokio::test]
+async fn a_database_that_a_retry_renames_is_counted_once() {
+    let mut world = with_a_blocker(Queue::InProcess).await;
+    world.blocks("awards").await;
+    world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
+    std::fs::write(world.path("purge.toml"), world.config_text().replace("name = 'app'", "name = 'main'")).unwrap();
+    let status =
+        world.start_raw(&["retry", "1", "--waive", "app", "--reason", "renamed", "--json"]).finish().await.succeeded();
+    assert_eq!(status["removed"], json!({ "main": world.db.tenant_counts() }));
+    world.db.assert_only_neighbour().await;
+}

@@ -47,6 +47,10 @@ pub struct Model {
     pub order: Vec<TableId>,
     /// Materialized views to refresh, each after those that it reads.
     pub views: Vec<View>,
+    /// Each table whose `match` reads another that is purged, with that other.
+    pub readers: Vec<(TableId, TableId)>,
+    /// The SQL of every `match`.
+    matches: Vec<String>,
     pub passes: Vec<Pass>,
     pub manifest: Manifest,
     /// Nothing may be removed while there is one.
@@ -184,6 +188,8 @@ impl Model {
             parent: None,
             order: Vec::new(),
             views: Vec::new(),
+            readers: Vec::new(),
+            matches: Vec::new(),
             passes: Vec::new(),
             manifest: Manifest::default(),
             problems: Vec::new(),

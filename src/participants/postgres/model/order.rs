@@ -45,7 +45,7 @@ impl Model {
         }
         whole.into_iter().for_each(|id| self.references[id].cut.clear());
         // A `match` that reads other tables finds its rows only while theirs are still there.
-        for (reader, read) in self.tables_read_by_matches() {
+        for (reader, read) in self.readers.clone() {
             let (from, to) = (NodeIndex::new(reader), NodeIndex::new(read));
             if has_path_connecting(&order, to, from, None) {
                 self.wrong_rule(
@@ -73,7 +73,7 @@ impl Model {
     }
 
     /// Each table whose `match` has a subquery, with each purged table that it names.
-    fn tables_read_by_matches(&self) -> Vec<(TableId, TableId)> {
+    pub(super) fn tables_read_by_matches(&self) -> Vec<(TableId, TableId)> {
         let mut pairs = Vec::new();
         for (reader, table) in self.tables.iter().enumerate() {
             for sql in table

@@ -70,6 +70,10 @@ impl Model {
     }
 
     pub(super) fn treat_references(&mut self, tenants: Option<&Tenants>) {
+        let claims = self.tables.iter().flat_map(|table| &table.claims);
+        self.matches =
+            claims.filter_map(|claim| if let Claim::Match(sql) = claim { Some(sql.clone()) } else { None }).collect();
+        self.readers = self.tables_read_by_matches();
         for table in 0..self.tables.len() {
             for column in self.tables[table].rule.set_null.clone() {
                 if let Err(problem) = self.allow_set_null(table, &column, tenants) {
@@ -94,7 +98,10 @@ impl Model {
             };
             let cut: Vec<String> =
                 reference.pairs.iter().map(|pair| &pair.child).filter(free).map(|column| column.name.clone()).collect();
-            if !(reference.key.is_some_and(|key| key.match_full) && cut.len() < reference.pairs.len()) {
+            // An update moves a row, and a later look would no longer know it for the tenant's.
+            let is_seen_once = self.readers.iter().any(|(reader, _)| *reader == reference.child);
+            let is_partial = reference.key.is_some_and(|key| key.match_full) && cut.len() < reference.pairs.len();
+            if !is_seen_once && !is_partial {
                 self.references[id].cut = cut;
             }
         }
@@ -147,6 +154,9 @@ impl Model {
                     .iter()
                     .any(|claim| matches!(claim, Claim::Referred(by) if by == id))
         });
+        let mentions = |sql: &String, word: &str| sql.to_lowercase().contains(&word.to_lowercase());
+        let is_read_by_a_match =
+            self.matches.iter().any(|sql| mentions(sql, name) && mentions(sql, &self.relation(id).bare_name));
         let in_fingerprint =
             self.root == Some(id) && tenants.is_some_and(|tenants| tenants.fingerprint.contains(&column.name));
         let is_target = || match self.is_purged(id) {
@@ -158,7 +168,7 @@ impl Model {
         };
         if table.leaves.iter().copied().chain([table.oid]).any(is_required) {
             Err("is NOT NULL or generated")
-        } else if owns || claims_another || in_fingerprint {
+        } else if owns || claims_another || is_read_by_a_match || in_fingerprint {
             Err("tells whose a row is")
         } else if is_target() {
             Err("other rows refer to")
@@ -179,7 +189,8 @@ impl Model {
     /// An object stays if any row names it, so every such row must be in sight.
     fn require_sight_of_names(&mut self, id: TableId) {
         let relation = self.relation(id);
-        if !self.tables[id].rule.objects.is_empty() && relation.filtered {
+        let has_large = self.is_purged(id) && relation.columns.iter().any(Column::holds_large_objects);
+        if (has_large || !self.tables[id].rule.objects.is_empty()) && relation.filtered {
             let message = format!(
                 "row security hides rows of {} from this role, and they may name the same objects",
                 relation.name
@@ -214,7 +225,7 @@ impl Model {
         let holder = &self.catalog[reference.key.map_or(child.oid, |key| key.child)];
         let is_stopped =
             reference.key.is_some_and(|key| !key.acts) && reference.set_null.is_empty() && !parent.is_by_reference();
-        let is_trusted = reference.confined && child.rule.trust_row_security;
+        let is_trusted = reference.confined && child.rule.trust_row_security && !child.contestable;
         if !reference.hidden || is_stopped || (is_trusted && holder.may_select) {
             return;
         }

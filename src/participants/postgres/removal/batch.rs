@@ -118,7 +118,7 @@ impl Work<'_> {
         let spent = started.elapsed().saturating_sub(self.scanning);
         if self.touched * 2 >= size || (spent > TARGET && self.touched > 0) {
             let factor = (TARGET.max(self.scanning).as_secs_f64() / spent.as_secs_f64()).clamp(0.25, 2.0);
-            cursor.size = Some(((size as f64 * factor) as usize).max(size.min(100)));
+            cursor.size = Some(((size as f64 * factor) as usize).max((2 * size).min(100)));
         }
         Ok((Next::More(write_cursor(&cursor)), progressed))
     }
@@ -154,7 +154,7 @@ impl Work<'_> {
                 Flow::Restart
             }
             Pass::LargeObjects if self.unlink_large_objects().await? => Flow::Pause,
-            Pass::LastObjects => self.save_last_objects().await.map(|()| Flow::Next)?,
+            Pass::LastObjects => self.save_last_objects(false).await.map(|_| Flow::Next)?,
             Pass::Detach | Pass::Lap | Pass::LargeObjects => Flow::Next,
             // It may take long, so it must not keep rows locked.
             Pass::Refresh(_) if !is_alone => Flow::Pause,

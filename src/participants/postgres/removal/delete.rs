@@ -60,7 +60,8 @@ impl Work<'_> {
     pub(super) async fn save_keys(&mut self, leaf: &Leaf, places: &BTreeSet<Place>) -> Attempt<Vec<String>> {
         let (names, saves): (Vec<String>, Vec<String>) = self.sql.saves(leaf).into_iter().unzip();
         for save in saves {
-            self.sql.query(save).bind(places::print(places)).execute(&mut *self.connection).await?;
+            self.saved_keys +=
+                self.sql.query(save).bind(places::print(places)).execute(&mut *self.connection).await?.rows_affected();
         }
         Ok(names)
     }

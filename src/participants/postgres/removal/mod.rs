@@ -83,6 +83,7 @@ pub struct Work<'a> {
     pub removed: Counts,
     /// Rows deleted or updated.
     touched: usize,
+    saved_keys: u64,
     /// Time spent scanning whole tables for referrers, which a smaller batch would not save.
     scanning: Duration,
 }
@@ -105,7 +106,18 @@ impl<'a> Work<'a> {
         database::run(connection, setup).await?;
         set_local(connection, settings, Some(&subject.key)).await?;
         let (sql, trusted, removed) = (Sql::new(model, subject), BTreeSet::new(), Counts::default());
-        Ok(Self { connection, model, sql, subject, settings, trusted, removed, touched: 0, scanning: Duration::ZERO })
+        Ok(Self {
+            connection,
+            model,
+            sql,
+            subject,
+            settings,
+            trusted,
+            removed,
+            touched: 0,
+            saved_keys: 0,
+            scanning: Duration::ZERO,
+        })
     }
 
     /// Removes these rows of one leaf, and with them the tenant's rows that still refer to them.

@@ -53,25 +53,29 @@ impl Work<'_> {
     }
 
     /// These rows go after every store has been purged, so their objects' keys are saved now. They
-    /// then name none, where the key is a column that may be NULL.
-    pub(super) async fn save_last_objects(&mut self) -> Attempt<()> {
+    /// then name none, where the key is a column that may be NULL. Returns a table with new keys, if any.
+    pub async fn save_last_objects(&mut self, lock: bool) -> Attempt<Option<String>> {
         let names_any = |table: &Table| table.pinnable && !table.rule.objects.is_empty();
         if !self.model.tables.iter().any(names_any) {
-            return Ok(());
+            return Ok(None);
         }
-        for (oid, places) in self.pinned(false).await?.leaves() {
-            let leaf = self.trust(oid).await?;
+        let mut with_new_keys = None;
+        for (oid, places) in self.pinned(lock).await?.leaves() {
+            let (leaf, before) = (self.trust(oid).await?, self.saved_keys);
             let locked = self.places(self.sql.query(self.sql.lock_rows(leaf)).bind(places::print(places))).await?;
             if locked.len() < places.len() {
                 return Err(Fault::passing("a row that names objects changed while their keys were being saved").into());
             }
             self.save_keys(leaf, &locked.iter().copied().collect()).await?;
+            if self.saved_keys > before {
+                with_new_keys = Some(self.model.tables[leaf.table].name.clone());
+            }
             if let Some(update) = self.sql.let_go_of_objects(leaf) {
                 self.run(self.triggers(self.model.updates_silently(leaf.table))).await?;
                 self.sql.query(update).bind(places::print(&locked)).execute(&mut *self.connection).await?;
             }
         }
-        Ok(())
+        Ok(with_new_keys)
     }
 
     /// What verification leaves out, by table.
