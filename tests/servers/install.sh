@@ -13,6 +13,7 @@ install_servers() {
   if [ -z "${SERVERS:-}" ]; then
     if command -v micromamba >/dev/null; then SERVERS=conda; else SERVERS=debian; fi
   fi
+  export SERVERS
   case $SERVERS in
     conda) use_conda ;;
     debian) use_debian ;;
@@ -78,6 +79,8 @@ install_browser() {
 
 fetch_debian() {
   unpack_debian "$1" postgresql rabbitmq-server python3-pip curl
+  # Debian's script has its own place written into it.
+  [ ! -e "$1/usr/lib/erlang/bin/erl" ] || sed -i "s|=/usr/lib/erlang|=$1/usr/lib/erlang|" "$1/usr/lib/erlang/bin/erl"
   enter_debian "$1"
   PYTHONPATH=$1/usr/lib/python3/dist-packages "$python" -m pip install --quiet \
     --target "$1/moto" 'moto[s3,cognitoidp]>=5.1,<6' flask flask-cors >&2
@@ -90,7 +93,6 @@ enter_debian() {
     folders+=("$root"/usr/lib/postgresql/*/bin "$root"/usr/lib/rabbitmq/lib/*/sbin "$root/usr/lib/erlang/bin")
   done
   PATH="$(IFS=: && echo "${folders[*]}"):$PATH:$1/usr/bin"
-  [ ! -e "$1/usr/lib/erlang/bin/erl" ] || export ERL_ROOTDIR=$1/usr/lib/erlang
   LD_LIBRARY_PATH="$1/usr/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
   export LD_LIBRARY_PATH ERL_LIBS=$1/usr/lib/erlang/lib
   python=$(PATH=/usr/bin:$1/usr/bin command -v python3)

@@ -6,6 +6,8 @@ mod named;
 mod prefix;
 mod removal;
 
+use std::collections::HashSet;
+
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
@@ -77,10 +79,9 @@ impl S3 {
                     .saved_objects(subject, &self.rows.store, after, PAGE as usize)
                     .await?;
                 let next = saved.last().filter(|_| saved.len() == PAGE as usize).map(|key| (key.clone(), None));
-                let (mut absent, mut items) = (self.deletable(subject, prefixes, saved).await?, Vec::new());
-                self.versions_of(&absent, &mut |item| items.push(item)).await?;
-                let present: std::collections::HashSet<&str> =
-                    items.iter().map(|item: &Item| item.key.as_str()).collect();
+                let mut absent = self.deletable(subject, prefixes, saved).await?;
+                let items = self.versions_of(&absent).await?;
+                let present: HashSet<&str> = items.iter().map(|item| item.key.as_str()).collect();
                 absent.retain(|key| !present.contains(key.as_str()));
                 return Ok(Page { items, next, absent });
             }

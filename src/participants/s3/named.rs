@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::S3;
-use super::bucket::{Item, Marker, PAGE};
+use super::bucket::{Item, PAGE};
 use super::prefix::{Prefix, owners_of};
 use crate::database::Database;
 use crate::domain::fault::Result;
@@ -86,36 +86,37 @@ impl S3 {
         Ok(uploads)
     }
 
-    /// Visits every version of exactly these keys, which are sorted. Where they lie close together
-    /// in the bucket, one listing serves many.
-    pub(super) async fn versions_of(&self, mut keys: &[String], visit: &mut (dyn FnMut(Item) + Send)) -> Result<()> {
-        let (prefix, mut after) = (common_prefix(keys), keys.first().and_then(|first| just_before(first)));
-        while keys.len() >= DENSE {
-            let page = self.bucket.versions(prefix, after.filter(|(key, _)| key.starts_with(prefix)), PAGE).await?;
-            // The last key of a page may have more versions on the next.
-            let last = page.next.as_ref().and_then(|_| page.items.iter().map(|item| &item.key).max().cloned());
-            let covered = match (&page.next, &last) {
-                (None, _) => keys.len(),
-                (Some(_), last) => keys.partition_point(|key| Some(key) < last.as_ref()),
-            };
-            let whole =
-                page.items.iter().map(|item| &item.key).filter(|key| Some(*key) != last.as_ref()).max().cloned();
-            page.items
-                .into_iter()
-                .filter(|item| keys[..covered].binary_search(&item.key).is_ok())
-                .for_each(&mut *visit);
-            keys = &keys[covered..];
-            after = whole.map(|key| (key, None)).max(keys.first().and_then(|first| just_before(first)));
-            if covered < DENSE {
-                break;
+    /// Every version of exactly these keys, which are sorted. Where they lie close together in the
+    /// bucket, one listing of what they begin with serves many. Starting a listing just before a key
+    /// would be simpler, but some stores then skip an entry.
+    pub(super) async fn versions_of(&self, keys: &[String]) -> Result<Vec<Item>> {
+        let (mut groups, mut singles, mut found) = (vec![keys], Vec::new(), Vec::new());
+        while let Some(group) = groups.pop() {
+            if group.len() < DENSE {
+                singles.extend_from_slice(group);
+                continue;
             }
+            let prefix = common_prefix(group);
+            let page = self.bucket.versions(prefix, None, PAGE).await?;
+            // The last key of a page may have more versions on the next.
+            let last = page.items.iter().map(|item| &item.key).max();
+            let (covered, rest) = group.split_at(if page.next.is_some() {
+                group.partition_point(|key| Some(key) < last)
+            } else {
+                group.len()
+            });
+            found.extend(page.items.into_iter().filter(|item| covered.binary_search(&item.key).is_ok()));
+            let next_letter = |key: &String| key[prefix.len()..].chars().next();
+            groups.extend(rest.chunk_by(|a, b| next_letter(a) == next_letter(b)));
         }
         let mut listings =
-            stream::iter(keys.to_vec()).map(|key| self.versions_of_one(key)).buffer_unordered(PARALLEL_LISTINGS);
+            stream::iter(singles).map(|key| self.versions_of_one(key)).buffer_unordered(PARALLEL_LISTINGS);
         while let Some(items) = listings.try_next().await? {
-            items.into_iter().for_each(&mut *visit);
+            found.extend(items);
         }
-        Ok(())
+        // The same versions must make the same page, however the answers came in.
+        found.sort_by(|a, b| a.key.cmp(&b.key));
+        Ok(found)
     }
 
     /// A key sorts before all that merely begin like it. At most a few pages: the rest shows up
@@ -138,12 +139,5 @@ fn common_prefix(sorted: &[String]) -> &str {
     let (Some(first), Some(last)) = (sorted.first(), sorted.last()) else { return "" };
     let length =
         first.char_indices().zip(last.chars()).find(|((_, a), b)| a != b).map_or(first.len(), |((at, _), _)| at);
-    // Only whole folders, since MinIO lists by them.
-    first[..length].rfind('/').map_or("", |at| &first[..=at])
-}
-
-/// A listing starts after its marker.
-fn just_before(key: &str) -> Option<Marker> {
-    let (at, _) = key.char_indices().next_back().filter(|(at, _)| *at > 0)?;
-    Some((key[..at].to_owned(), None))
+    &first[..length]
 }

@@ -49,17 +49,13 @@ impl S3 {
             // Not every store can go on from a version that is gone, so that page is listed again.
             let may_have_more = match stage {
                 Stage::Versions(_) => true,
-                Stage::Named(_) => page.items.len() > super::PAGE as usize && has_a_long_history(&page.items),
+                Stage::Named(_) => has_a_long_history(&page.items),
                 Stage::Uploads(_) | Stage::NamedUploads => false,
             };
             let is_over = page.next.is_none();
             if removed.is_empty() || !may_have_more {
                 cursor.after = page.next;
                 cursor.stage += usize::from(is_over);
-            } else if let Some(key) =
-                last_whole_key(&page.items).filter(|_| matches!(stage, Stage::Versions(_)) && !is_over)
-            {
-                cursor.after = Some((key.to_owned(), None));
             }
             if !page.items.is_empty() || !is_over {
                 return Ok(Batch::of(removed, Next::More(write_cursor(&cursor))));
@@ -122,12 +118,6 @@ impl S3 {
     async fn delete_part<'a>(&self, part: &'a [Item]) -> (&'a [Item], Result<Vec<(Item, String)>>) {
         (part, self.bucket.delete(part).await)
     }
-}
-
-/// The highest key whose versions were all on this page.
-fn last_whole_key(items: &[Item]) -> Option<&str> {
-    let last = items.iter().map(|item| &item.key).max()?;
-    items.iter().map(|item| item.key.as_str()).filter(|key| key < &last.as_str()).max()
 }
 
 /// Whether some key had more versions than are listed at once.

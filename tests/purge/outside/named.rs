@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::support::bucket::Bucket;
+use crate::support::bucket::{Bucket, control_characters};
 use crate::support::{Database, QUEUES, World};
 
 const UPLOADS: &str = "CREATE TABLE uploads (workspace_id bigint, key text); CREATE INDEX ON uploads (key);";
@@ -22,7 +22,8 @@ async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_nam
         ["shared", "template", "archived", "w/1/lent", "w/2/borrowed", "own-2", "own-10", "own-1x", "thumbs/own-2"];
     let bucket = versioned(&spared).await;
     let expected = bucket.contents().await;
-    bucket.put_all(["own-1", "own-1", "odd +%\u{7}", "w/1/both", "thumbs/own-1", "logo-1"].map(String::from)).await;
+    let odd = format!("odd +%{}end", control_characters());
+    bucket.put_all(["own-1", "own-1", &odd, "w/1/both", "thumbs/own-1", "logo-1"].map(String::from)).await;
     bucket.client.delete_object().bucket(&bucket.name).key("own-1").send().await.unwrap();
     bucket.client.create_multipart_upload().bucket(&bucket.name).key("half").send().await.unwrap();
 
@@ -31,8 +32,8 @@ async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_nam
             "{UPLOADS} ALTER TABLE workspaces ADD logo text; CREATE TABLE templates (key text); INSERT INTO templates VALUES ('template');
              INSERT INTO uploads VALUES (2, 'w/1/lent')"
         ),
-        "INSERT INTO uploads VALUES (:w, 'own-:w'), (:w, 'shared'), (:w, NULL), (:w, ''); UPDATE workspaces SET logo = 'logo-:w' WHERE id = :w;
-         INSERT INTO uploads SELECT 1, unnest(ARRAY['template', 'archived', 'w/2/borrowed', 'w/1/both', E'odd +%\\x07', 'half', 'never written', repeat('x', 5000)]) WHERE :w = 1",
+        &"INSERT INTO uploads VALUES (:w, 'own-:w'), (:w, 'shared'), (:w, NULL), (:w, ''); UPDATE workspaces SET logo = 'logo-:w' WHERE id = :w;
+         INSERT INTO uploads SELECT 1, unnest(ARRAY['template', 'archived', 'w/2/borrowed', 'w/1/both', 'ODD', 'half', 'never written', repeat('x', 5000)]) WHERE :w = 1".replace("ODD", &odd),
         "uploads = { column = 'workspace_id', objects = [{ store = 'files', key = 'key' }, { store = 'files', key = \"'thumbs/' || key\", where = \"key LIKE 'own%'\" }] }
          templates = { keep = 'shared', objects = { store = 'files', key = 'key' } }
          workspaces = { objects = [{ store = 'files', key = 'logo' }] }",
@@ -56,7 +57,7 @@ async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_nam
 #[tokio::test]
 async fn many_named_objects_go_whole_though_a_worker_is_killed() {
     for queue in QUEUES {
-        let rows = "INSERT INTO uploads SELECT :w, md5(:w || '/' || n) FROM generate_series(1, CASE :w WHEN 1 THEN 1100 ELSE 300 END) n";
+        let rows = "INSERT INTO uploads SELECT :w, 'k' || CASE WHEN n > 1 OR :w = 2 THEN md5(:w || '/' || n) ELSE '' END FROM generate_series(1, CASE :w WHEN 1 THEN 1100 ELSE 300 END) n";
         let (mut world, bucket) = (World::new(UPLOADS, rows, RULE).await.on(queue), versioned(&[]).await);
         bucket.put_all(world.db.texts("SELECT key FROM uploads WHERE workspace_id = 2").await).await;
         let expected = bucket.contents().await;

@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::json;
 
-use crate::support::bucket::Bucket;
+use crate::support::bucket::{Bucket, control_characters};
 use crate::support::stub::Stub;
 use crate::support::{Queue, World};
 use crate::workflow::crm;
@@ -28,7 +28,8 @@ async fn every_version_marker_and_upload_under_the_prefix_goes_and_nothing_besid
     let mut neighbours = bucket.contents().await;
     neighbours.retain(|entry| !entry.contains("versioning"));
 
-    let awkward = ["w/1/folder/", "w/1/a+b c%20d", "w/1/<&>\"", "w/1/bell\u{7}", "w/1/line\r\nend", "w/1/żółć"];
+    let odd = format!("w/1/odd{}end", control_characters());
+    let awkward = ["w/1/folder/", "w/1/a+b c%20d", "w/1/<&>\"", &odd, "w/1/a+b", "w/1/żółć"];
     bucket.put_all(awkward.map(String::from).into_iter().chain((0..1100).map(|n| format!("w/1/{}", n % 600)))).await;
     bucket.client.delete_object().bucket(&bucket.name).key("w/1/7").send().await.unwrap();
     upload("w/1/half").await;

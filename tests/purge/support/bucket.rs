@@ -7,6 +7,11 @@ use futures_util::StreamExt;
 
 use super::server;
 
+/// What XML cannot carry. moto, which stands in where there is no MinIO, cannot store it.
+pub fn control_characters() -> &'static str {
+    if server("SERVERS") == "conda" { "\u{7}\r\n" } else { "" }
+}
+
 pub struct Bucket {
     pub name: String,
     pub client: Client,
