@@ -88,10 +88,9 @@ impl Endpoint {
         match status {
             _ if status.is_success() => Ok(response),
             _ if status.is_redirection() => Err(Fault::blocked(format!("{summary}, and redirects are not followed"))),
-            StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => {
-                Err(Fault { retry_after: retry_after(&response), ..Fault::passing(summary) })
-            }
-            _ if status.is_server_error() => {
+            _ if status.is_server_error()
+                || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS) =>
+            {
                 Err(Fault { retry_after: retry_after(&response), ..Fault::passing(summary) })
             }
             _ => Err(Fault::blocked(summary)),

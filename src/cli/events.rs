@@ -6,7 +6,6 @@ use crate::domain::text::time;
 use crate::operator::request::Lookup;
 use crate::purge::Deployment;
 use crate::store::events;
-use crate::store::schema::{self, Part, Version};
 
 /// Show what has happened to a tenant, and who decided it
 #[derive(clap::Args)]
@@ -21,7 +20,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
         Some(typed) => Some(Lookup::of(deployment, typed).await?.key.to_string()),
         None => None,
     };
-    if schema::version(&deployment.control, Part::Control).await? != Version::Missing {
+    if deployment.is_installed().await? {
         for event in events::page(&mut *deployment.control.begin().await?, key.as_deref(), i64::MAX, i64::MAX)
             .await?
             .into_iter()

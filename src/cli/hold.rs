@@ -1,5 +1,4 @@
 use anyhow::Result;
-use serde_json::json;
 
 use super::output::{Output, note};
 use super::{Exit, Reason};
@@ -20,15 +19,15 @@ pub struct Args {
 pub async fn run(args: Args, held: bool, deployment: &Deployment, out: &Output) -> Result<Exit> {
     deployment.require_ready().await?;
     let lookup = Lookup::of(deployment, &args.tenant).await?;
-    let state = brakes::set_hold(deployment, &lookup, held, &args.reason.decision(deployment).await?).await?;
-    let tenant = lookup.key.to_string();
-    let purge = state.map(|state| format!(" Its purge is {state}.")).unwrap_or_default();
+    let hold = brakes::set_hold(deployment, &lookup, held, &args.reason.decision(deployment).await?).await?;
+    let tenant = &hold.tenant;
+    let purge = hold.state.map(|state| format!(" Its purge is {state}.")).unwrap_or_default();
     let line = format!(
         "Tenant {tenant} is {}.{purge}",
         if held { "held: nothing more of it is removed until `release`" } else { "released" }
     );
-    out.print(&json!({ "tenant": tenant, "held": held, "state": state }), [line]);
-    warn_if_owed(deployment, &tenant).await?;
+    out.print(&hold, [line]);
+    warn_if_owed(deployment, tenant).await?;
     Ok(Exit::Success)
 }
 

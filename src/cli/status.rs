@@ -9,7 +9,6 @@ use crate::domain::request::State;
 use crate::operator::request::Lookup;
 use crate::purge::Deployment;
 use crate::store::requests;
-use crate::store::schema::{self, Part, Version};
 
 const CLOSED_SHOWN: i64 = 20;
 
@@ -35,7 +34,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
             }
             lookup.request.into_iter().collect()
         }
-        None if schema::version(&deployment.control, Part::Control).await? == Version::Missing => Vec::new(),
+        None if !deployment.is_installed().await? => Vec::new(),
         None => requests::recent(&mut *deployment.control.begin().await?, CLOSED_SHOWN).await?,
     };
     if requests.is_empty() {

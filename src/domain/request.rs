@@ -21,6 +21,11 @@ impl State {
     pub fn is_open(self) -> bool {
         matches!(self, Self::Scheduled | Self::Executing | Self::Failed)
     }
+
+    /// Past the boundary, and not completed.
+    pub fn is_under_way(self) -> bool {
+        matches!(self, Self::Executing | Self::Failed)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, sqlx::Type, utoipa::ToSchema, strum::Display)]

@@ -1,5 +1,7 @@
 //! Holds on one tenant, and the pause of all removal.
 
+use serde::Serialize;
+
 use super::request::Lookup;
 use crate::domain::entry::Kind;
 use crate::domain::fault::Result;
@@ -8,14 +10,16 @@ use crate::domain::tenant::Fingerprint;
 use crate::purge::{Deployment, debts, decisions};
 use crate::store::{events, requests, settings, standings};
 
-/// Takes effect at once, whether or not the ledger can be written. Returns the state that the
-/// tenant's latest purge had at that moment.
-pub async fn set_hold(
-    deployment: &Deployment,
-    lookup: &Lookup,
-    held: bool,
-    decision: &Decision,
-) -> Result<Option<State>> {
+#[derive(Serialize, utoipa::ToSchema)]
+pub struct Hold {
+    pub tenant: String,
+    pub held: bool,
+    /// Of its latest purge, once the decision had been made.
+    pub state: Option<State>,
+}
+
+/// Takes effect at once, whether or not the ledger can be written.
+pub async fn set_hold(deployment: &Deployment, lookup: &Lookup, held: bool, decision: &Decision) -> Result<Hold> {
     let (tenant, kind) = (lookup.key.to_string(), if held { Kind::Held } else { Kind::Released });
     let known =
         lookup.row.as_ref().map(|row| &row.fingerprint).or(lookup.request.as_ref().map(|request| &request.fingerprint));
@@ -31,7 +35,7 @@ pub async fn set_hold(
     let state = requests::latest(&mut tx, &tenant).await?.map(|request| request.state);
     tx.commit().await?;
     debts::pay_ledger(deployment, &tenant).await?;
-    Ok(state)
+    Ok(Hold { tenant, held, state })
 }
 
 pub async fn set_pause(deployment: &Deployment, paused: bool, decision: &Decision) -> Result<()> {

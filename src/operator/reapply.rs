@@ -13,7 +13,6 @@ use crate::domain::plan::Plan;
 use crate::domain::request::{Decision, State, Terms};
 use crate::domain::tenant::{Fingerprint, TenantKey};
 use crate::purge::{Deployment, boundary, decisions, recount};
-use crate::store::schema::{self, Part, Version};
 use crate::store::{entries, events, requests, standings};
 
 const AT_ONCE: usize = 4;
@@ -98,7 +97,7 @@ impl<'a> Reapplication<'a> {
                 .map(|paths| Folder { named: None, paths: paths.to_vec() })
                 .collect();
         }
-        let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
+        let is_installed = deployment.is_installed().await?;
         Ok(Self { deployment, plan, decision, is_installed, folders })
     }
 
@@ -142,9 +141,7 @@ impl<'a> Reapplication<'a> {
         let mut open = None;
         if self.is_installed {
             history.0.extend(entries::history(&mut tx, &tenant).await?.0);
-            open = requests::latest(&mut tx, &tenant)
-                .await?
-                .filter(|request| matches!(request.state, State::Executing | State::Failed));
+            open = requests::latest(&mut tx, &tenant).await?.filter(|request| request.state.is_under_way());
         }
         let (row, mut deletions) = (deployment.tenants.find(&mut tx, &key).await?, Vec::new());
         for deletion in history.deletions() {

@@ -11,7 +11,6 @@ use crate::domain::text::argument;
 use crate::purge::{Deployment, debts, decisions, notices};
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
-use crate::store::schema::{self, Part, Version};
 use crate::store::tenant_table::Tenant;
 use crate::store::{entries, events, standings};
 
@@ -27,7 +26,7 @@ impl Lookup {
     /// Fails for a key that has no row, no request and no entry. Works before `migrate`, too.
     pub async fn of(deployment: &Deployment, typed: &str) -> Result<Self> {
         let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(typed)?);
-        let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
+        let is_installed = deployment.is_installed().await?;
         let mut tx = deployment.control.begin().await?;
         let row = tenants.find(&mut tx, &key).await?;
         let key = row.as_ref().map_or(key, |row| row.key.clone());
@@ -119,7 +118,7 @@ async fn bring_forward(tx: &mut PgConnection, request: &Request, decision: &Deci
 
 /// Why these tenants cannot all start now, if they cannot.
 pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Option<String>> {
-    let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
+    let is_installed = deployment.is_installed().await?;
     let mut tx = deployment.control.begin().await?;
     for key in keys {
         let history =

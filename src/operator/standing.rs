@@ -5,10 +5,9 @@ use sqlx::PgConnection;
 use crate::domain::entry::{Entry, Kind};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::{History, Likeness};
-use crate::domain::request::{Decision, Standing, State};
+use crate::domain::request::{Decision, Standing};
 use crate::domain::tenant::TenantKey;
 use crate::purge::{Deployment, debts, decisions, gate};
-use crate::store::schema::{self, Part, Version};
 use crate::store::{entries, events, requests, standings};
 
 /// The key as its row spells it, if it has one.
@@ -20,7 +19,7 @@ pub async fn spell(deployment: &Deployment, tx: &mut PgConnection, typed: &str) 
 /// While the ledger cannot be read, this fails rather than let a restored tenant in, unless the
 /// database alone has reason to refuse.
 pub async fn standing(deployment: &Deployment, typed: &str) -> Result<(TenantKey, Standing)> {
-    let is_installed = schema::version(&deployment.control, Part::Control).await? != Version::Missing;
+    let is_installed = deployment.is_installed().await?;
     let key = spell(deployment, &mut *deployment.control.begin().await?, typed).await?;
     let from_ledger = match !is_installed && !deployment.ledger.is_marked().await? {
         true => Ok(History::default()),
@@ -44,10 +43,7 @@ pub async fn revoke(deployment: &Deployment, typed: &str, decision: &Decision) -
     decisions::catch_up(deployment, &tenant).await?;
     let mut tx = deployment.begin().await?;
     standings::lock(&mut tx, &tenant).await?;
-    if requests::latest(&mut tx, &tenant)
-        .await?
-        .is_some_and(|request| matches!(request.state, State::Executing | State::Failed))
-    {
+    if requests::latest(&mut tx, &tenant).await?.is_some_and(|request| request.state.is_under_way()) {
         return Err(Fault::blocked(format!(
             "tenant {tenant} is being deleted, and a purge only goes forward; `hold` stops it where it is"
         )));

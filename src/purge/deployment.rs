@@ -165,6 +165,11 @@ impl Deployment {
         plan
     }
 
+    /// Whether the control schema is there. Before `migrate`, or after a restore, it may not be.
+    pub async fn is_installed(&self) -> Result<bool> {
+        Ok(schema::version(&self.control, Part::Control).await? != schema::Version::Missing)
+    }
+
     /// What a purge would do, participant by participant. Writes nothing.
     pub async fn previews(&self, subject: &Subject) -> Result<Vec<(&String, Preview)>> {
         let mut previews = Vec::new();

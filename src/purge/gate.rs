@@ -28,9 +28,12 @@ pub async fn standing(
     }
     let mut deletions = Vec::new();
     for entry in history.deletions() {
-        let known = if is_installed { requests::get_all(tx, entry.request.as_slice()).await? } else { Vec::new() };
-        let is_known =
-            entry.fingerprint.columns.is_empty() && known.iter().any(|request| request.state == State::Completed);
+        let is_known = is_installed
+            && entry.fingerprint.columns.is_empty()
+            && requests::get_all(tx, entry.request.as_slice())
+                .await?
+                .iter()
+                .any(|known| known.state == State::Completed);
         deletions.push(Deletion { likeness: tenants.likeness(tx, key, &entry.fingerprint).await?, is_known });
     }
     Ok(gate::standing(tenants.find(tx, key).await?.is_some(), request, &deletions))

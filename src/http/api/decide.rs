@@ -11,10 +11,11 @@ use super::{Answer, App, Body, Caller, Operator, Path, Problem, Requester};
 use crate::domain::entry::Entry;
 use crate::domain::request::Terms;
 use crate::domain::text::duration;
+use crate::operator;
+use crate::operator::brakes::{self, Hold};
 use crate::operator::reapply::{Reapplication, Report};
 use crate::operator::request::{Lookup, require_cancelled};
 use crate::operator::status::{self, Status};
-use crate::operator::{self, brakes};
 use crate::store::dead_letters::DeadLetter;
 use crate::store::tokens::{Scope, Token};
 
@@ -73,18 +74,9 @@ pub async fn cancel(
     Ok(Json(status::of_one(&app, request).await?))
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct Hold {
-    tenant: String,
-    held: bool,
-    /// Of its latest purge, once the decision had been made.
-    state: Option<crate::domain::request::State>,
-}
-
 async fn set_hold(token: &Token, app: &App, tenant: &str, held: bool, reason: &str) -> Answer<Hold> {
     let lookup = Lookup::of(app, tenant).await?;
-    let state = brakes::set_hold(app, &lookup, held, &token.decides(reason)?).await?;
-    Ok(Json(Hold { tenant: lookup.key.to_string(), held, state }))
+    Ok(Json(brakes::set_hold(app, &lookup, held, &token.decides(reason)?).await?))
 }
 
 /// Keep anything more of a tenant from being removed
