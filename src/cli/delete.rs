@@ -1,6 +1,8 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::confirm::confirm;
 use super::output::{Output, note};
@@ -11,6 +13,8 @@ use crate::operator::install;
 use crate::operator::request::{self, Lookup};
 use crate::purge::Deployment;
 use crate::worker::{Roles, Worker};
+
+const AT_ONCE: usize = 4;
 
 /// Purge tenants now, and work in this process until that has settled
 ///
@@ -34,13 +38,9 @@ pub struct Args {
 pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Result<Exit> {
     // All that can be wrong with the call is found before anything is requested.
     let decision = args.reason.decision(&deployment).await?;
-    let mut lookups: Vec<Lookup> = Vec::new();
-    for typed in &args.tenants {
-        let lookup = Lookup::of(&deployment, typed).await?;
-        if lookups.iter().all(|other| other.key != lookup.key) {
-            lookups.push(lookup);
-        }
-    }
+    let lookups = stream::iter(&args.tenants).map(|typed| Lookup::of(&deployment, typed)).buffered(AT_ONCE);
+    let (mut lookups, mut seen): (Vec<Lookup>, _) = (lookups.try_collect().await?, HashSet::new());
+    lookups.retain(|lookup| seen.insert(lookup.key.to_string()));
     let is_to_start =
         |lookup: &&Lookup| lookup.open_request().map_or(lookup.row.is_some(), |open| open.state == State::Scheduled);
     let starting: Vec<&Lookup> = lookups.iter().filter(is_to_start).collect();
@@ -65,23 +65,15 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     }
     install::migrate(&deployment).await?;
 
-    let mut ids = Vec::new();
-    for lookup in &lookups {
-        ids.push(match (&lookup.row, &lookup.request) {
-            (Some(tenant), _) if is_to_start(&lookup) => {
-                request::schedule(
-                    &deployment,
-                    tenant,
-                    &decision,
-                    Terms { with_parent: args.with_parent, ..Terms::default() },
-                )
-                .await?
-                .id
-            }
-            (_, Some(known)) => request::bring_forward_if_scheduled(&deployment, known, &decision).await?,
-            (_, None) => return Err(deployment.tenants.unknown(&lookup.key).into()),
-        });
-    }
+    let terms = Terms { with_parent: args.with_parent, ..Terms::default() };
+    let ask = async |lookup: &Lookup| match (&lookup.row, &lookup.request) {
+        (Some(tenant), _) if is_to_start(&lookup) => {
+            request::schedule(&deployment, tenant, &decision, terms).await.map(|request| request.id)
+        }
+        (_, Some(known)) => request::bring_forward_if_scheduled(&deployment, known, &decision).await,
+        (_, None) => Err(deployment.tenants.unknown(&lookup.key)),
+    };
+    let ids = stream::iter(&lookups).map(|lookup| ask(lookup)).buffered(AT_ONCE).try_collect().await?;
     follow::work(worker, &deployment, ids, out).await
 }
 

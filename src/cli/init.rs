@@ -106,7 +106,7 @@ async fn update(args: &Args, source: Source, control: &Database) -> Result<(Sour
 /// Deployments that share a broker must differ in name, and databases on two servers often do not.
 async fn deployment_name(control: &Database) -> Result<String> {
     let sql = "SELECT current_database()::text, system_identifier::text FROM pg_control_system()";
-    let (name, server): (String, String) = sqlx::query_as(sql).fetch_one(control.pool()).await?;
+    let (name, server): (String, String) = sqlx::query_as(sql).fetch_one(&mut *control.begin().await?).await?;
     let plain: String =
         name.chars().take(50).map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).collect();
     Ok(format!("{plain}-{}", &digest(server + &name)[..4]))

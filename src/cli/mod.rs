@@ -108,7 +108,8 @@ struct Reason {
 
 impl Reason {
     async fn decision(&self, deployment: &Deployment) -> Result<Decision> {
-        let role: String = sqlx::query_scalar("SELECT session_user::text").fetch_one(deployment.control.pool()).await?;
+        let role: String =
+            sqlx::query_scalar("SELECT session_user::text").fetch_one(&mut *deployment.control.begin().await?).await?;
         let user = whoami::username().unwrap_or_else(|_| "unknown".to_owned());
         Ok(Decision::new(format!("{user} (database role {role})"), &self.reason)?)
     }

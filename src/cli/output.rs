@@ -51,6 +51,7 @@ impl Output {
             lines.extend(counts.iter().map(line));
         }
         lines.extend(status.failure.iter().map(|failure| format!("  why: {}", failure.summary)));
+        lines.extend(status.slowed.iter().map(|why| format!("  slowed by: {why}")));
         lines.extend(status.waiting.iter().map(|why| format!("  waiting: {why}")));
         lines.extend(
             status.owed.iter().map(|debt| {
@@ -73,7 +74,10 @@ pub fn headline(status: &Status) -> String {
     match (status.state, status.step.as_ref().or(failed_step)) {
         (State::Scheduled, _) => format!("scheduled for {}", time(&status.due_at)),
         (State::Cancelled, _) => "cancelled".to_owned(),
-        (state, Some(step)) => format!("{state} at {step}, {removed} removed"),
+        (state, Some(step)) => {
+            let pace = status.pace().map(|pace| format!(", {pace}")).unwrap_or_default();
+            format!("{state} at {step}, {removed} removed{pace}")
+        }
         (state, None) => format!("{state}, {removed} removed"),
     }
 }

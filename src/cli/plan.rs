@@ -29,7 +29,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     // A purge that is under way also owns what its saved keys name.
     let request = lookup.open_request().filter(|request| request.job_id.is_some()).map(|request| request.id);
     let with_parent = args.with_parent || lookup.open_request().is_some_and(|request| request.with_parent);
-    let subject = Subject { key: lookup.key.clone(), request, with_parent };
+    let subject = Subject { request, with_parent, ..Subject::of(lookup.key.clone()) };
     let previews = deployment.previews(&subject).await?;
     let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
     let exit = Exit::of(refusal.is_none() && previews.iter().all(|(_, preview)| preview.blockers.is_empty()));

@@ -99,6 +99,9 @@ pub struct Limits {
     pub grace_period: Duration,
     pub batch_rows: NonZeroU32,
     pub lanes: NonZeroU32,
+    pub rows_per_second: Option<NonZeroU32>,
+    #[serde(deserialize_with = "values::duration")]
+    pub replica_lag: Duration,
     pub rounds: NonZeroU32,
     pub attempts: NonZeroU32,
     pub idle_batches: NonZeroU32,
@@ -122,8 +125,10 @@ impl Default for Limits {
         Self {
             purges_per_hour: count(50),
             grace_period: Duration::from_secs(30 * 86_400),
-            batch_rows: count(20_000),
+            batch_rows: count(100_000),
             lanes: count(2),
+            rows_per_second: None,
+            replica_lag: Duration::from_secs(5),
             rounds: count(3),
             attempts: count(10),
             idle_batches: count(100),
@@ -134,6 +139,13 @@ impl Default for Limits {
             ledger_check: Duration::from_secs(300),
             recounts: [3600, 86_400, 7 * 86_400].map(Duration::from_secs).into(),
         }
+    }
+}
+
+impl Limits {
+    /// Under a cap, a batch is a quarter of a second's worth, so that the load stays even.
+    pub fn rows_per_batch(&self) -> usize {
+        self.batch_rows.get().min(self.rows_per_second.map_or(u32::MAX, |cap| cap.get().div_ceil(4))) as usize
     }
 }
 

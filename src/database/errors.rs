@@ -23,6 +23,9 @@ impl From<sqlx::Error> for Fault {
         let Some(server) = from_server(&error) else {
             return match error {
                 sqlx::Error::PoolTimedOut => Fault::passing("no connection within 10 seconds"),
+                sqlx::Error::Io(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
+                    Fault::passing("the connection to PostgreSQL was cut")
+                }
                 sqlx::Error::Io(cause) => Fault::passing(cause.to_string()),
                 sqlx::Error::Tls(cause) => Fault::passing(format!("TLS failed: {cause}")),
                 sqlx::Error::ColumnDecode { .. } | sqlx::Error::Decode(_) => {
@@ -32,6 +35,11 @@ impl From<sqlx::Error> for Fault {
             };
         };
         let code = server.code();
+        if matches!(code, "26000" | "42P05") {
+            return Fault::blocked(
+                "a pooler has mixed up prepared statements; add `statement-cache-capacity=0` to the database's URL",
+            );
+        }
         let class = code.get(..2).unwrap_or(code);
         let passing =
             matches!(class, "08" | "25" | "28" | "40" | "53" | "57" | "58") || matches!(code, "55P03" | "55006");

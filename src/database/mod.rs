@@ -6,7 +6,7 @@ mod query;
 use std::str::FromStr;
 use std::time::Duration;
 
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgRow};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
 
 pub use errors::{code, is_raised};
@@ -17,14 +17,19 @@ use crate::domain::fault::{Fault, Result};
 pub type Transaction = sqlx::Transaction<'static, Postgres>;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const JUST_TESTED: Duration = Duration::from_millis(20);
+const CACHED_STATEMENTS: usize = 200;
 const OLDEST_SERVER: u32 = 150_000;
 
 /// Every transaction starts so, whatever the server's defaults. The set-based check needs a fresh
 /// snapshot for each statement; keys and fingerprints travel as text, which must read back the
-/// same anywhere; and a worker that freezes must not keep its locks.
+/// same anywhere; a worker that freezes must not keep its locks; and planning the control schema's
+/// statements costs more than running them. Statements on the application's tables are `PLANNED`.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; \
     SET LOCAL DateStyle = 'ISO, MDY'; SET LOCAL IntervalStyle = 'postgres'; SET LOCAL extra_float_digits = 3; \
-    SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off; SET LOCAL idle_in_transaction_session_timeout = '30s'";
+    SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off; SET LOCAL idle_in_transaction_session_timeout = '30s'; \
+    SET LOCAL plan_cache_mode = force_generic_plan";
+pub const PLANNED: &str = "SET LOCAL plan_cache_mode TO DEFAULT";
 
 #[derive(Clone)]
 pub struct Database {
@@ -47,10 +52,19 @@ impl Database {
         let address =
             format!("{host}:{}/{}", options.get_port(), options.get_database().unwrap_or(options.get_username()));
         let name = options.get_application_name().unwrap_or("tenant-purge").to_owned();
+        // PgBouncer refuses this parameter at startup, and `BEGIN` sets it anyway.
+        let options = options.extra_float_digits(None);
+        let is_cache_set = url.contains("statement-cache-capacity=");
+        let options = if is_cache_set { options } else { options.statement_cache_capacity(CACHED_STATEMENTS) };
         let pool = PgPoolOptions::new()
             .max_connections(16)
             .acquire_timeout(CONNECT_TIMEOUT)
             .idle_timeout(Duration::from_secs(60))
+            .test_before_acquire(false)
+            // The pool has tested it on its return, which for one in steady use was a moment ago.
+            .before_acquire(|connection, known| {
+                Box::pin(async move { Ok(known.idle_for < JUST_TESTED || connection.ping().await.is_ok()) })
+            })
             .connect_lazy_with(options.application_name(&name).disable_statement_logging());
         Ok(Self { pool, address })
     }
@@ -76,9 +90,17 @@ impl Database {
         self.pool.begin_with(BEGIN).await.map_err(|error| self.unreachable(error))
     }
 
-    /// For single statements that only read.
-    pub fn pool(&self) -> &PgPool {
-        &self.pool
+    /// For what may be lost in a crash, and then simply happens again. Its commit waits for no disk.
+    pub async fn begin_lightly(&self) -> Result<Transaction> {
+        let begin = sqlx::AssertSqlSafe(format!("{BEGIN}; SET LOCAL synchronous_commit = off"));
+        self.pool.begin_with(begin).await.map_err(|error| self.unreachable(error))
+    }
+
+    /// One round trip, with no transaction to leave open. All else needs one: between preparing a
+    /// statement and running it, a pooler would give the server's connection to another client.
+    pub async fn run(&self, sql: String) -> Result<Vec<PgRow>> {
+        let mut connection = self.pool.acquire().await.map_err(|error| self.unreachable(error))?;
+        Ok(sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).fetch_all(&mut *connection).await?)
     }
 
     /// Whether two URLs lead to one database. Names and system identifiers cannot tell: a clone

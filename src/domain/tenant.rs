@@ -104,10 +104,12 @@ pub struct Subject {
     pub key: TenantKey,
     pub request: Option<Uuid>,
     pub with_parent: bool,
+    /// Its purge has removed a lot.
+    pub is_large: bool,
 }
 
 impl Subject {
     pub fn of(key: TenantKey) -> Self {
-        Self { key, request: None, with_parent: false }
+        Self { key, request: None, with_parent: false, is_large: false }
     }
 }

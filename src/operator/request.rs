@@ -94,6 +94,7 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
     };
     let request = requests::get(&mut tx, id).await?;
     tx.commit().await?;
+    deployment.request_made.notify_one();
     Ok(request)
 }
 

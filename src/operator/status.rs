@@ -1,8 +1,10 @@
 //! What is happening to a tenant, why it waits, and what to do next.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use indicatif::{HumanCount, HumanDuration};
 use serde::Serialize;
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -15,6 +17,7 @@ use crate::domain::step::Step;
 use crate::domain::text::command;
 use crate::purge::Deployment;
 use crate::purge::decisions::describe_brake;
+use crate::store::lanes::Progress;
 use crate::store::requests::Request;
 use crate::store::{entries, jobs, lanes, owed, settings};
 
@@ -35,6 +38,12 @@ pub struct Status {
     pub step: Option<Step>,
     pub round: Option<u32>,
     pub waiting: Option<String>,
+    /// Rows or objects a second, in the latest batches.
+    pub rate: Option<u64>,
+    /// An estimate, for the participant that is being purged.
+    pub seconds_left: Option<u64>,
+    /// Why it rests between batches.
+    pub slowed: Option<String>,
     pub held: bool,
     /// It is due, and something other than a pause keeps it from starting.
     #[serde(skip)]
@@ -50,6 +59,12 @@ pub struct Debt {
 }
 
 impl Status {
+    /// Such as "12,000 a second, about 3 minutes left".
+    pub fn pace(&self) -> Option<String> {
+        let left = self.seconds_left.map(|left| format!(", about {} left", HumanDuration(Duration::from_secs(left))));
+        Some(format!("{} a second{}", HumanCount(self.rate?), left.unwrap_or_default()))
+    }
+
     /// Nothing more will happen soon: it has ended and has tried to pay its debts, or cannot start.
     pub fn is_settled(&self) -> bool {
         match self.state {
@@ -70,8 +85,10 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
         .collect();
     let jobs: HashMap<Uuid, jobs::Job> =
         jobs::get_all(connection, &running).await?.into_iter().map(|job| (job.id, job)).collect();
-    let lanes = lanes::of_jobs(connection, &running).await?.into_iter();
-    let waits: HashMap<Uuid, String> = lanes.filter_map(|lane| Some((lane.job_id, lane.progress.waiting?))).collect();
+    let mut progress: HashMap<Uuid, Vec<Progress>> = HashMap::new();
+    for lane in lanes::of_jobs(connection, &running).await? {
+        progress.entry(lane.job_id).or_default().push(lane.progress);
+    }
     let tenants: Vec<&str> = requests.iter().map(|request| request.tenant.as_str()).collect();
     let debts = owed::of_tenants(connection, &tenants).await?;
     let open: Vec<&str> =
@@ -89,12 +106,22 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
             .and_then(|job| job.failure.as_ref())
             .map(|failure| format!("for the failure worker, after: {}", failure.summary));
         let owed = debts.iter().filter(|owed| owed.request_id == Some(request.id));
+        let lanes = job.and_then(|job| progress.get(&job.id)).map_or(&[][..], Vec::as_slice);
+        let paces = || lanes.iter().map(|lane| &lane.pace).filter(|_| brake.is_none());
+        let rate = Some(paces().map(|pace| pace.rate).sum::<f64>()).filter(|rate| *rate > 0.0);
+        let left = paces().filter_map(|pace| pace.left).min();
         Status {
+            rate: rate.map(|rate| rate.ceil() as u64),
+            seconds_left: left.zip(rate).map(|(left, rate)| (left as f64 / rate).ceil() as u64),
+            slowed: paces().find_map(|pace| pace.slowed.clone()),
             step: job.map(|job| job.position.step.clone()),
             round: job.map(|job| job.position.round),
             held: hold.is_some(),
             is_kept_back: request.waiting.is_some() && (hold.is_some() || pause.is_none()),
-            waiting: brake.or(request.waiting).or(dead_lettered).or_else(|| waits.get(&job?.id).cloned()),
+            waiting: brake
+                .or(request.waiting)
+                .or(dead_lettered)
+                .or_else(|| lanes.iter().find_map(|lane| lane.waiting.clone())),
             owed: owed.map(|owed| Debt { what: owed.debt.to_string(), last_fault: owed.last_fault.clone() }).collect(),
             next: match request.state {
                 State::Scheduled => Some(command("cancel", &request.tenant)),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::ids::Ids;
-use super::{Batch, Inventory, Next, Participant, read_cursor, write_cursor};
+use super::{Batch, Inventory, Next, Participant, Rest, read_cursor, write_cursor};
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
@@ -177,15 +177,15 @@ impl Participant for Http {
         let (next, progressed) = match reply.status {
             Status::Done => (Next::Done, true),
             Status::NotApplicable => (Next::NotApplicable, true),
-            Status::Blocked => (Next::Stopped(refusal(reply.reason)), false),
+            Status::Blocked => (Next::Stopped(refusal(reply.reason), None), false),
             Status::More if reply.cursor.as_ref().is_some_and(|cursor| cursor.contains('\0')) => {
-                (Next::Stopped(malformed("remove", "has a NUL in its cursor")), false)
+                (Next::Stopped(malformed("remove", "has a NUL in its cursor"), None), false)
             }
             Status::More => {
                 cursor.theirs = reply.cursor;
                 match self.has_progressed(&mut cursor, removed.sum(), &subject, planned).await {
                     Ok(progressed) => (Next::More(write_cursor(&cursor)), progressed),
-                    Err(fault) => (Next::Stopped(fault), false),
+                    Err(fault) => (Next::Stopped(fault, None), false),
                 }
             }
         };
@@ -194,7 +194,8 @@ impl Participant for Http {
             removed: Removed::Now(removed),
             progressed,
             next,
-            wait: wait.unwrap_or_default(),
+            rest: wait.map(|wait| Rest { wait, why: "the service asked for a pause".to_owned() }),
+            left: None,
         })
     }
 

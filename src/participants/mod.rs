@@ -28,10 +28,12 @@ pub enum Next {
         lanes: Vec<Value>,
         then: Value,
     },
+    /// This lane of a split ends early, and the split goes on at this cursor instead.
+    Abandoned(Value),
     Done,
     NotApplicable,
-    /// The batch's removals count, but then it met this.
-    Stopped(Fault),
+    /// The batch's removals count, but then it met this. The next attempt may need another cursor.
+    Stopped(Fault, Option<Value>),
 }
 
 pub struct Batch {
@@ -41,15 +43,22 @@ pub struct Batch {
     /// Whether it got any nearer to the end.
     pub progressed: bool,
     pub next: Next,
-    /// How long the participant asks us to leave it alone.
+    pub rest: Option<Rest>,
+    /// An estimate of what the participant still has to remove.
+    pub left: Option<u64>,
+}
+
+/// How long a participant asks us to leave it alone.
+pub struct Rest {
     pub wait: Duration,
+    pub why: String,
 }
 
 impl Batch {
     /// For a store that keeps no tally.
     fn of(removed: Counts, next: Next) -> Self {
-        let progressed = !removed.is_empty() || !matches!(next, Next::Stopped(_));
-        Self { size: removed.sum(), removed: Removed::Now(removed), progressed, next, wait: Duration::ZERO }
+        let progressed = !removed.is_empty() || !matches!(next, Next::Stopped(..));
+        Self { size: removed.sum(), removed: Removed::Now(removed), progressed, next, rest: None, left: None }
     }
 }
 

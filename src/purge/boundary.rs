@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
@@ -14,6 +15,7 @@ use crate::metrics::METRICS;
 use crate::store::requests::{self, Request};
 use crate::store::{events, standings};
 
+const AT_ONCE: usize = 4;
 const RECHECK: Duration = Duration::from_secs(5);
 
 /// Starts the due requests among `only`, or among all. Returns whether there were any.
@@ -23,20 +25,21 @@ pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result
         return Ok(false);
     }
     let plan = deployment.best_plan().await;
-    for request in &due {
-        let outcome = cross(deployment, request, &plan).await;
-        // Whatever stops one request is its own reason to wait, and holds up no other.
-        if let Err(fault) = outcome {
-            let mut tx = deployment.begin().await?;
-            requests::wait(&mut tx, request.id, &fault.summary, RECHECK).await?;
-            if request.waiting.as_ref() != Some(&fault.summary) {
-                tracing::warn!(tenant = request.tenant, why = fault.to_string(), "a due request waits");
-                events::add(&mut tx, request.id, "waiting", &fault.summary).await?;
-            }
-            tx.commit().await?;
-        }
-    }
+    let crossings: Vec<_> = due.iter().map(|request| cross_or_wait(deployment, request, &plan)).collect();
+    stream::iter(crossings).buffered(AT_ONCE).try_collect::<()>().await?;
     Ok(true)
+}
+
+/// Whatever stops one request is its own reason to wait, and holds up no other.
+async fn cross_or_wait(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
+    let Err(fault) = cross(deployment, request, plan).await else { return Ok(()) };
+    let mut tx = deployment.begin().await?;
+    requests::wait(&mut tx, request.id, &fault.summary, RECHECK).await?;
+    if request.waiting.as_ref() != Some(&fault.summary) {
+        tracing::warn!(tenant = request.tenant, why = fault.to_string(), "a due request waits");
+        events::add(&mut tx, request.id, "waiting", &fault.summary).await?;
+    }
+    Ok(tx.commit().await?)
 }
 
 async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<()> {

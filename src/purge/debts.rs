@@ -16,7 +16,7 @@ const LEASE: Duration = Duration::from_secs(15);
 
 /// Tries the due debts of the requests in `only`, or of all. Returns whether there were any.
 pub async fn pay_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.begin_lightly().await?;
     let due = owed::claim(&mut tx, only, LEASE).await?;
     tx.commit().await?;
     try_join_all(due.iter().map(|debt| try_to_pay(deployment, debt))).await?;
@@ -33,7 +33,7 @@ pub async fn pay_ledger(deployment: &Deployment, tenant: &str) -> Result<()> {
 
 async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
     let paid = pay(deployment, owed).await;
-    let mut tx = deployment.control.begin().await?;
+    let mut tx = deployment.control.begin_lightly().await?;
     let event = match paid {
         Ok(event) => owed::settle(&mut tx, owed.id).await?.then_some(event).flatten(),
         Err(fault) => {

@@ -83,14 +83,18 @@ pub async fn take_in(deployment: &Deployment, tenant: &str, found: &[Entry]) -> 
     if found.is_empty() {
         return Ok(());
     }
-    let mut tx = deployment.begin().await?;
+    // What a crash loses here is still in the ledger.
+    let mut tx = deployment.begin_lightly().await?;
     for entry in found {
         if entries::add(&mut tx, entry).await? && matches!(entry.kind, Kind::Held | Kind::Released) {
             events::decided(&mut tx, Some(tenant), None, &entry.kind.to_string(), &entry.decision).await?;
         }
     }
     tx.commit().await?;
-    withdraw(deployment, tenant).await
+    match found.iter().any(|entry| matches!(entry.kind, Kind::Cancelled | Kind::Revoked)) {
+        true => withdraw(deployment, tenant).await,
+        false => Ok(()),
+    }
 }
 
 /// Cancels a scheduled request that the ledger says was cancelled or revoked.
@@ -110,7 +114,7 @@ pub async fn withdraw(deployment: &Deployment, tenant: &str) -> Result<()> {
 
 /// Why nothing of this tenant may be removed for now, if anything says so.
 pub async fn brake(tx: &mut PgConnection, tenant: &str) -> Result<Option<String>> {
-    let (history, pause) = (entries::history(tx, tenant).await?, settings::pause(tx).await?);
+    let (history, pause) = settings::brakes(tx, tenant).await?;
     Ok(describe_brake(history.hold().map(|entry| &entry.decision), pause.as_ref()))
 }
 

@@ -35,9 +35,10 @@ pub struct Deployment {
     pub databases: Vec<(String, Arc<Postgres>)>,
     /// What this configuration would plan, without manifests.
     pub own_plan: Plan,
-    /// Spare this process's loops their wait when there is something in the outbox, or owed.
-    pub outbox_filled: Notify,
+    /// Spare this process's loops their wait when there is something in the outbox, owed or due.
+    pub outbox_filled: Arc<Notify>,
     pub debt_added: Notify,
+    pub request_made: Notify,
     plans: Mutex<HashMap<String, Arc<Plan>>>,
 }
 
@@ -52,7 +53,11 @@ pub async fn control_database() -> Result<Database> {
 
 impl Deployment {
     pub async fn open(config: Config) -> Result<Self> {
-        let control = control_database().await?;
+        Self::connect(config, control_database().await?).await
+    }
+
+    /// `control` is the database with the tenant table.
+    pub async fn connect(config: Config, control: Database) -> Result<Self> {
         let name = &config.deployment.0;
         let ledger = Ledger::new(config.ledger.url.expose(), &config.folder, name)?;
         let located = assemble::locate(&config, &control).await?;
@@ -86,7 +91,7 @@ impl Deployment {
         sections.extend(config.notices.as_ref().map(|_| ("notices".into(), json!(true))));
         sections.extend(config.flush.as_ref().map(|_| ("flush".into(), json!(true))));
         let own_plan = Plan { sections, participants: participants.iter().map(planned).collect() };
-        let (outbox_filled, debt_added, plans) = Default::default();
+        let (outbox_filled, debt_added, request_made, plans) = Default::default();
         Ok(Self {
             config,
             control,
@@ -98,6 +103,7 @@ impl Deployment {
             own_plan,
             outbox_filled,
             debt_added,
+            request_made,
             plans,
         })
     }
@@ -126,7 +132,15 @@ impl Deployment {
 
     /// A transaction on the control database, which must not be a copy.
     pub async fn begin(&self) -> Result<Transaction> {
-        let mut tx = self.control.begin().await?;
+        self.unless_a_copy(self.control.begin().await?).await
+    }
+
+    /// The same, for what may be lost in a crash.
+    pub async fn begin_lightly(&self) -> Result<Transaction> {
+        self.unless_a_copy(self.control.begin_lightly().await?).await
+    }
+
+    async fn unless_a_copy(&self, mut tx: Transaction) -> Result<Transaction> {
         identity::require(&mut tx, self.name(), &self.control.address).await?;
         Ok(tx)
     }

@@ -1,5 +1,7 @@
 //! The work of each step before the last.
 
+use std::time::Instant;
+
 use super::transition::{Outcome, Turn};
 use super::{Deployment, decisions};
 use crate::domain::counts::{Removed, Totals};
@@ -10,7 +12,7 @@ use crate::domain::step::Ending;
 use crate::metrics::METRICS;
 use crate::participants::Next;
 use crate::store::authority::Authority;
-use crate::store::lanes::Lane;
+use crate::store::lanes::{Lane, Pace};
 
 pub fn manifest<'a>(plan: &'a Plan, participant: &str) -> Result<&'a Manifest> {
     let manifest = plan.participant(participant).and_then(|planned| planned.manifest.as_ref());
@@ -59,7 +61,7 @@ pub async fn remove(
     name: &str,
     lane: &Lane,
 ) -> Result<Turn> {
-    let participant = deployment.participant(name)?;
+    let (participant, started) = (deployment.participant(name)?, Instant::now());
     if name == deployment.home().0 {
         save_ids(deployment, authority).await?;
     }
@@ -67,15 +69,30 @@ pub async fn remove(
         participant.remove(authority, manifest(plan, name)?, lane.progress.cursor.as_ref()).await.within(name)?;
     METRICS.removed.with_label_values(&[name]).inc_by(batch.size);
     let outcome = match batch.next {
-        Next::More(cursor) => Outcome::More { cursor, progressed: batch.progressed, wait: batch.wait },
+        Next::More(cursor) => {
+            let (wait, slowed) = batch.rest.map(|rest| (rest.wait, rest.why)).unzip();
+            let wait = wait.unwrap_or_default();
+            // A batch that only waited says nothing of the rate.
+            let rate = match batch.size {
+                0 => lane.progress.pace.rate,
+                size => {
+                    size as f64
+                        / ((lane.taken_at - lane.due_at).as_seconds_f64() + (started.elapsed() + wait).as_secs_f64())
+                }
+            };
+            Outcome::More { cursor, progressed: batch.progressed, wait, pace: Pace { rate, left: batch.left, slowed } }
+        }
+        Next::Abandoned(instead) => Outcome::Joined { instead: Some(instead) },
         Next::NotApplicable => Outcome::Ended(Ending::NotApplicable),
         Next::Split { lanes, then } => Outcome::Split { lanes, then },
-        Next::Stopped(fault) => Outcome::Failed { fault: fault.within(name), progressed: batch.progressed },
-        Next::Done if lane.lane > 0 => Outcome::Joined,
+        Next::Stopped(fault, cursor) => {
+            Outcome::Failed { fault: fault.within(name), progressed: batch.progressed, cursor }
+        }
+        Next::Done if lane.lane > 0 => Outcome::Joined { instead: None },
         Next::Done => match leaves_rows_behind(deployment, authority, plan, name).await.within(name) {
             Ok(false) => Outcome::Ended(Ending::Removed),
             Ok(true) => Outcome::Ended(Ending::RowsRemain),
-            Err(fault) => Outcome::Failed { fault, progressed: false },
+            Err(fault) => Outcome::Failed { fault, progressed: false, cursor: None },
         },
     };
     Ok(Turn { removed: vec![(name.to_owned(), batch.removed)], ..Turn::from(outcome) })

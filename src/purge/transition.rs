@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use serde_json::Value;
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -17,7 +18,7 @@ use crate::domain::plan::Plan;
 use crate::domain::step::{Ending, Position, Step};
 use crate::metrics::METRICS;
 use crate::store::jobs::{self, Job, JobState};
-use crate::store::lanes::{self, Lane, Progress};
+use crate::store::lanes::{self, Lane, Pace, Progress};
 use crate::store::{events, outbox, requests};
 
 const BRAKED_DELAY: Duration = Duration::from_secs(1);
@@ -28,17 +29,22 @@ pub enum Outcome {
         cursor: Value,
         progressed: bool,
         wait: Duration,
+        pace: Pace,
     },
     Split {
         lanes: Vec<Value>,
         then: Value,
     },
-    /// One of the lanes of a split is done.
-    Joined,
+    /// One of the lanes of a split is done. It may have the split go on elsewhere.
+    Joined {
+        instead: Option<Value>,
+    },
     Ended(Ending),
     Failed {
         fault: Fault,
         progressed: bool,
+        /// Replaces the lane's.
+        cursor: Option<Value>,
     },
     /// This worker's configuration differs from the plan, in the named part.
     HandedBack(String),
@@ -63,7 +69,7 @@ impl From<Outcome> for Turn {
 
 impl From<Fault> for Turn {
     fn from(fault: Fault) -> Self {
-        Outcome::Failed { fault, progressed: false }.into()
+        Outcome::Failed { fault, progressed: false, cursor: None }.into()
     }
 }
 
@@ -102,14 +108,19 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
     if matches!(turn.outcome, Outcome::Settled) {
         return Ok(());
     }
-    let may_owe = matches!(turn.outcome, Outcome::Ended(Ending::Prepared));
-    let mut tx = deployment.control.begin().await?;
+    let may_owe = matches!(turn.outcome, Outcome::Ended(Ending::Prepared)) && deployment.receivers.flush.is_some();
+    let rest = if let Outcome::More { wait, .. } = turn.outcome { wait } else { Duration::ZERO };
+    // A step that has ended can be done again, unless it alone knew what it removed.
+    let is_repeatable = matches!(turn.outcome, Outcome::Ended(Ending::Prepared | Ending::Removed))
+        && turn.removed.iter().all(|(_, removed)| matches!(removed, Removed::SoFar(_)));
+    let is_repeatable =
+        is_repeatable || matches!(&turn.outcome, Outcome::Ended(Ending::Verified { left }) if left.is_empty());
+    let mut tx =
+        if is_repeatable { deployment.control.begin_lightly().await? } else { deployment.control.begin().await? };
     let own = lock_own_lane(&mut tx, lane).await?;
     // What was removed is gone whether or not the lane is still ours.
-    if let Some(job) = jobs::get(&mut tx, lane.job_id).await? {
-        for (participant, removed) in &turn.removed {
-            requests::record(&mut tx, job.request_id, participant, removed).await?;
-        }
+    for (participant, removed) in &turn.removed {
+        requests::record(&mut tx, lane.request_id, participant, removed).await?;
     }
     if let Some((mut job, all)) = own {
         if let Some(plan) = &turn.plan {
@@ -118,6 +129,10 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
         Settling { deployment, tx: &mut tx, job, lane }.apply(turn.outcome, all).await?;
     }
     deployment.commit(tx).await?;
+    if !rest.is_zero() {
+        let relay = deployment.outbox_filled.clone();
+        tokio::spawn(tokio::time::sleep(rest).map(move |()| relay.notify_one()));
+    }
     if may_owe {
         deployment.debt_added.notify_one();
     }
@@ -136,9 +151,12 @@ impl Settling<'_> {
         let (lane, limits) = (self.lane, self.deployment.limits());
         let going_on = |number, cursor| Lane::new(lane.job_id, number, lane.step.clone(), Some(cursor));
         match outcome {
-            Outcome::More { cursor, progressed: true, wait } => self.send(&going_on(lane.lane, cursor), wait).await,
-            Outcome::More { cursor, progressed: false, wait } => {
+            Outcome::More { cursor, progressed, wait, pace } => {
                 let mut next = going_on(lane.lane, cursor);
+                next.progress.pace = pace;
+                if progressed {
+                    return self.send(&next, wait).await;
+                }
                 next.progress.idle = lane.progress.idle + 1;
                 if next.progress.idle >= limits.idle_batches.get() {
                     let summary =
@@ -156,17 +174,19 @@ impl Settling<'_> {
                 }
                 Ok(())
             }
-            Outcome::Joined => {
+            Outcome::Joined { instead } => {
                 lanes::end(self.tx, lane.job_id, Some(lane.lane)).await?;
-                // The last to end, under the job's lock, wakes the lane that they were split from.
-                match all.as_slice() {
-                    [parked, _] => self.send(parked, Duration::ZERO).await,
-                    _ => Ok(()),
+                let parked = instead.map(|cursor| going_on(0, cursor));
+                match (all.as_slice(), &parked) {
+                    // The last to end, under the job's lock, wakes the lane that they were split from.
+                    ([as_it_was, _], _) => self.send(parked.as_ref().unwrap_or(as_it_was), Duration::ZERO).await,
+                    (_, Some(parked)) => lanes::park(self.tx, parked).await,
+                    (_, None) => Ok(()),
                 }
             }
             Outcome::Ended(ending) => self.end_step(ending).await,
-            Outcome::Failed { fault, progressed } => {
-                self.retry_or_fail(fault, if progressed { 1 } else { lane.attempts }).await
+            Outcome::Failed { fault, progressed, cursor } => {
+                self.retry_or_fail(fault, if progressed { 1 } else { lane.attempts }, cursor).await
             }
             Outcome::HandedBack(difference) => self.hand_back(&difference).await,
             Outcome::Braked => {
@@ -203,7 +223,7 @@ impl Settling<'_> {
         self.send(&Lane::new(self.job.id, 0, self.job.position.step.clone(), None), Duration::ZERO).await
     }
 
-    async fn retry_or_fail(&mut self, fault: Fault, attempts: u32) -> Result<()> {
+    async fn retry_or_fail(&mut self, fault: Fault, attempts: u32, cursor: Option<Value>) -> Result<()> {
         let (lane, limits) = (self.lane, self.deployment.limits());
         if fault.kind != Kind::Superseded {
             tracing::warn!(job = %lane.job_id, step = %lane.step, attempts, fault = fault.to_string(), "a step failed");
@@ -230,6 +250,7 @@ impl Settling<'_> {
                 )
                 .await?;
                 let progress = Progress {
+                    cursor: cursor.or(lane.progress.cursor.clone()),
                     waiting: Some(fault.summary),
                     revivals: 0,
                     handed_back_since: None,

@@ -5,11 +5,12 @@ use uuid::Uuid;
 
 use super::jobs::Job;
 use super::requests::{self, Request};
-use super::standings;
 use super::tenant_table::TenantTable;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::request::{Standing, State};
 use crate::domain::tenant::{Subject, TenantKey};
+
+const LARGE: u64 = 100_000;
 
 /// Removal takes one of these, and only `check` makes one.
 pub struct Authority {
@@ -20,11 +21,11 @@ pub struct Authority {
 
 impl Authority {
     pub async fn check(connection: &mut PgConnection, tenants: &TenantTable, job: &Job) -> Result<Self> {
-        let request = requests::get(connection, job.request_id).await?;
+        let (request, standing) = requests::with_standing(connection, job.request_id).await?;
         if request.state != State::Executing || request.job_id != Some(job.id) {
             return Err(Fault::superseded());
         }
-        if standings::get(connection, &request.tenant).await? != Standing::Deleting {
+        if standing != Some(Standing::Deleting) {
             return Err(Fault::blocked("the request is executing, but the tenant is not marked as deleting"));
         }
         let key = tenants.parse(&request.tenant)?;
@@ -43,7 +44,8 @@ impl Authority {
     }
 
     pub fn subject(&self) -> Subject {
-        Subject { key: self.key.clone(), request: Some(self.request.id), with_parent: self.request.with_parent }
+        let Request { id, with_parent, ref totals, .. } = self.request;
+        Subject { key: self.key.clone(), request: Some(id), with_parent, is_large: totals.sum() > LARGE }
     }
 
     /// Enters this job in a participant's database, unless a later one is there or it was closed.

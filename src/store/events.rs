@@ -58,6 +58,8 @@ async fn insert(
 
 /// A tenant's events, or with none those of the whole deployment, such as a pause. The newest first.
 pub async fn page(connection: &mut PgConnection, tenant: Option<&str>, before: i64, limit: i64) -> Result<Vec<Event>> {
-    let sql = "SELECT * FROM tenant_purge.events WHERE (tenant = $1 OR ($1 IS NULL AND tenant IS NULL)) AND id < $2 ORDER BY id DESC LIMIT $3";
-    Ok(sqlx::query_as(sql).persistent(false).bind(tenant).bind(before).bind(limit).fetch_all(connection).await?)
+    let sql = "(SELECT * FROM tenant_purge.events WHERE tenant = $1 AND id < $2 ORDER BY id DESC LIMIT $3) UNION ALL
+               (SELECT * FROM tenant_purge.events WHERE $1 IS NULL AND tenant IS NULL AND id < $2 ORDER BY tenant DESC, id DESC LIMIT $3)
+               ORDER BY id DESC";
+    Ok(sqlx::query_as(sql).bind(tenant).bind(before).bind(limit).fetch_all(connection).await?)
 }

@@ -13,6 +13,7 @@ use sqlx::PgConnection;
 use sqlx::types::Json;
 use uuid::Uuid;
 
+use crate::database::Database;
 use crate::domain::fault::Result;
 use crate::domain::message::{self, Message};
 use crate::domain::step::Step;
@@ -29,6 +30,17 @@ pub struct Progress {
     /// Since when only workers with another configuration have taken the lane.
     pub handed_back_since: Option<DateTime<Utc>>,
     pub waiting: Option<String>,
+    pub pace: Pace,
+}
+
+/// As of a lane's last batch.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Pace {
+    /// Rows or objects a second.
+    pub rate: f64,
+    /// An estimate, for the whole participant.
+    pub left: Option<u64>,
+    pub slowed: Option<String>,
 }
 
 #[derive(Clone, sqlx::FromRow)]
@@ -44,9 +56,11 @@ pub struct Lane {
     #[sqlx(try_from = "i32")]
     pub attempts: u32,
     pub due_at: DateTime<Utc>,
-    /// By the database's clock. Only `take` knows it.
+    /// By the database's clock. Only `take` knows it, and the request.
     #[sqlx(default)]
     pub taken_at: DateTime<Utc>,
+    #[sqlx(default)]
+    pub request_id: Uuid,
 }
 
 impl Lane {
@@ -62,6 +76,7 @@ impl Lane {
             attempts: 0,
             due_at: DateTime::UNIX_EPOCH,
             taken_at: DateTime::UNIX_EPOCH,
+            request_id: Uuid::nil(),
         }
     }
 
@@ -88,16 +103,19 @@ pub async fn take(connection: &mut PgConnection, message: &Message, lease: Durat
     let sql = "UPDATE tenant_purge.lanes
                SET state = 'taken', attempts = attempts + 1, overdue_at = now() + make_interval(secs => $5)
                WHERE (job_id, lane, step, seq) = ($1, $2, $3, $4) AND state = 'queued' AND due_at <= now()
-               RETURNING *, now() AS taken_at";
+               RETURNING *, now() AS taken_at, (SELECT request_id FROM tenant_purge.jobs WHERE id = $1)";
     let query = sqlx::query_as(sql).bind(message.job).bind(message.lane).bind(message.step.to_string());
     Ok(query.bind(message.seq).bind(lease.as_secs_f64()).fetch_optional(connection).await?)
 }
 
-pub async fn renew(pool: &sqlx::PgPool, lane: &Lane, lease: Duration) -> Result<()> {
-    let sql = "UPDATE tenant_purge.lanes SET overdue_at = now() + make_interval(secs => $4)
-               WHERE (job_id, lane, seq) = ($1, $2, $3)";
-    sqlx::query(sql).bind(lane.job_id).bind(lane.lane).bind(lane.seq).bind(lease.as_secs_f64()).execute(pool).await?;
-    Ok(())
+/// Outside a transaction, so that a worker which freezes here holds no lock.
+pub async fn renew(database: &Database, lane: &Lane, lease: Duration) -> Result<()> {
+    let (Lane { job_id, lane, seq, .. }, seconds) = (lane, lease.as_secs_f64());
+    let sql = format!(
+        "UPDATE tenant_purge.lanes SET overdue_at = now() + make_interval(secs => {seconds})
+         WHERE (job_id, lane, seq) = ('{job_id}', {lane}, {seq})"
+    );
+    database.run(sql).await.map(drop)
 }
 
 pub async fn of_jobs(connection: &mut PgConnection, jobs: &[Uuid]) -> Result<Vec<Lane>> {

@@ -11,6 +11,7 @@ pub mod jobs;
 pub mod lanes;
 pub mod outbox;
 pub mod owed;
+pub mod pace;
 pub mod requests;
 pub mod saved_keys;
 pub mod schema;

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use sqlx::PgConnection;
 use sqlx::types::Json;
+use sqlx::{FromRow, PgConnection, Row};
 use uuid::Uuid;
 
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::fault::{Failure, Result};
-use crate::domain::request::{Decision, State, Terms};
+use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::tenant::Fingerprint;
 
 #[derive(Clone, sqlx::FromRow)]
@@ -58,8 +58,15 @@ pub async fn get(connection: &mut PgConnection, id: Uuid) -> Result<Request> {
     Ok(sqlx::query_as("SELECT * FROM tenant_purge.requests WHERE id = $1").bind(id).fetch_one(connection).await?)
 }
 
+pub async fn with_standing(connection: &mut PgConnection, id: Uuid) -> Result<(Request, Option<Standing>)> {
+    let sql = "SELECT * FROM tenant_purge.requests LEFT JOIN tenant_purge.tenants USING (tenant) WHERE id = $1";
+    let row = sqlx::query(sql).bind(id).fetch_one(connection).await?;
+    Ok((Request::from_row(&row)?, row.try_get("standing")?))
+}
+
 pub async fn get_all(connection: &mut PgConnection, ids: &[Uuid]) -> Result<Vec<Request>> {
-    let sql = "SELECT * FROM tenant_purge.requests WHERE id = ANY ($1) ORDER BY array_position($1, id)";
+    let sql =
+        "SELECT r.* FROM unnest($1) WITH ORDINALITY given(id, at) JOIN tenant_purge.requests r USING (id) ORDER BY at";
     Ok(sqlx::query_as(sql).bind(ids).fetch_all(connection).await?)
 }
 
@@ -174,8 +181,10 @@ pub async fn execute(connection: &mut PgConnection, id: Uuid, job: Uuid) -> Resu
 pub async fn record(connection: &mut PgConnection, id: Uuid, participant: &str, removed: &Removed) -> Result<()> {
     let sql = "SELECT totals FROM tenant_purge.requests WHERE id = $1 AND state <> 'completed' FOR NO KEY UPDATE";
     let stored: Option<Json<Totals>> = sqlx::query_scalar(sql).bind(id).fetch_optional(&mut *connection).await?;
-    if let Some(mut totals) = stored {
-        totals.record(participant, removed);
+    let Some(before) = stored else { return Ok(()) };
+    let mut totals = before.clone();
+    totals.record(participant, removed);
+    if totals != before {
         let sql = "UPDATE tenant_purge.requests SET totals = $2 WHERE id = $1";
         sqlx::query(sql).bind(id).bind(totals).execute(connection).await?;
     }

@@ -42,7 +42,7 @@ pub enum Version {
 
 pub async fn version(database: &Database, part: Part) -> Result<Version> {
     let newest = sqlx::AssertSqlSafe(format!("SELECT max(version) FROM {}", part.history()));
-    let installed: Option<i64> = match sqlx::query_scalar(newest).fetch_one(database.pool()).await {
+    let installed: Option<i64> = match sqlx::query_scalar(newest).fetch_one(&mut *database.begin().await?).await {
         Err(error) if database::code(&error) == "42P01" => None,
         other => other.within(&database.address)?,
     };

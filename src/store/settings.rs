@@ -4,13 +4,24 @@ use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
+use crate::domain::entry::Entry;
 use crate::domain::fault::Result;
+use crate::domain::gate::History;
 use crate::domain::request::Decision;
 
 pub async fn pause(connection: &mut PgConnection) -> Result<Option<Decision>> {
     let pause: Option<Json<Decision>> =
         sqlx::query_scalar("SELECT pause FROM tenant_purge.settings").fetch_one(connection).await?;
     Ok(pause.map(|pause| pause.0))
+}
+
+/// A tenant's holds and releases, and the pause.
+pub async fn brakes(connection: &mut PgConnection, tenant: &str) -> Result<(History, Option<Decision>)> {
+    let sql = "SELECT ARRAY(SELECT body FROM tenant_purge.entries WHERE tenant = $1 AND kind IN ('held', 'released') ORDER BY at),
+                      pause FROM tenant_purge.settings";
+    let (holds, pause): (Vec<Json<Entry>>, Option<Json<Decision>>) =
+        sqlx::query_as(sql).bind(tenant).fetch_one(connection).await?;
+    Ok((History(holds.into_iter().map(|entry| entry.0).collect()), pause.map(|pause| pause.0)))
 }
 
 pub async fn set_pause(connection: &mut PgConnection, pause: Option<&Decision>) -> Result<()> {

@@ -18,11 +18,6 @@ pub async fn set(connection: &mut PgConnection, tenant: &str, standing: Standing
     Ok(())
 }
 
-pub async fn get(connection: &mut PgConnection, tenant: &str) -> Result<Standing> {
-    let sql = "SELECT standing FROM tenant_purge.tenants WHERE tenant = $1";
-    Ok(sqlx::query_scalar(sql).bind(tenant).fetch_optional(connection).await?.unwrap_or(Standing::Active))
-}
-
 pub async fn remove(connection: &mut PgConnection, tenant: &str) -> Result<()> {
     sqlx::query("DELETE FROM tenant_purge.tenants WHERE tenant = $1").bind(tenant).execute(connection).await?;
     Ok(())

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use serde::Serialize;
 use sqlx::PgConnection;
+use sqlx::types::Json;
 use uuid::Uuid;
 
 use crate::domain::counts::Counts;
 use crate::domain::fault::Result;
 
+#[derive(Clone, Serialize)]
 pub struct Tally {
     pub resource: String,
     pub removed: u64,
@@ -16,14 +19,28 @@ pub struct Tally {
     pub stirred: bool,
 }
 
-pub async fn add(connection: &mut PgConnection, request: Uuid, tally: &Tally) -> Result<()> {
+/// In the order of their names, so that two lanes cannot deadlock.
+pub async fn add(connection: &mut PgConnection, request: Uuid, tallies: &[Tally]) -> Result<()> {
+    let mut merged: BTreeMap<&str, Tally> = BTreeMap::new();
+    for tally in tallies.iter().filter(|tally| tally.removed > 0 || tally.stirred) {
+        let sum = merged.entry(&tally.resource).or_insert_with(|| Tally { removed: 0, ..tally.clone() });
+        match (sum.removed, tally.removed) {
+            (_, 0) => {}
+            (0, _) => sum.lists.clone_from(&tally.lists),
+            _ => sum.lists.retain(|list| tally.lists.contains(list)),
+        }
+        sum.removed += tally.removed;
+        sum.stirred |= tally.stirred;
+    }
     let sql = "INSERT INTO tenant_purge.tallies AS t (request_id, resource, removed, lists, stirred)
-               VALUES ($1, $2, $3, $4, $5)
-               ON CONFLICT (request_id, resource) DO UPDATE SET removed = t.removed + $3, stirred = t.stirred OR $5,
-                   lists = CASE WHEN $3 = 0 THEN t.lists WHEN t.removed = 0 THEN $4
-                                ELSE ARRAY(SELECT unnest(t.lists) INTERSECT SELECT unnest($4)) END";
-    let query = sqlx::query(sql).bind(request).bind(&tally.resource).bind(tally.removed as i64);
-    query.bind(&tally.lists).bind(tally.stirred).execute(connection).await?;
+               SELECT $1, * FROM jsonb_to_recordset($2) AS new(resource text, removed bigint, lists text[], stirred boolean)
+               ON CONFLICT (request_id, resource) DO UPDATE
+               SET removed = t.removed + excluded.removed, stirred = t.stirred OR excluded.stirred,
+                   lists = CASE WHEN excluded.removed = 0 THEN t.lists WHEN t.removed = 0 THEN excluded.lists
+                                ELSE ARRAY(SELECT unnest(t.lists) INTERSECT SELECT unnest(excluded.lists)) END";
+    if !merged.is_empty() {
+        sqlx::query(sql).bind(request).bind(Json(merged.values().collect::<Vec<_>>())).execute(connection).await?;
+    }
     Ok(())
 }
 

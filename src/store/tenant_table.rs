@@ -50,13 +50,14 @@ impl TenantTable {
     /// `home` is the participant whose database this is.
     pub async fn load(database: &Database, config: &Tenants, home: &config::Postgres) -> Result<Self> {
         let name = config.table.strip_prefix("public.").unwrap_or(&config.table);
-        let tables: Vec<(String, i64, String, bool)> = sqlx::query_as(TABLES).fetch_all(database.pool()).await?;
+        let tables: Vec<(String, i64, String, bool)> =
+            sqlx::query_as(TABLES).fetch_all(&mut *database.begin().await?).await?;
         let Some((_, oid, sql, filtered)) = tables.iter().find(|table| table.0 == name).cloned() else {
             let hint = nearest(name, tables.iter().map(|table| table.0.as_str()));
             return Err(Fault::blocked(format!("[tenants]: {} has no table `{name}`{hint}", database.address)));
         };
         let columns: Vec<(String, String, bool, String)> =
-            sqlx::query_as(COLUMNS).bind(oid).fetch_all(database.pool()).await?;
+            sqlx::query_as(COLUMNS).bind(oid).fetch_all(&mut *database.begin().await?).await?;
         let column = |wanted: &String| {
             columns.iter().find(|column| column.0 == *wanted).ok_or_else(|| {
                 let hint = nearest(wanted, columns.iter().map(|column| column.0.as_str()));
@@ -139,8 +140,10 @@ impl TenantTable {
         let sql = "SELECT setval(seqrelid, $3) FROM pg_sequence
                    WHERE seqrelid = pg_get_serial_sequence($1, $2)::regclass AND seqincrement > 0
                      AND coalesce(pg_sequence_last_value(seqrelid), seqstart - 1) < $3";
-        let moved = sqlx::query(sql).bind(&self.sql).bind(&self.config.key).bind(key).execute(database.pool()).await;
-        moved.map(drop).within("cannot move the sequence of the tenants' keys")
+        let mut connection = database.begin().await?;
+        let moved = sqlx::query(sql).bind(&self.sql).bind(&self.config.key).bind(key).execute(&mut *connection).await;
+        moved.within("cannot move the sequence of the tenants' keys")?;
+        Ok(connection.commit().await?)
     }
 
     /// Tells the SQL function `standing` where the tenants are.
@@ -166,7 +169,7 @@ impl TenantTable {
             return Ok(None);
         }
         let sql = format!("SELECT ARRAY(SELECT {}::text FROM {})", quote(&self.config.key), self.sql);
-        Ok(Some(unkeyed(sql).fetch_one(database.pool()).await?.try_get(0)?))
+        Ok(Some(unkeyed(sql).fetch_one(&mut *database.begin().await?).await?.try_get(0)?))
     }
 
     /// Returns whether the statement found a row.
@@ -214,10 +217,8 @@ impl TenantTable {
     /// A query that row security filters must fail, unless the rules rely on it.
     async fn enter(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<()> {
         set_local(connection, &self.settings, Some(key)).await?;
-        if !self.trusts_row_security {
-            database::run(connection, "SET LOCAL row_security = off").await?;
-        }
-        Ok(())
+        let unfiltered = if self.trusts_row_security { "" } else { "SET LOCAL row_security = off" };
+        Ok(database::run(connection, format!("{}; {unfiltered}", database::PLANNED)).await?)
     }
 
     /// A key of the right type, for trying a query out.
@@ -269,7 +270,7 @@ impl TenantTable {
              FROM {} WHERE {column} = $1::text::{}",
             self.sql, self.key_cast
         );
-        let row = match keyed(sql, key).fetch_optional(connection).await {
+        let row = match keyed(sql, key).persistent(true).fetch_optional(connection).await {
             Err(error) if database::code(&error).starts_with("22") => return Err(self.wrong_type(&key.to_string())),
             other => other.within(&self.config.table)?,
         };

@@ -81,9 +81,9 @@ impl Worker {
         let (mut failures, mut ledger) = (0, restores::Watch::default());
         while !self.stop.is_cancelled() {
             let (pass, nudge) = match duty {
-                Duty::Relay => (relay::once(&self).await, &deployment.outbox_filled),
+                Duty::Relay => (relay::once(&self).await, &*deployment.outbox_filled),
                 Duty::Reconcile => (reconcile::once(deployment).await, &never),
-                Duty::Watch => (boundary::cross_due(deployment, only).await, &never),
+                Duty::Watch => (boundary::cross_due(deployment, only).await, &deployment.request_made),
                 Duty::WatchLedger => (ledger.once(deployment).await, &never),
                 Duty::Recount => (recount::once(deployment).await, &never),
                 Duty::PayDebts => (debts::pay_due(deployment, only).await, &deployment.debt_added),

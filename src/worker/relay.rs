@@ -1,7 +1,6 @@
 //! Moves committed messages from the outbox to the broker.
 
 use super::Worker;
-use crate::database;
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 use crate::store::outbox;
@@ -26,7 +25,8 @@ pub async fn once(worker: &Worker) -> Result<bool> {
             false => queues = Some(roles.queues.iter().map(Queue::to_string).collect::<Vec<_>>()),
         }
     }
-    let mut tx = worker.deployment.begin().await?;
+    // If a crash loses this commit, the messages are merely sent twice.
+    let mut tx = worker.deployment.begin_lightly().await?;
     let due = outbox::claim(&mut tx, queues.as_deref(), &except, only).await?;
     let is_full = due.len() == outbox::AT_ONCE;
     if !due.is_empty() {
@@ -38,8 +38,6 @@ pub async fn once(worker: &Worker) -> Result<bool> {
         let messages: Vec<(Queue, String)> =
             due.into_iter().map(|message| (known(&message.queue), message.body)).collect();
         worker.broker.publish(&messages).await?;
-        // If a crash loses this commit, the messages are merely sent twice.
-        database::run(&mut tx, "SET LOCAL synchronous_commit = off").await?;
     }
     tx.commit().await?;
     Ok(is_full)

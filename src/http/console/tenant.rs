@@ -98,6 +98,7 @@ fn summary(status: &Status, steps: &[Step], is_held: bool) -> Markup {
                 } }
             }
             @if let Some(failure) = &status.failure { p.alert { (failure.summary) } }
+            @if let Some(pace) = status.pace() { p { (pace) @if let Some(why) = &status.slowed { ". Slowed by: " (why) } } }
             @if let Some(why) = status.waiting.as_ref().filter(|_| !is_held) { p.notice { "Waiting: " (why) } }
             @for debt in &status.owed { p.notice { "Still owed: " (debt.what) @if let Some(fault) = &debt.last_fault { " (" (fault) ")" } } }
         }

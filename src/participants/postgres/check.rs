@@ -53,7 +53,8 @@ impl Postgres {
     }
 
     pub(super) async fn without_replica_identity(&self, model: &Model) -> Result<Vec<(TableId, Finding)>> {
-        let oids: Vec<Oid> = sqlx::query_scalar(WITHOUT_REPLICA_IDENTITY).fetch_all(self.database.pool()).await?;
+        let oids: Vec<Oid> =
+            sqlx::query_scalar(WITHOUT_REPLICA_IDENTITY).fetch_all(&mut *self.database.begin().await?).await?;
         let describe = |leaf: &Leaf| {
             let relation = &model.catalog[leaf.oid];
             let message = format!(
@@ -76,7 +77,7 @@ impl Postgres {
         };
         let mut queries = Vec::new();
         for (id, table) in model.tables.iter().enumerate() {
-            queries.extend(table.claims.iter().any(brings_sql).then(|| (table, sql.count(id))));
+            queries.extend(table.claims.iter().any(brings_sql).then(|| (table, sql.count(id, &table.claims))));
             queries.extend(table.rule.objects.iter().map(|objects| (table, sql.count_keys(id, objects))));
         }
         for (table, query) in queries {

@@ -1,19 +1,19 @@
 //! Everything that only counts a tenant's rows: the inventory, `plan`, and the checks before removal.
 
-use super::model::{Claim, LARGE_OBJECTS, Model, objects_list};
-use super::removal::Work;
+use std::collections::HashSet;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::model::{Claim, LARGE_OBJECTS, Model, TableId, objects_list};
+use super::removal::{QUERIES_AT_ONCE, Work};
 use super::sql::{Sql, key_in};
 use super::{COUNT_TIMEOUT, Postgres, wording};
 use crate::config::Objects;
-use crate::database;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::tenant::Subject;
 use crate::participants::{Blocker, Inventory, Ownership, Preview};
 use crate::store::tallies;
-
-/// A transaction keeps a lock for each table and index that it has read.
-const QUERIES_AT_ONCE: usize = 32;
 
 fn count_of(rows: &str) -> String {
     format!("SELECT count(*) {rows}")
@@ -27,40 +27,73 @@ impl Postgres {
         subject: &Subject,
         queries: &[(&str, String)],
     ) -> Result<Vec<u64>> {
-        let mut numbers = Vec::new();
-        for some in queries.chunks(QUERIES_AT_ONCE) {
+        // After a large removal each count has many dead rows to get past, and is worth a lane.
+        let (at_once, lanes) = if subject.is_large { (1, self.limits.lanes.get()) } else { (QUERIES_AT_ONCE, 1) };
+        let chunks: Vec<_> = queries.chunks(at_once).map(|some| self.numbers_together(model, subject, some)).collect();
+        let chunks: Vec<Vec<u64>> = stream::iter(chunks).buffered(lanes as usize).try_collect().await?;
+        Ok(chunks.concat())
+    }
+
+    async fn numbers_together(&self, model: &Model, subject: &Subject, queries: &[(&str, String)]) -> Result<Vec<u64>> {
+        let ask = async |queries: &[(&str, String)]| {
             let mut tx = self.database.begin().await?;
-            database::run(&mut tx, "SET TRANSACTION READ ONLY").await?;
             let mut work = Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?;
-            for (table, query) in some {
-                numbers.push(work.value::<i64>(work.sql.query(query.clone())).await.within(table)? as u64);
-            }
+            let each: Vec<String> = queries.iter().map(|(_, query)| format!("({query})")).collect();
+            let numbers: Vec<i64> = work.read(format!("SELECT ARRAY[{}]", each.join(", "))).await?;
             tx.commit().await?;
+            Ok::<_, Fault>(numbers.into_iter().map(|number| number as u64).collect::<Vec<_>>())
+        };
+        if queries.len() > 1
+            && let Ok(numbers) = ask(queries).await
+        {
+            return Ok(numbers);
+        }
+        let mut numbers = Vec::new();
+        for query in queries.chunks(1) {
+            numbers.extend(ask(query).await.within(query[0].0)?);
         }
         Ok(numbers)
     }
 
+    /// Parents first: where the tenant has no parent, it can have no row `via` one.
     async fn count_all(&self, model: &Model, subject: &Subject) -> Result<Counts> {
-        let sql = Sql::new(model, subject);
-        let mut queries: Vec<(&str, String)> =
-            model.order.iter().map(|table| (model.tables[*table].name.as_str(), sql.count(*table))).collect();
+        let (sql, mut counts, mut open) = (Sql::new(model, subject), Counts::default(), model.order.clone());
+        let parent =
+            |claim: &Claim| if let Claim::Via(id, _) = claim { Some(model.references[*id].parent) } else { None };
+        let mut queries = Vec::new();
         if subject.request.is_some() && model.has_large_objects() {
             queries.push((LARGE_OBJECTS, count_of(&sql.loose_large_objects())));
         }
-        Ok(queries.iter().map(|(name, _)| name).zip(self.numbers(model, subject, &queries).await?).collect())
+        while !open.is_empty() {
+            let uncounted: HashSet<TableId> = open.iter().copied().collect();
+            let waits =
+                |id: &TableId| model.tables[*id].claims.iter().filter_map(parent).any(|id| uncounted.contains(&id));
+            let ready: Vec<TableId>;
+            (open, ready) = open.into_iter().partition(waits);
+            for id in ready {
+                let may_find = |claim: &&Claim| parent(claim).is_none_or(|id| counts.get(&model.tables[id].name) > 0);
+                let claims: Vec<&Claim> = model.tables[id].claims.iter().filter(may_find).collect();
+                queries.extend((!claims.is_empty()).then(|| (model.tables[id].name.as_str(), sql.count(id, claims))));
+            }
+            let numbers = self.numbers(model, subject, &queries).await?;
+            queries.drain(..).zip(numbers).for_each(|((name, _), number)| counts.add(name, number));
+        }
+        Ok(counts)
     }
 
     pub(super) async fn count_left(&self, model: &Model, subject: &Subject) -> Result<Inventory> {
         let all = self.count_all(model, subject).await?;
-        let mut tx = self.database.begin().await?;
-        let pinned =
-            Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?.pinned_counts().await?;
+        let pinned: Counts = if model.pins_any() {
+            let mut tx = self.database.begin().await?;
+            Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?.pinned_counts().await?
+        } else {
+            model.root.iter().map(|root| (&model.tables[*root].name, 1)).collect()
+        };
         // Read after the counts: once those are zero, every batch that removed a row has committed.
         let tally = match subject.request {
-            Some(request) => Some(tallies::read(&mut tx, request).await?),
+            Some(request) => Some(tallies::read(&mut *self.database.begin().await?, request).await?),
             None => None,
         };
-        tx.commit().await?;
         Ok(Inventory {
             left: all.iter().map(|(table, count)| (table, count.saturating_sub(pinned.get(table)))).collect(),
             tally,

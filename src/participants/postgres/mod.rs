@@ -5,24 +5,25 @@ mod check;
 mod counting;
 mod model;
 mod objects;
+mod reading;
 mod removal;
 mod sql;
 pub mod suggest;
 mod wording;
 
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
 use sqlx::PgConnection;
+use tokio::sync::Mutex;
 use uuid::Uuid;
 
-use self::catalog::Catalog;
 use self::model::Model;
-use self::removal::batch::Cursor;
+use self::removal::cursor::Cursor;
 use self::removal::{Trouble, Work};
-use super::{Batch, Finding, Inventory, Participant, Preview, read_cursor};
+use super::{Batch, Finding, Inventory, Next, Participant, Preview, Rest, read_cursor, write_cursor};
 use crate::config::{self, Limits};
 use crate::database::Database;
 use crate::domain::counts::{Counts, Removed};
@@ -32,7 +33,7 @@ use crate::domain::tenant::Subject;
 use crate::store::authority::{self, Authority};
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
-use crate::store::{identity, saved_keys, tallies, worklists};
+use crate::store::{identity, pace, saved_keys, tallies, worklists};
 
 /// For statements that read all of a tenant's rows in a table.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -48,7 +49,7 @@ pub struct Postgres {
     deployment: String,
     limits: Limits,
     /// Each batch checks it against the catalog, under a lock, before it relies on it.
-    cached: Mutex<Option<Arc<Model>>>,
+    reading: Mutex<Option<reading::Reading>>,
 }
 
 /// What all PostgreSQL participants of a deployment share.
@@ -82,66 +83,47 @@ impl Postgres {
             tenants: around.tenants.clone(),
             deployment: around.deployment.to_owned(),
             limits: around.limits.clone(),
-            cached: Mutex::default(),
+            reading: Mutex::default(),
         }
     }
 
-    /// With its problems, if it has any.
-    async fn read_model(&self) -> Result<Model> {
-        let tenants = self.is_home.then_some(&self.tenants.config);
-        Ok(Model::new(Catalog::read(&self.database).await?, &self.config.tables, tenants))
-    }
-
-    async fn fresh_model(&self) -> Result<Arc<Model>> {
-        self.forget_model();
-        let model = Arc::new(self.read_model().await?);
-        model.require_sound()?;
-        *self.cache() = Some(model.clone());
-        Ok(model)
-    }
-
-    async fn model(&self) -> Result<Arc<Model>> {
-        let cached = self.cache().clone();
-        match cached {
-            Some(model) => Ok(model),
-            None => self.fresh_model().await,
-        }
-    }
-
-    /// A model that agrees with the plan.
-    async fn planned_model(&self, planned: &Manifest, fresh: bool) -> Result<Arc<Model>> {
-        let cached = self.cache().clone();
-        if let Some(model) = cached.filter(|model| !fresh && model.manifest == *planned) {
-            return Ok(model);
-        }
-        let model = self.fresh_model().await?;
-        planned.require_same(&model.manifest)?;
-        Ok(model)
-    }
-
-    fn forget_model(&self) {
-        *self.cache() = None;
-    }
-
-    fn cache(&self) -> std::sync::MutexGuard<'_, Option<Arc<Model>>> {
-        self.cached.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-    }
-
-    async fn try_batch(&self, authority: &Authority, model: &Model, cursor: Cursor) -> Result<Batch, Trouble> {
-        let (mut tx, subject) = (self.database.begin().await?, authority.subject());
+    async fn try_batch(&self, authority: &Authority, model: &Model, mut cursor: Cursor) -> Result<Batch, Trouble> {
+        let (mut tx, subject, began) = (self.database.begin().await?, authority.subject(), Instant::now());
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
         authority.hold(&mut tx).await?;
+        let must_wait = self.capped(&mut tx).await?.is_some();
         let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, cursor.timeout()).await?;
-        let (next, progressed) = work.batch(cursor, &self.limits).await?;
-        let size = work.removed.sum();
-        let removed = Removed::SoFar(tallies::read(&mut tx, authority.request().id).await?);
+        let (next, progressed) = match must_wait {
+            true => (Next::More(write_cursor(&cursor)), true),
+            false => work.batch(&mut cursor, &self.limits).await?,
+        };
+        let strain = if matches!(next, Next::More(_)) { work.rest(&self.limits).await? } else { None };
+        let (size, so_far) = work.finish().await?;
+        if let Some(cap) = self.limits.rows_per_second.filter(|_| size > 0) {
+            pace::spend(&mut tx, size as f64 / f64::from(cap.get())).await?;
+        }
+        let rest = strain.into_iter().chain(self.capped(&mut tx).await?).max_by_key(|rest| rest.wait);
         tx.commit().await?;
-        Ok(Batch { removed, size, progressed, next, wait: Duration::ZERO })
+        tracing::debug!(rows = size, ms = began.elapsed().as_millis(), "batch");
+        Ok(Batch {
+            left: cursor.rows_left(so_far.sum()),
+            removed: Removed::SoFar(so_far),
+            size,
+            progressed,
+            next,
+            rest,
+        })
+    }
+
+    async fn capped(&self, tx: &mut PgConnection) -> Result<Option<Rest>> {
+        let Some(cap) = self.limits.rows_per_second else { return Ok(None) };
+        let wait = pace::wait(tx).await?;
+        Ok((!wait.is_zero()).then(|| Rest { wait, why: format!("the cap of {cap} rows a second (`rows_per_second`)") }))
     }
 
     /// Where rows stand in the way, names the others too, so that one retry is enough.
     async fn explain(&self, trouble: Trouble, model: &Model, subject: &Subject) -> Fault {
-        self.forget_model();
+        self.forget_model().await;
         let Trouble::InTheWay(first) = trouble else { return trouble.into() };
         let blockers = self.foresee(model, subject).await.map(|preview| preview.blockers).unwrap_or_default();
         Fault::blocked(wording::in_the_way(first.summary, blockers, &subject.key))
@@ -163,7 +145,7 @@ impl Postgres {
         authority::close(work.connection, request.id, &request.tenant).await?;
         match work.finalize().await {
             Ok(Some(table)) => Ok(Finalized::LateRow { table }),
-            Ok(None) => Ok(Finalized::Removed(tallies::read(tx, request.id).await?)),
+            Ok(None) => Ok(Finalized::Removed(work.finish().await?.1)),
             Err(Trouble::InTheWay(fault)) => {
                 Err(Fault::blocked(wording::in_the_way(fault.summary, Vec::new(), &subject.key)))
             }
@@ -227,7 +209,10 @@ impl Participant for Postgres {
         let cursor: Cursor = read_cursor(cursor);
         let model = self.planned_model(planned, cursor.is_at_start()).await?;
         let batch = match self.try_batch(authority, &model, cursor.clone()).await {
-            Err(Trouble::Stale) => self.try_batch(authority, &*self.planned_model(planned, true).await?, cursor).await,
+            Err(Trouble::Stale) => {
+                self.forget_model().await;
+                self.try_batch(authority, &*self.planned_model(planned, true).await?, cursor).await
+            }
             other => other,
         };
         match batch {
@@ -237,7 +222,11 @@ impl Participant for Postgres {
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
-        self.count_left(&*self.model().await?, subject).await.inspect_err(|_| self.forget_model())
+        let counted = self.count_left(&*self.model().await?, subject).await;
+        if counted.is_err() {
+            self.forget_model().await;
+        }
+        counted
     }
 
     async fn preview(&self, subject: &Subject) -> Result<Preview> {

@@ -116,7 +116,7 @@ impl Participant for S3 {
     }
 
     async fn remove(&self, authority: &Authority, _: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
-        self.remove_page(authority, read_cursor(cursor)).await
+        self.remove_pages(authority, read_cursor(cursor)).await
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {

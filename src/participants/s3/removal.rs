@@ -1,5 +1,6 @@
-//! Deletes one page.
+//! Deletes a few pages.
 
+use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::bucket::{Item, Marker};
@@ -8,56 +9,73 @@ use super::{S3, Stage, resource};
 use crate::aws;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result};
+use crate::domain::tenant::Subject;
 use crate::domain::text::digest;
 use crate::participants::{Batch, Next, write_cursor};
 use crate::store::authority::Authority;
 
 /// A store deletes the keys of one request one after another.
 const KEYS_PER_REQUEST: usize = 250;
-const PARALLEL_REQUESTS: usize = 4;
+const PARALLEL_REQUESTS: usize = 8;
+const PAGES_PER_BATCH: usize = 5;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cursor {
     stage: usize,
     after: Option<Marker>,
+    /// Versions have gone since the listing began, so it may have skipped others, and must be repeated.
+    #[serde(default)]
+    is_unsettled: bool,
     /// Tells a store that reports deletes and keeps the objects.
     last_page: String,
     /// Why some version would not go. It blocks once all else is gone.
     refusal: Option<String>,
 }
 
+/// What one batch has come to so far.
+#[derive(Default)]
+struct Swept {
+    listed: Vec<Item>,
+    removed: Counts,
+    refusal: Option<String>,
+}
+
 impl S3 {
-    pub(super) async fn remove_page(&self, authority: &Authority, mut cursor: Cursor) -> Result<Batch> {
+    pub(super) async fn remove_pages(&self, authority: &Authority, mut cursor: Cursor) -> Result<Batch> {
         let (prefixes, subject) = (Prefix::all(&self.layout, authority.key())?, authority.subject());
-        let (stages, mut removed) = (self.stages(&prefixes), Counts::default());
+        let stages = self.stages(&prefixes);
         // What is empty costs no message of its own.
         while let Some(stage) = stages.get(cursor.stage).copied() {
-            let page = self.page(&subject, &prefixes, stage, cursor.after.clone()).await?;
-            self.bucket.require_unhidden(page.absent.iter().map(String::as_str).collect()).await?;
-            let signature = digest(write_cursor(&page.items).to_string());
-            let is_repeat =
-                !page.items.is_empty() && std::mem::replace(&mut cursor.last_page, signature.clone()) == signature;
-            if let Err(fault) = self.delete(stage, &page.items, &mut removed, &mut cursor.refusal).await {
-                return Ok(Batch::of(removed, Next::Stopped(fault)));
-            }
-            if is_repeat && !removed.is_empty() {
-                return Ok(Batch {
-                    progressed: false,
-                    ..Batch::of(Counts::default(), Next::More(write_cursor(&cursor)))
-                });
-            }
-            // Not every store can go on from a version that is gone, so that page is listed again.
-            let may_have_more = match stage {
-                Stage::Versions(_) => true,
-                Stage::Named(_) => has_a_long_history(&page.items),
-                Stage::Uploads(_) | Stage::NamedUploads => false,
+            let mut swept = Swept::default();
+            let next = self.sweep(&subject, &prefixes, stage, cursor.after.clone(), &mut swept).await;
+            let Swept { listed, removed, refusal } = swept;
+            cursor.refusal = refusal.or(cursor.refusal);
+            let next = match next {
+                Ok(next) => next,
+                Err(fault) => {
+                    // A store may answer the same marker from a cache, with what has gone since.
+                    cursor.after.take_if(|_| !removed.is_empty());
+                    return Ok(Batch::of(removed, Next::Stopped(fault, Some(write_cursor(&cursor)))));
+                }
             };
-            let is_over = page.next.is_none();
-            if removed.is_empty() || !may_have_more {
-                cursor.after = page.next;
-                cursor.stage += usize::from(is_over);
+            if !removed.is_empty() && !cursor.is_unsettled {
+                let signature = digest(write_cursor(&listed).to_string());
+                if std::mem::replace(&mut cursor.last_page, signature.clone()) == signature {
+                    let again = Next::More(write_cursor(&cursor));
+                    return Ok(Batch { progressed: false, ..Batch::of(Counts::default(), again) });
+                }
             }
-            if !page.items.is_empty() || !is_over {
+            let (has_removed, is_over) = (!removed.is_empty(), next.is_none());
+            match stage {
+                Stage::Versions(_) if has_removed || cursor.is_unsettled => {
+                    // Not every store can go on from a version that is gone.
+                    cursor.after = next.map(|(key, id)| (key, id.filter(|_| !has_removed)));
+                    cursor.is_unsettled = !is_over;
+                }
+                Stage::Named(_) if has_removed && has_a_long_history(&listed) => {}
+                _ => (cursor.after, cursor.stage) = (next, cursor.stage + usize::from(is_over)),
+            }
+            if !listed.is_empty() || !is_over {
                 return Ok(Batch::of(removed, Next::More(write_cursor(&cursor))));
             }
         }
@@ -68,16 +86,39 @@ impl S3 {
                 self.bucket.0
             ))
         });
-        Ok(Batch::of(removed, refused.map_or(Next::Done, Next::Stopped)))
+        Ok(Batch::of(Counts::default(), refused.map_or(Next::Done, |fault| Next::Stopped(fault, None))))
     }
 
-    async fn delete(
+    /// Deletes each page while the next is listed. Returns where the listing goes on.
+    async fn sweep(
         &self,
+        subject: &Subject,
+        prefixes: &[Prefix],
         stage: Stage<'_>,
-        items: &[Item],
-        removed: &mut Counts,
-        refusal: &mut Option<String>,
-    ) -> Result<()> {
+        after: Option<Marker>,
+        swept: &mut Swept,
+    ) -> Result<Option<Marker>> {
+        let mut page = self.page(subject, prefixes, stage, after).await?;
+        self.bucket.require_unhidden(page.absent.iter().map(String::as_str).collect()).await?;
+        for _ in 1..PAGES_PER_BATCH {
+            let Some(marker) = page.next.clone().filter(|_| matches!(stage, Stage::Versions(_))) else { break };
+            // The next listing starts at a version of the last key, which must be there until then.
+            let last = page.items.iter().map(|item| item.key.clone()).max();
+            let (held, free): (Vec<Item>, Vec<Item>) =
+                page.items.into_iter().partition(|item| Some(&item.key) == last.as_ref());
+            let (listed, deleted) =
+                tokio::join!(self.page(subject, prefixes, stage, Some(marker)), self.delete(stage, &free, swept));
+            deleted?;
+            page = listed?;
+            page.items.extend(held);
+        }
+        self.delete(stage, &page.items, swept).await?;
+        Ok(page.next)
+    }
+
+    async fn delete(&self, stage: Stage<'_>, items: &[Item], swept: &mut Swept) -> Result<()> {
+        let Swept { listed, removed, refusal } = swept;
+        listed.extend_from_slice(items);
         if matches!(stage, Stage::Uploads(_) | Stage::NamedUploads) {
             for upload in items {
                 self.bucket.abort(upload).await?;
@@ -85,34 +126,31 @@ impl S3 {
             }
             return Ok(());
         }
-        for some in items.chunks(KEYS_PER_REQUEST * PARALLEL_REQUESTS) {
-            let requests: Vec<_> = some.chunks(KEYS_PER_REQUEST).map(|part| self.delete_part(part)).collect();
-            let mut first_fault = None;
-            // Each is awaited, so that what one removed counts even if another failed.
-            for (part, outcome) in futures_util::future::join_all(requests).await {
-                let refused = match outcome {
-                    Ok(refused) => refused,
-                    Err(fault) => {
-                        first_fault = first_fault.or(Some(fault));
-                        continue;
+        let requests: Vec<_> = items.chunks(KEYS_PER_REQUEST).map(|part| self.delete_part(part)).collect();
+        let (mut answers, mut first_fault) = (stream::iter(requests).buffer_unordered(PARALLEL_REQUESTS), None);
+        // Each is awaited, so that what one removed counts even if another failed.
+        while let Some((part, answer)) = answers.next().await {
+            let refused = match answer {
+                Ok(refused) => refused,
+                Err(fault) => {
+                    first_fault.get_or_insert(fault);
+                    continue;
+                }
+            };
+            part.iter()
+                .filter(|item| !refused.iter().any(|(kept, _)| kept == *item))
+                .for_each(|item| removed.add(resource(stage, item), 1));
+            for (_, code) in refused {
+                match aws::is_passing(&code) {
+                    true => {
+                        _ = first_fault
+                            .get_or_insert(Fault::passing(format!("the bucket {} answered {code}", self.bucket.0)))
                     }
-                };
-                part.iter()
-                    .filter(|item| !refused.iter().any(|(kept, _)| kept == *item))
-                    .for_each(|item| removed.add(resource(stage, item), 1));
-                for (_, code) in refused {
-                    match aws::is_passing(&code) {
-                        true => {
-                            first_fault = first_fault
-                                .or(Some(Fault::passing(format!("the bucket {} answered {code}", self.bucket.0))))
-                        }
-                        false => *refusal = Some(code),
-                    }
+                    false => *refusal = Some(code),
                 }
             }
-            first_fault.map_or(Ok(()), Err)?;
         }
-        Ok(())
+        first_fault.map_or(Ok(()), Err)
     }
 
     async fn delete_part<'a>(&self, part: &'a [Item]) -> (&'a [Item], Result<Vec<(Item, String)>>) {

@@ -106,9 +106,9 @@ impl Participant for Tagged {
         let mut removed = Counts::default();
         let next = match ids.get(cursor.done) {
             None if ids.is_empty() => Next::NotApplicable,
-            None => cursor.obstacle.map_or(Next::Done, |why| Next::Stopped(Fault::blocked(why))),
+            None => cursor.obstacle.map_or(Next::Done, |why| Next::Stopped(Fault::blocked(why), None)),
             Some(id) => match self.remove_one(id, authority.key(), cursor.done, &mut removed).await {
-                Err(fault) if fault.kind != Kind::Blocked => Next::Stopped(fault),
+                Err(fault) if fault.kind != Kind::Blocked => Next::Stopped(fault, None),
                 outcome => {
                     let obstacle =
                         outcome.inspect_err(|fault| tracing::warn!(fault = fault.to_string(), "left alone")).err();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use serde::Deserialize;
-use sqlx::{FromRow, PgConnection};
+use sqlx::{FromRow, PgConnection, Row};
 
 use crate::database::{self, Database};
 use crate::domain::fault::Result;
@@ -18,8 +18,15 @@ pub const A_FUNCTION: Oid = 0;
 
 const STAMP: &str = include_str!("stamp.sql");
 static RELATIONS: LazyLock<String> = LazyLock::new(|| include_str!("relations.sql").replace("/* stamp */", STAMP));
-static STAMPS: LazyLock<String> =
-    LazyLock::new(|| format!("SELECT c.oid::int8, {STAMP} FROM pg_class c WHERE c.oid = ANY ($1::int8[]::oid[])"));
+/// The subquery hides the list from the planner, which then keeps one plan for all.
+static STAMPS: LazyLock<String> = LazyLock::new(|| {
+    format!("SELECT c.oid::int8, {STAMP} FROM pg_class c WHERE c.oid = ANY ((SELECT $1::int8[]::oid[])::oid[])")
+});
+
+/// Any change to a table or a constraint leaves a row of another transaction. Lower oids are PostgreSQL's own.
+const VERSION: &str = "SELECT concat(count(*), '/', sum(xmin::text::int8)) FROM (
+    SELECT xmin FROM pg_catalog.pg_class WHERE oid >= 16384 AND relpersistence <> 't'
+    UNION ALL SELECT xmin FROM pg_catalog.pg_constraint WHERE oid >= 16384 AND contype = 'f') changes";
 
 #[derive(Clone, Copy, PartialEq, sqlx::Type)]
 #[sqlx(type_name = "text")]
@@ -47,8 +54,9 @@ pub struct Relation {
     pub kind: Kind,
     pub is_partition: bool,
     pub parents: Vec<Oid>,
-    /// An estimate.
+    /// Both are estimates.
     pub pages: i64,
+    pub rows: f64,
     pub populated: bool,
     /// Row security applies to our role.
     pub filtered: bool,
@@ -140,6 +148,7 @@ pub struct Catalog {
     pub skips_triggers_by_default: bool,
     /// Whether our role may run each function that could be a guard, by its qualified name.
     pub guards: BTreeMap<String, bool>,
+    version: String,
 }
 
 impl Catalog {
@@ -149,6 +158,7 @@ impl Catalog {
         let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SET LOCAL search_path = pg_catalog; \
                      SET LOCAL statement_timeout = '5min'";
         database::run(&mut tx, setup).await?;
+        let version = sqlx::query_scalar(VERSION).fetch_one(&mut *tx).await?;
         let rows: Vec<Relation> = sqlx::query_as(RELATIONS.as_str()).fetch_all(&mut *tx).await?;
         let oids: Vec<Oid> =
             rows.iter().filter(|relation| relation.kind != Kind::View).map(|relation| relation.oid).collect();
@@ -189,7 +199,13 @@ impl Catalog {
             may_skip_triggers,
             skips_triggers_by_default,
             guards: guards.into_iter().collect(),
+            version,
         })
+    }
+
+    /// Whether no table and no foreign key has come, gone or changed.
+    pub async fn is_current(&self, database: &Database) -> Result<bool> {
+        Ok(database.run(VERSION.to_owned()).await?.iter().any(|row| row.get::<&str, _>(0) == self.version))
     }
 
     /// Whether what was read of these relations still holds. Ask only while they are locked.
@@ -271,9 +287,10 @@ impl Relation {
             .any(|index| self.covers(&index.columns[..1], names) && !(index.is_partial && index.columns.len() > 1))
     }
 
-    /// Whether an index is sure to serve `column = ANY (…)`.
-    pub fn has_plain_index(&self, name: &str) -> bool {
-        self.indexes.iter().any(|index| index.is_plain && self.covers(&index.columns[..1], &[name]))
+    /// Whether an index is sure to find the rows that have given values in all of these columns.
+    pub fn has_plain_index(&self, names: &[&str]) -> bool {
+        let leads = |index: &Index| index.columns.get(..names.len()).is_some_and(|first| self.covers(first, names));
+        self.indexes.iter().any(|index| index.is_plain && leads(index))
     }
 
     pub fn has_expression_index(&self) -> bool {

@@ -4,6 +4,7 @@
 mod claims;
 mod leaves;
 mod order;
+mod passes;
 mod questions;
 mod references;
 mod tables;
@@ -51,7 +52,13 @@ pub struct Model {
     pub readers: Vec<(TableId, TableId)>,
     /// The SQL of every `match`.
     matches: Vec<String>,
+    /// Each table, with one that must be purged after it.
+    precedence: Vec<(TableId, TableId)>,
     pub passes: Vec<Pass>,
+    /// For each pass. Those of one wave do not depend on each other, and stand together.
+    pub waves: Vec<usize>,
+    /// A rule trusts a policy that applies to our role.
+    pub relies_on_row_security: bool,
     pub manifest: Manifest,
     /// Nothing may be removed while there is one.
     pub problems: Vec<Finding>,
@@ -80,6 +87,10 @@ pub struct Table {
     pub pinnable: bool,
     /// The columns with an object's key that may be set to NULL.
     pub clearable_keys: Vec<String>,
+    /// Its rows can go in their parents' batches, and then need no pass of their own.
+    pub rides: bool,
+    /// The rows of other tables to expect riding with each of its own.
+    pub load: f64,
 }
 
 #[derive(Clone)]
@@ -190,11 +201,16 @@ impl Model {
             views: Vec::new(),
             readers: Vec::new(),
             matches: Vec::new(),
+            precedence: Vec::new(),
             passes: Vec::new(),
+            waves: Vec::new(),
+            relies_on_row_security: false,
             manifest: Manifest::default(),
             problems: Vec::new(),
         };
         model.match_rules(rules, tenants);
+        model.relies_on_row_security =
+            model.tables.iter().any(|table| table.rule.trust_row_security && model.is_filtered(table));
         model.adopt_parent(tenants);
         model.add_foreign_keys();
         model.add_claims();
@@ -204,6 +220,7 @@ impl Model {
         model.add_leaves();
         model.add_views(rules);
         model.add_passes();
+        model.add_manifest();
         model
     }
 
@@ -221,8 +238,7 @@ impl Model {
 
     /// Row security stays on only if the rules rely on it. Off, a query that it would filter fails.
     pub fn row_security(&self) -> &'static str {
-        let trusted = |table: &Table| table.rule.trust_row_security && self.is_filtered(table);
-        if self.tables.iter().any(trusted) { "on" } else { "off" }
+        if self.relies_on_row_security { "on" } else { "off" }
     }
 
     fn is_filtered(&self, table: &Table) -> bool {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use petgraph::algo::{has_path_connecting, kosaraju_scc};
 use petgraph::graph::{DiGraph, NodeIndex};
 
-use super::{Claim, Model, Pass, ReferenceId, TableId};
+use super::{Claim, Model, ReferenceId, TableId};
 
 pub(super) fn graph(nodes: usize, edges: impl IntoIterator<Item = (usize, usize)>) -> DiGraph<(), ()> {
     let mut graph = DiGraph::new();
@@ -15,7 +15,7 @@ pub(super) fn graph(nodes: usize, edges: impl IntoIterator<Item = (usize, usize)
 }
 
 /// The graph's strongly connected parts, each before those that it points at.
-fn children_first(graph: &DiGraph<(), ()>) -> Vec<Vec<usize>> {
+pub(super) fn children_first(graph: &DiGraph<(), ()>) -> Vec<Vec<usize>> {
     kosaraju_scc(graph).into_iter().rev().map(|part| part.into_iter().map(NodeIndex::index).collect()).collect()
 }
 
@@ -69,6 +69,7 @@ impl Model {
             }
         }
         self.order.extend(self.root);
+        self.precedence = order.raw_edges().iter().map(|edge| (edge.source().index(), edge.target().index())).collect();
         self.mark_pins();
     }
 
@@ -133,18 +134,7 @@ impl Model {
             .collect()
     }
 
-    pub(super) fn add_passes(&mut self) {
-        for table in self.order.iter().filter(|table| self.root != Some(**table)).map(|table| &self.tables[*table]) {
-            for claim in 0..table.claims.len() {
-                self.passes.extend(table.leaves.iter().map(|leaf| Pass::Rows(*leaf, claim)));
-            }
-        }
-        self.passes.extend([Pass::Detach, Pass::LastObjects, Pass::Lap]);
-        if self.has_large_objects() {
-            self.passes.push(Pass::LargeObjects);
-        }
-        self.passes.extend(self.views.iter().filter(|view| !view.last).map(|view| Pass::Refresh(view.oid)));
-
+    pub(super) fn add_manifest(&mut self) {
         let tables = self.order.iter().map(|table| self.tables[*table].name.clone());
         self.manifest.resources =
             tables.chain(self.views.iter().map(|view| self.catalog[view.oid].name.clone())).collect();

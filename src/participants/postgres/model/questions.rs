@@ -9,6 +9,16 @@ impl Model {
         self.tables[table].depends_on.iter().chain([&table]).any(|table| self.tables[*table].is_by_reference())
     }
 
+    /// Whether any rows may have to wait for the tenant's own.
+    pub fn pins_any(&self) -> bool {
+        self.references.iter().any(|reference| reference.pins)
+    }
+
+    /// Whether rows that go last may name objects.
+    pub fn names_objects_last(&self) -> bool {
+        self.tables.iter().any(|table| table.pinnable && !table.rule.objects.is_empty())
+    }
+
     /// We cannot read this key's table, so triggers stay on and PostgreSQL's own check stops us.
     pub fn is_left_to_postgres(&self, reference: &Reference) -> bool {
         let holder = &self.catalog[reference.key.map_or(self.tables[reference.child].oid, |key| key.child)];
@@ -32,14 +42,21 @@ impl Model {
             .collect()
     }
 
-    /// Whether one pass over an index can look up a whole array of keys, which is several times
-    /// as fast as a join. Without that index, each row would be compared with every key.
-    pub fn takes_key_array(&self, reference: &Reference) -> bool {
-        let [Pair { child, parent, .. }] = reference.pairs.as_slice() else { return false };
-        let alike = (child.is_integer() && parent.is_integer())
-            || (child.base_type == parent.base_type && child.collation == parent.collation);
-        let mut leaves = self.tables[reference.child].leaves.iter();
-        alike && child.has_one_spelling() && leaves.all(|oid| self.catalog[*oid].has_plain_index(&child.name))
+    /// Whether an index finds each key's referrers. Only then may the planner be told to use one:
+    /// without, each row would be compared with every key.
+    pub fn is_looked_up(&self, reference: &Reference) -> bool {
+        let is_alike = |Pair { child, parent, .. }: &Pair| {
+            child.has_one_spelling()
+                && ((child.is_integer() && parent.is_integer())
+                    || (child.base_type == parent.base_type && child.collation == parent.collation))
+        };
+        let (mut leaves, columns) = (self.tables[reference.child].leaves.iter(), reference.child_columns());
+        reference.pairs.iter().all(is_alike) && leaves.all(|oid| self.catalog[*oid].has_plain_index(&columns))
+    }
+
+    /// The foreign keys that we check when rows of this leaf go, because PostgreSQL does not.
+    pub fn checked_keys(&self, leaf: &Leaf) -> Vec<&Reference> {
+        leaf.inbound.iter().filter(|_| leaf.silent).map(|id| &self.references[*id]).collect()
     }
 
     /// The columns by which a claim's rows are looked up.

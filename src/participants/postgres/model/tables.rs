@@ -205,6 +205,8 @@ impl Table {
             knotted: false,
             pinnable: false,
             clearable_keys: Vec::new(),
+            rides: false,
+            load: 0.0,
         }
     }
 }

@@ -1,137 +1,143 @@
-//! One batch: as many passes as fit into its budget of rows and time, in one transaction.
+//! One batch: as many steps as fit into its budget of rows and time, in one transaction.
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
-use super::access::Span;
-use super::places;
-use super::{Attempt, Outcome, Trouble, Work};
+use super::cursor::Cursor;
+use super::{Attempt, Trouble, Work};
 use crate::config::Limits;
 use crate::database;
 use crate::domain::fault::Fault;
-use crate::participants::postgres::model::{Claim, Leaf, Pass};
+use crate::participants::postgres::model::Pass;
 use crate::participants::{Next, write_cursor};
-use crate::store::tallies;
 
-const TARGET: Duration = Duration::from_millis(150);
-const FIRST_SIZE: usize = 5000;
-const FIRST_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_LAPS: u32 = 4;
+/// No step begins after this.
+const BATCH_TIME: Duration = Duration::from_millis(100);
 /// Each takes subtransactions, and more than 64 of those slow the whole server down.
-const MAX_WRITING_STEPS: usize = 16;
+const MAX_WRITING_STEPS: usize = 24;
+const MAX_QUEUED_SPANS: usize = 64;
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Cursor {
-    pass: Option<Pass>,
-    span: Option<Span>,
-    /// This lane ends with its span.
-    forked: bool,
-    lap: u32,
-    size: Option<usize>,
-    /// How often a statement has timed out. Some are slow however few rows they have.
-    timeouts: u32,
-}
-
-impl Cursor {
-    pub fn is_at_start(&self) -> bool {
-        self.pass.is_none()
-    }
-
-    pub fn timeout(&self) -> Duration {
-        FIRST_TIMEOUT * 2u32.pow(self.timeouts.min(7))
-    }
-
-    fn size(&self, limits: &Limits) -> usize {
-        self.size.unwrap_or(FIRST_SIZE).min(limits.batch_rows.get() as usize)
-    }
-}
-
-enum Flow {
+/// How a step went.
+pub(super) enum Flow {
     /// The pass is over.
     Next,
-    /// It goes on, in this batch if there is room.
+    /// The same, and it only read.
+    Nothing,
+    /// It goes on. That is progress only if rows went.
     Stay,
+    /// It goes on, and has got further without removing a row.
+    Moved,
     /// It goes on in another batch.
     Pause,
-    Split(Vec<Span>),
     Restart,
+    /// One parent has more rows riding on it than a batch may remove.
+    Abandon,
+}
+
+/// In rows.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    /// What a step aims at.
+    step: usize,
+    /// What it may not exceed.
+    pub batch: usize,
+}
+
+impl Room {
+    /// How many rows to pick, if each carries `load` others.
+    pub fn parents(self, load: f64) -> usize {
+        let aim = self.step.min(self.batch - self.batch / 8);
+        ((aim as f64 / (1.0 + load)) as usize).max(1)
+    }
 }
 
 impl Work<'_> {
     /// Returns what comes next, and whether this batch got anywhere.
-    pub async fn batch(&mut self, mut cursor: Cursor, limits: &Limits) -> Attempt<(Next, bool)> {
-        let passes = &self.model.passes;
-        let mut at = match passes.iter().position(|pass| Some(*pass) == cursor.pass) {
-            Some(at) => at,
-            None if cursor.forked => return Ok((Next::Done, true)),
-            None => {
-                cursor.span = None;
-                0
-            }
-        };
-        let (started, size) = (Instant::now(), cursor.size(limits));
-        let (mut progressed, mut writing_steps) = (false, 0);
-        self.run("SAVEPOINT step").await?;
+    pub async fn batch(&mut self, cursor: &mut Cursor, limits: &Limits) -> Attempt<(Next, bool)> {
+        let (passes, batch_rows) = (&self.model.passes, limits.rows_per_batch());
+        let position = |cursor: &Cursor| passes.iter().position(|pass| Some(*pass) == cursor.pass);
+        let (started, mut at, mut progressed, mut writing_steps) = (Instant::now(), position(cursor), false, 0);
+        self.begin_step().await?;
         loop {
-            let Some(pass) = passes.get(at).copied() else { return Ok((Next::Done, true)) };
+            let Some(pass) = passes.get(at.unwrap_or(0)).copied() else { return Ok((Next::Done, true)) };
+            // Its partition has been dropped.
+            if cursor.forked && at.is_none() {
+                if !cursor.take_next() {
+                    return Ok((Next::Done, true));
+                }
+                at = position(cursor);
+                continue;
+            }
             cursor.pass = Some(pass);
-            if self.touched >= size || writing_steps >= MAX_WRITING_STEPS || (progressed && started.elapsed() > TARGET)
+            if let Some(split) = self.split_if_due(at.unwrap_or(0), cursor, limits).await? {
+                return Ok((split, true));
+            }
+            let (size, left) = (cursor.size(batch_rows), batch_rows.saturating_sub(self.touched));
+            if left * 2 <= size || writing_steps >= MAX_WRITING_STEPS || (progressed && started.elapsed() > BATCH_TIME)
             {
                 break;
             }
-            let (before, mut moved) = ((self.touched, self.removed.clone()), cursor.clone());
-            let flow = match self.step(pass, &mut moved, size - self.touched, limits).await {
+            let (before, step_started, mut moved) = (self.touched, Instant::now(), cursor.clone());
+            let flow = match self.step(pass, &mut moved, Room { step: size, batch: left }).await {
                 Ok(flow) => flow,
                 Err(trouble) => {
-                    self.run("ROLLBACK TO step").await?;
-                    (self.touched, self.removed) = before;
+                    self.undo_step().await?;
                     // What came before commits, and the next batch meets the trouble afresh.
-                    if self.touched > 0 {
-                        return Ok((Next::More(write_cursor(&cursor)), true));
+                    if self.touched == 0 {
+                        self.shrink(cursor, size, pass, trouble)?;
                     }
-                    return Ok((self.shrink(cursor, size, pass, trouble)?, progressed));
+                    break;
                 }
             };
-            cursor = moved;
-            progressed |= self.touched > before.0 || !matches!(flow, Flow::Stay);
+            let rows = self.touched - before;
+            *cursor = moved;
+            cursor.resize(size, rows, step_started.elapsed(), std::mem::take(&mut self.scanning));
+            progressed |= rows > 0 || !matches!(flow, Flow::Stay);
             match flow {
-                Flow::Next if cursor.forked => return Ok((Next::Done, true)),
-                Flow::Next => (at, cursor.span) = (at + 1, None),
-                Flow::Restart => at = 0,
-                Flow::Stay if self.touched > before.0 && cursor.span.is_none() => {}
-                Flow::Stay | Flow::Pause => break,
-                Flow::Split(spans) => {
-                    let lane = |span| write_cursor(&Cursor { span: Some(span), forked: true, ..cursor.clone() });
-                    let lanes = spans.into_iter().map(lane).collect();
-                    let again = cursor.span.take().is_some_and(|span| span.more_to_list);
-                    cursor.pass = Some(passes[if again { at } else { at + 1 }]);
-                    return Ok((Next::Split { lanes, then: write_cursor(&cursor) }, true));
-                }
+                Flow::Next | Flow::Nothing if !cursor.forked => at = Some(at.unwrap_or(0) + 1),
+                Flow::Next | Flow::Nothing if cursor.take_next() => at = position(cursor),
+                Flow::Next | Flow::Nothing => return Ok((Next::Done, true)),
+                Flow::Restart => at = Some(0),
+                Flow::Stay if rows == 0 => break,
+                Flow::Stay | Flow::Moved => {}
+                Flow::Pause => break,
+                Flow::Abandon => return Ok((Next::Abandoned(write_cursor(&cursor.back_on_foot())), true)),
             }
-            if self.touched > before.0 {
-                writing_steps += 1;
-                self.run("RELEASE step; SAVEPOINT step").await?;
+            if !matches!(flow, Flow::Nothing) {
+                writing_steps += usize::from(!matches!(flow, Flow::Moved));
+                self.begin_step().await?;
             }
         }
-        let spent = started.elapsed().saturating_sub(self.scanning);
-        if self.touched * 2 >= size || (spent > TARGET && self.touched > 0) {
-            let factor = (TARGET.max(self.scanning).as_secs_f64() / spent.as_secs_f64()).clamp(0.25, 2.0);
-            cursor.size = Some(((size as f64 * factor) as usize).max((2 * size).min(100)));
-        }
-        Ok((Next::More(write_cursor(&cursor)), progressed))
+        Ok((Next::More(write_cursor(cursor)), progressed))
     }
 
-    /// A smaller batch may get past a timeout, a lock or a knot. A batch of one row cannot shrink.
-    fn shrink(&self, mut cursor: Cursor, size: usize, pass: Pass, trouble: Trouble) -> Attempt<Next> {
+    /// Before the first lane leaves a wave, what it has queued there must be gone.
+    async fn split_if_due(&mut self, at: usize, cursor: &mut Cursor, limits: &Limits) -> Attempt<Option<Next>> {
+        let model = self.model;
+        let Some((queued, _)) = cursor.queue.first().filter(|_| !cursor.forked) else { return Ok(None) };
+        let wave = model.passes.iter().position(|pass| pass == queued).map(|first| model.waves[first]);
+        if wave == Some(model.waves[at]) && cursor.queue.len() < MAX_QUEUED_SPANS {
+            return Ok(None);
+        }
+        if cursor.expected.is_none() {
+            cursor.expected = Some(self.estimate_rows().await?);
+        }
+        let unfinished = cursor.queue.iter().find(|(_, span)| span.more_to_list).map(|(pass, _)| *pass);
+        // In a knot, one lane's rows would drag in all of the next lane's.
+        let is_knotted = |pass| matches!(pass, Pass::Rows(oid, _) if model.table_of.get(&oid).is_some_and(|table| model.tables[*table].knotted));
+        let lanes = cursor.deal(limits.lanes.get(), Cursor::default().size(limits.rows_per_batch()), is_knotted);
+        cursor.pass = unfinished.or(cursor.pass);
+        Ok(Some(Next::Split { lanes: lanes.iter().map(write_cursor).collect(), then: write_cursor(cursor) }))
+    }
+
+    /// A smaller step may get past a timeout, a lock or a knot. A step of one row cannot shrink.
+    fn shrink(&self, cursor: &mut Cursor, size: usize, pass: Pass, trouble: Trouble) -> Attempt<()> {
         let code = if let Trouble::Sql(error) = &trouble { database::code(error) } else { "" };
         // The last is a trigger that changes another row of its own batch.
         let may_help = matches!(code, "57014" | "55P03" | "40P01" | "27000") || matches!(trouble, Trouble::TooMany(_));
         if may_help && size > 1 {
-            cursor.timeouts += u32::from(code == "57014");
-            cursor.size = Some(size.div_ceil(8));
-            return Ok(Next::More(write_cursor(&cursor)));
+            cursor.shrink(size, code == "57014");
+            return Ok(());
         }
         Err(match (trouble, pass) {
             (trouble @ Trouble::Sql(_), Pass::Rows(oid, _) | Pass::Refresh(oid)) => {
@@ -141,21 +147,22 @@ impl Work<'_> {
         })
     }
 
-    async fn step(&mut self, pass: Pass, cursor: &mut Cursor, room: usize, limits: &Limits) -> Attempt<Flow> {
+    async fn step(&mut self, pass: Pass, cursor: &mut Cursor, room: Room) -> Attempt<Flow> {
         let is_alone = self.touched == 0;
         Ok(match pass {
-            Pass::Rows(oid, claim) => {
-                let leaf = &self.model.leaves[&oid];
-                self.remove_rows(leaf, &self.model.tables[leaf.table].claims[claim], cursor, room, limits).await?
-            }
-            Pass::Detach if self.detach_from_root(room).await? => Flow::Stay,
-            Pass::Lap if tallies::take_stirred(self.connection, self.request()?).await? && cursor.lap < MAX_LAPS => {
+            Pass::Rows(oid, claim) if cursor.forked => self.walk(oid, claim, cursor, room).await?,
+            Pass::Rows(oid, claim) => self.survey(oid, claim, cursor, room).await?,
+            Pass::Detach if self.detach_from_root(room.parents(0.0)).await? => Flow::Stay,
+            Pass::Lap if self.take_stirred().await? && cursor.lap < MAX_LAPS => {
                 cursor.lap += 1;
                 Flow::Restart
             }
             Pass::LargeObjects if self.unlink_large_objects().await? => Flow::Pause,
-            Pass::LastObjects => self.save_last_objects(false).await.map(|_| Flow::Next)?,
-            Pass::Detach | Pass::Lap | Pass::LargeObjects => Flow::Next,
+            Pass::LastObjects if self.model.names_objects_last() => {
+                self.save_last_objects(false).await.map(|_| Flow::Next)?
+            }
+            Pass::Detach | Pass::LastObjects => Flow::Nothing,
+            Pass::Lap | Pass::LargeObjects => Flow::Next,
             // It may take long, so it must not keep rows locked.
             Pass::Refresh(_) if !is_alone => Flow::Pause,
             Pass::Refresh(view) => {
@@ -165,53 +172,6 @@ impl Work<'_> {
         })
     }
 
-    async fn remove_rows(
-        &mut self,
-        leaf: &Leaf,
-        claim: &Claim,
-        cursor: &mut Cursor,
-        room: usize,
-        limits: &Limits,
-    ) -> Attempt<Flow> {
-        let table = &self.model.tables[leaf.table];
-        let Some(span) = &cursor.span else {
-            let Some(mut places) = self.few_rows(leaf, claim, room).await? else {
-                if self.touched > 0 {
-                    return Ok(Flow::Pause);
-                }
-                let span = cursor.span.insert(self.choose_span(leaf, claim).await?);
-                let lanes = i64::from(limits.lanes.get());
-                // In a knot, one lane's rows would drag in all of the next lane's.
-                let is_worth_it = lanes > 1 && span.rows() >= (2 * room) as f64 && !table.knotted;
-                return Ok(if is_worth_it { Flow::Split(span.split(lanes)) } else { Flow::Pause });
-            };
-            if places.is_empty() {
-                return Ok(Flow::Next);
-            }
-            let pinned = self.untouchable().await?;
-            places.retain(|place| !pinned.contains(leaf.oid, place));
-            return Ok(if self.remove(leaf, places, &pinned).await? == Outcome::Gone {
-                Flow::Next
-            } else {
-                Flow::Stay
-            });
-        };
-        let pinned = self.untouchable().await?;
-        let (places, rest) = self.next_rows(leaf, claim, span, room, |place| !pinned.contains(leaf.oid, place)).await?;
-        let had_rows = !places.is_empty();
-        if self.remove(leaf, places, &pinned).await? == Outcome::Again {
-            return Ok(Flow::Stay);
-        }
-        let flow = match (rest.is_empty(), rest.more_to_list) {
-            (true, false) => Flow::Next,
-            // Rows that were picked and then did not go are no progress.
-            (false, _) if had_rows => Flow::Stay,
-            _ => Flow::Pause,
-        };
-        cursor.span = Some(rest).filter(|rest| !rest.is_empty());
-        Ok(flow)
-    }
-
     /// Returns whether it found anything to clear.
     async fn detach_from_root(&mut self, room: usize) -> Attempt<bool> {
         let Some(root) = self.model.root else { return Ok(false) };
@@ -219,9 +179,7 @@ impl Work<'_> {
         for reference in inbound.filter(|reference| !reference.set_null.is_empty()) {
             for (oid, places) in self.root_row().await?.leaves() {
                 let leaf = self.model.leaves.get(&oid).ok_or(Trouble::Stale)?;
-                let (_, others) = self
-                    .rows(self.sql.query(self.sql.referrers(reference, leaf, room)).bind(places::print(places)))
-                    .await?;
+                let (_, others) = self.referrers(reference, leaf, places, room).await?;
                 if !others.is_empty() {
                     self.detach(reference, &others).await?;
                     return Ok(true);

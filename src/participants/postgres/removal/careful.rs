@@ -10,6 +10,7 @@ use std::time::Instant;
 use sqlx::Row;
 
 use super::places::{self, Place, Rows};
+use super::session::Access;
 use super::{Attempt, Outcome, Trouble, Work};
 use crate::database;
 use crate::domain::fault::Fault;
@@ -20,8 +21,8 @@ use crate::participants::postgres::wording;
 /// The most rows that one transaction takes in for the sake of a cycle.
 const MAX_GATHERED: usize = 100_000;
 /// A few rows of the same table join the batch, which is cheaper than updating them first.
-const FEW_ROWS: usize = 64;
-const FEW_HOPS: usize = 4;
+pub(super) const FEW_ROWS: usize = 64;
+pub(super) const FEW_HOPS: usize = 4;
 const MAX_RESTARTS: usize = 8;
 
 /// The rows that are locked to go, and those of them whose referrers are yet to be looked for.
@@ -97,8 +98,7 @@ impl<'a> Work<'a> {
     pub(super) async fn gather(&mut self, gathering: &mut Gathering, rows: &Rows, hops: usize) -> Attempt<usize> {
         let before = gathering.rows.len();
         for (oid, places) in rows.leaves() {
-            let leaf = self.trust(oid).await?;
-            let mut locked = self.places(self.sql.query(self.sql.lock_rows(leaf)).bind(places::print(places))).await?;
+            let (leaf, mut locked) = self.lock(oid, places).await?;
             if self.model.tables[leaf.table].contestable || self.model.hangs_on_referrers(leaf.table) {
                 locked = self.confirm(leaf, &locked).await?;
             }
@@ -110,14 +110,33 @@ impl<'a> Work<'a> {
         Ok(gathering.rows.len() - before)
     }
 
+    /// Locks those of a leaf's rows that are the tenant's.
+    pub(super) async fn lock(&mut self, oid: Oid, places: &BTreeSet<Place>) -> Attempt<(&'a Leaf, Vec<Place>)> {
+        self.trust(&[oid]).await?;
+        let leaf = &self.model.leaves[&oid];
+        let lock = self.sql.query(self.sql.lock_rows(leaf)).bind(places::print(places));
+        Ok((leaf, self.places(Access::Any, lock).await?))
+    }
+
+    /// Up to `most` rows that refer to the given ones: the tenant's, then the others.
+    pub(super) async fn referrers(
+        &mut self,
+        reference: &Reference,
+        leaf: &Leaf,
+        places: &BTreeSet<Place>,
+        most: usize,
+    ) -> Attempt<(Rows, Rows)> {
+        let query = self.sql.query(self.sql.referrers(reference, leaf, most)).bind(places::print(places));
+        let started = Instant::now();
+        let found = self.rows(self.access_to_referrers(reference), query).await?;
+        self.note_scan(reference, started);
+        Ok(found)
+    }
+
     /// Asks again now that the locks are held: another tenant may have begun to refer to a row.
     async fn confirm(&mut self, leaf: &Leaf, locked: &[Place]) -> Attempt<Vec<Place>> {
-        let answer = self
-            .sql
-            .query(self.sql.still_owned(leaf))
-            .bind(places::print(locked))
-            .fetch_one(&mut *self.connection)
-            .await?;
+        let answer =
+            self.row(Access::Any, self.sql.query(self.sql.still_owned(leaf)).bind(places::print(locked))).await?;
         match answer.try_get(1)? {
             true => Err(Trouble::InTheWay(Fault::blocked(wording::contested(self.model, leaf.table, "rows")))),
             false => Ok(places::parse(answer.try_get(0)?)),
@@ -128,15 +147,13 @@ impl<'a> Work<'a> {
     /// look has found none, so a referrer that moved in the meantime is not missed.
     pub(super) async fn look(&mut self, gathering: &mut Gathering, limit: usize) -> Attempt<Look<'a>> {
         while let Some((oid, places, hops)) = gathering.open.front() {
-            let (leaf, given) = (&self.model.leaves[oid], places::print(places));
+            let leaf = &self.model.leaves[oid];
             for reference in leaf.inbound.iter().map(|id| &self.model.references[*id]) {
                 if self.model.is_left_to_postgres(reference) {
                     continue;
                 }
-                let (most, started) = (limit + gathering.rows.len() + 1, Instant::now());
-                let (ours, others) =
-                    self.rows(self.sql.query(self.sql.referrers(reference, leaf, most)).bind(&given)).await?;
-                self.note_scan(reference, started);
+                let most = limit + gathering.rows.len() + 1;
+                let (ours, others) = self.referrers(reference, leaf, places, most).await?;
                 let cut_short = ours.len() + others.len() == most;
                 let (rows, others) = (ours.without(&gathering.rows), others.without(&gathering.rows));
                 if !others.is_empty() {
@@ -157,7 +174,7 @@ impl<'a> Work<'a> {
         if reference.set_null.is_empty() {
             return Err(Trouble::InTheWay(Fault::blocked(wording::strangers(self.model, reference, "rows"))));
         }
-        self.run(self.triggers(false)).await?;
+        self.silence(false).await?;
         match self.clear(reference, rows, &reference.set_null, false).await? {
             0 => {
                 Err(Fault::passing(format!("{} did not take the NULL; a trigger may be undoing it", reference.name))
@@ -172,12 +189,16 @@ impl<'a> Work<'a> {
         if reference.cut.is_empty() || self.model.tables[reference.child].rule.delete_with.is_some() {
             return Ok(false);
         }
-        self.run(format!("SAVEPOINT cut; {}", self.triggers(self.model.updates_silently(reference.child)))).await?;
+        self.silence(self.model.updates_silently(reference.child)).await?;
+        self.run("SAVEPOINT cut").await?;
         let cleared = match self.clear(reference, rows, &reference.cut, true).await {
             Err(Trouble::Sql(error)) if database::code(&error).starts_with("23") || database::is_raised(&error) => 0,
             other => other?,
         };
-        self.run(if cleared > 0 { "RELEASE cut" } else { "ROLLBACK TO cut; RELEASE cut" }).await?;
+        match cleared {
+            0 => self.roll_back("ROLLBACK TO cut; RELEASE cut").await?,
+            _ => self.run("RELEASE cut").await?,
+        }
         Ok(cleared > 0)
     }
 
@@ -196,7 +217,7 @@ impl<'a> Work<'a> {
         }
         if cleared > 0 {
             // An updated row moves, perhaps to a page that has been passed.
-            self.tally(reference.child, 0, Vec::new(), true).await?;
+            self.tally(reference.child, 0, Vec::new(), true);
             self.touched += cleared;
         }
         Ok(cleared)

@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use sqlx::Row;
 
 use super::places::{self, Place, Rows};
+use super::session::Access;
 use super::{Attempt, Outcome, Work};
 use crate::database::set_local;
+use crate::domain::counts::Counts;
 use crate::domain::fault::Fault;
 use crate::participants::postgres::catalog::Oid;
 use crate::participants::postgres::model::{LARGE_OBJECTS, Leaf, TableId};
@@ -41,7 +43,7 @@ impl Work<'_> {
         for (leaf, places) in parts {
             lists.push(self.save_keys(leaf, places).await?);
         }
-        self.run(self.triggers(silent)).await?;
+        self.silence(silent).await?;
         let counts = self.delete_parts(parts).await?;
         let mut triggers_ran = false;
         for (((leaf, places), count), lists) in parts.iter().zip(counts).zip(lists) {
@@ -50,7 +52,7 @@ impl Work<'_> {
             }
             let stirred =
                 !silent && (!leaf.triggers.is_empty() || self.model.tables[leaf.table].rule.skip_delete_triggers);
-            self.tally(leaf.table, places.len(), lists, stirred).await?;
+            self.tally(leaf.table, places.len(), lists, stirred);
             triggers_ran |= stirred;
         }
         Ok(triggers_ran)
@@ -60,8 +62,7 @@ impl Work<'_> {
     pub(super) async fn save_keys(&mut self, leaf: &Leaf, places: &BTreeSet<Place>) -> Attempt<Vec<String>> {
         let (names, saves): (Vec<String>, Vec<String>) = self.sql.saves(leaf).into_iter().unzip();
         for save in saves {
-            self.saved_keys +=
-                self.sql.query(save).bind(places::print(places)).execute(&mut *self.connection).await?.rows_affected();
+            self.saved_keys += self.execute(self.sql.query(save).bind(places::print(places))).await?;
         }
         Ok(names)
     }
@@ -73,7 +74,7 @@ impl Work<'_> {
             let query = parts.iter().fold(self.sql.query(self.sql.delete_together(&leaves)), |query, (_, places)| {
                 query.bind(places::print(*places))
             });
-            let counts = query.fetch_one(&mut *self.connection).await?;
+            let counts = self.row(Access::Any, query).await?;
             return Ok((0..parts.len())
                 .map(|at| counts.try_get::<i64, _>(at).map(|count| count as u64))
                 .collect::<Result<_, _>>()?);
@@ -85,13 +86,7 @@ impl Work<'_> {
                 Some(function) => {
                     self.value::<i64>(self.sql.query(self.sql.delete_guarded(leaf, function)).bind(given)).await? as u64
                 }
-                None => self
-                    .sql
-                    .query(self.sql.delete_locked(leaf))
-                    .bind(given)
-                    .execute(&mut *self.connection)
-                    .await?
-                    .rows_affected(),
+                None => self.execute(self.sql.query(self.sql.delete_locked(leaf)).bind(given)).await?,
             });
         }
         Ok(counts)
@@ -106,8 +101,7 @@ impl Work<'_> {
             removed: count as u64,
             lists: Vec::new(),
             stirred: false,
-        })
-        .await?;
+        });
         Ok(count == LARGE_OBJECTS_AT_ONCE)
     }
 
@@ -116,26 +110,31 @@ impl Work<'_> {
     pub(super) async fn refresh(&mut self, view: Oid) -> Attempt<()> {
         let Some(refresh) = self.sql.refresh(view) else { return Ok(()) };
         set_local(self.connection, self.settings, None).await?;
+        self.allow(Access::Any).await?;
         self.run("SET LOCAL row_security TO DEFAULT; SET LOCAL statement_timeout = 0").await?;
         Ok(self.run(refresh).await?)
     }
 
-    pub(super) async fn tally(
-        &mut self,
-        table: TableId,
-        removed: usize,
-        lists: Vec<String>,
-        stirred: bool,
-    ) -> Attempt<()> {
-        self.record(Tally { resource: self.model.tables[table].name.clone(), removed: removed as u64, lists, stirred })
-            .await
+    pub(super) fn tally(&mut self, table: TableId, removed: usize, lists: Vec<String>, stirred: bool) {
+        self.record(Tally { resource: self.model.tables[table].name.clone(), removed: removed as u64, lists, stirred });
     }
 
-    async fn record(&mut self, tally: Tally) -> Attempt<()> {
-        tallies::add(self.connection, self.request()?, &tally).await?;
-        self.removed.add(&tally.resource, tally.removed);
+    fn record(&mut self, tally: Tally) {
         self.touched += tally.removed as usize;
-        Ok(())
+        self.tallies.push(tally);
+    }
+
+    /// Whether triggers have run or rows have moved since this was last asked, in any batch.
+    pub(super) async fn take_stirred(&mut self) -> Attempt<bool> {
+        let earlier = tallies::take_stirred(self.connection, self.request()?).await?;
+        Ok(self.tallies.iter_mut().fold(earlier, |any, tally| std::mem::take(&mut tally.stirred) | any))
+    }
+
+    /// Must precede the commit. Returns how much this transaction has removed, and the whole request.
+    pub async fn finish(self) -> Attempt<(u64, Counts)> {
+        let request = self.request()?;
+        tallies::add(self.connection, request, &self.tallies).await?;
+        Ok((self.tallies.iter().map(|tally| tally.removed).sum(), tallies::read(self.connection, request).await?))
     }
 
     pub(super) fn request(&self) -> Result<uuid::Uuid, Fault> {

@@ -2,10 +2,11 @@
 
 use super::careful::{Gathering, Look};
 use super::places::Rows;
+use super::quick::{Quick, Seed};
+use super::session::Access;
 use super::{Attempt, Outcome, Work};
 use crate::domain::fault::Fault;
 use crate::participants::postgres::model::{Claim, Pass, TableId};
-use crate::store::tallies;
 
 const MAX_SWEEPS: usize = 8;
 const SWEEP_ROWS: usize = 10_000;
@@ -16,29 +17,32 @@ impl Work<'_> {
         if let Some(table) = self.late_behind_no_key().await? {
             return Ok(Some(self.model.tables[table].name.clone()));
         }
-        let mut outcome = None;
+        let (mut outcome, mut root) = (None, self.root_row().await?);
+        if self.remove_root_quickly(&root).await? {
+            root = Rows::default();
+        }
         for _ in 0..MAX_SWEEPS {
+            if root.is_empty() {
+                break;
+            }
             let mut gathering = Gathering::default();
-            let root = self.root_row().await?;
             self.gather(&mut gathering, &root, 0).await?;
             let pinned = self.pinned(true).await?.without(&gathering.rows);
             self.gather(&mut gathering, &pinned, 0).await?;
             match self.look(&mut gathering, SWEEP_ROWS).await? {
                 Look::Own(found) => return Ok(Some(self.model.tables[found.reference.child].name.clone())),
-                Look::Detached => continue,
+                Look::Detached => {}
                 Look::Clear => outcome = Some(self.delete(&gathering.rows).await?),
             }
-            if self.root_row().await?.is_empty() {
-                break;
-            }
+            root = self.root_row().await?;
         }
-        if !self.root_row().await?.is_empty() {
+        if !root.is_empty() {
             return Err(Fault::passing(
                 "the tenant's row did not go: it keeps changing, or rows keep coming to refer to it",
             )
             .into());
         }
-        if tallies::take_stirred(self.connection, self.request()?).await? || outcome == Some(Outcome::Again) {
+        if self.take_stirred().await? || outcome == Some(Outcome::Again) {
             self.sweep().await?;
         }
         while self.model.has_large_objects() && self.unlink_large_objects().await? {}
@@ -46,6 +50,14 @@ impl Work<'_> {
             self.refresh(view.oid).await?;
         }
         Ok(None)
+    }
+
+    async fn remove_root_quickly(&mut self, root: &Rows) -> Attempt<bool> {
+        let Some((oid, places)) = root.leaves().next().filter(|_| !self.model.pins_any()) else { return Ok(false) };
+        let Some(leaf) = self.model.leaves.get(&oid).filter(|leaf| leaf.quick) else { return Ok(false) };
+        self.begin_step().await?;
+        let places: Vec<_> = places.iter().copied().collect();
+        Ok(self.remove_quickly(leaf, Seed::Places(&places), 1).await? == Quick::Gone(1))
     }
 
     /// Where no foreign key leads to the tenant's row, only another count can find a late row.
@@ -66,8 +78,9 @@ impl Work<'_> {
         for table in loose {
             // Rolling back gives up the table's lock, of which a large schema would need too many.
             self.run("SAVEPOINT count").await?;
-            let count: i64 = self.value(self.sql.query(self.sql.count(table))).await?;
-            self.run("ROLLBACK TO count; RELEASE count").await?;
+            let count: i64 =
+                self.value(self.sql.query(self.sql.count(table, &self.model.tables[table].claims))).await?;
+            self.roll_back("ROLLBACK TO count; RELEASE count").await?;
             if count as u64 > pinned.get(&self.model.tables[table].name) {
                 return Ok(Some(table));
             }
@@ -84,11 +97,11 @@ impl Work<'_> {
                 let Pass::Rows(oid, claim) = pass else { continue };
                 let leaf = &self.model.leaves[oid];
                 let table = &self.model.tables[leaf.table];
-                let places =
-                    self.places(self.sql.query(self.sql.first_rows(leaf, &table.claims[*claim], SWEEP_ROWS))).await?;
+                let first = self.sql.query(self.sql.first_rows(leaf, &table.claims[*claim])).bind(SWEEP_ROWS as i64);
+                let places = self.places(Access::Any, first).await?;
                 if !places.is_empty() {
                     last = Some(&table.name);
-                    self.remove(leaf, places, &Rows::default()).await?;
+                    self.remove_carefully(Rows::of(leaf.oid, places), &Rows::default()).await?;
                 }
             }
             if last.is_none() {

@@ -6,25 +6,33 @@
 mod access;
 pub mod batch;
 mod careful;
+pub mod cursor;
 mod delete;
 pub mod finalize;
+pub mod pace;
 mod pinned;
 mod places;
 mod quick;
+mod session;
+mod walk;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sqlx::{PgConnection, Row};
+use sqlx::PgConnection;
 
 use self::places::{Place, Rows};
+use self::quick::{Quick, Seed};
 use super::catalog::Oid;
 use super::model::{Leaf, Model};
 use super::sql::{Sql, fence};
-use crate::database::{self, Query, set_local};
-use crate::domain::counts::Counts;
+use crate::database::{self, set_local};
 use crate::domain::fault::Fault;
 use crate::domain::tenant::Subject;
+use crate::store::tallies::Tally;
+
+/// A transaction keeps a lock for each table and index that it has read.
+pub const QUERIES_AT_ONCE: usize = 32;
 
 pub enum Trouble {
     Sql(sqlx::Error),
@@ -69,6 +77,8 @@ enum Outcome {
     Gone,
     /// Something that stood in their way has been dealt with. Pick them again.
     Again,
+    /// Nothing was done: too many rows would ride along.
+    Overloaded,
 }
 
 /// One transaction's work for one tenant.
@@ -79,8 +89,11 @@ pub struct Work<'a> {
     subject: &'a Subject,
     settings: &'a BTreeMap<String, String>,
     /// The leaves that are locked, and whose entries in the catalog were found unchanged.
-    trusted: BTreeSet<Oid>,
-    pub removed: Counts,
+    trusted: Vec<Oid>,
+    in_force: session::Settings,
+    mark: Option<session::Mark>,
+    /// Written last, since every lane updates the same rows.
+    tallies: Vec<Tally>,
     /// Rows deleted or updated.
     touched: usize,
     saved_keys: u64,
@@ -98,22 +111,24 @@ impl<'a> Work<'a> {
         timeout: Duration,
     ) -> sqlx::Result<Self> {
         let setup = format!(
-            "SET LOCAL row_security = {}; SET LOCAL lock_timeout = '1s'; SET LOCAL statement_timeout = {}; SET LOCAL {} = on",
+            "SET LOCAL row_security = {}; SET LOCAL lock_timeout = '1s'; SET LOCAL statement_timeout = {}; SET LOCAL {} = on; {}",
             model.row_security(),
             timeout.as_millis(),
-            fence::PASS
+            fence::PASS,
+            database::PLANNED
         );
         database::run(connection, setup).await?;
         set_local(connection, settings, Some(&subject.key)).await?;
-        let (sql, trusted, removed) = (Sql::new(model, subject), BTreeSet::new(), Counts::default());
         Ok(Self {
             connection,
             model,
-            sql,
+            sql: Sql::new(model, subject),
             subject,
             settings,
-            trusted,
-            removed,
+            trusted: Vec::new(),
+            in_force: session::Settings::at_start(),
+            mark: None,
+            tallies: Vec::new(),
             touched: 0,
             saved_keys: 0,
             scanning: Duration::ZERO,
@@ -121,75 +136,24 @@ impl<'a> Work<'a> {
     }
 
     /// Removes these rows of one leaf, and with them the tenant's rows that still refer to them.
-    async fn remove(&mut self, leaf: &Leaf, places: Vec<Place>, pinned: &Rows) -> Attempt<Outcome> {
-        if places.is_empty() || (leaf.quick && self.remove_quickly(leaf, &places).await?) {
+    /// With `rides`, it is for the caller to deal with more of those than there is `room` for.
+    async fn remove(
+        &mut self,
+        leaf: &'a Leaf,
+        places: Vec<Place>,
+        pinned: &Rows,
+        (room, rides): (usize, bool),
+    ) -> Attempt<Outcome> {
+        if places.is_empty() {
             return Ok(Outcome::Gone);
         }
-        self.remove_carefully(Rows::of(leaf.oid, places), pinned).await
-    }
-
-    /// Locks the leaf, and only then believes what the model says of its keys and triggers.
-    async fn trust(&mut self, oid: Oid) -> Attempt<&'a Leaf> {
-        let leaf = self.model.leaves.get(&oid).ok_or(Trouble::Stale)?;
-        if !self.trusted.contains(&oid) {
-            self.run(self.sql.lock_table(leaf)).await?;
-            let lineage: Vec<Oid> = self.model.catalog.lineage(oid).map(|relation| relation.oid).collect();
-            if !self.model.catalog.still_holds(self.connection, &lineage).await? {
-                return Err(Trouble::Stale);
+        if leaf.quick {
+            match self.remove_quickly(leaf, Seed::Places(&places), room).await? {
+                Quick::Gone(_) => return Ok(Outcome::Gone),
+                Quick::Overloaded if rides => return Ok(Outcome::Overloaded),
+                Quick::Overloaded | Quick::NeedsCare => {}
             }
-            self.trusted.insert(oid);
         }
-        Ok(leaf)
-    }
-
-    /// The statement that turns triggers and foreign keys off or on.
-    fn triggers(&self, silent: bool) -> &'static str {
-        match (self.model.catalog.may_skip_triggers, silent) {
-            (true, true) => "SET LOCAL session_replication_role = replica",
-            (true, false) => "SET LOCAL session_replication_role = origin",
-            (false, _) => "",
-        }
-    }
-
-    async fn run(&mut self, sql: impl Into<String>) -> sqlx::Result<()> {
-        database::run(self.connection, sql).await
-    }
-
-    pub async fn value<T>(&mut self, query: Query) -> sqlx::Result<T>
-    where
-        T: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres>,
-    {
-        query.fetch_one(&mut *self.connection).await?.try_get(0)
-    }
-
-    /// For a query that has an index, and that the planner might still answer with a scan.
-    async fn by_index<T>(&mut self, query: Query) -> sqlx::Result<T>
-    where
-        T: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres>,
-    {
-        self.run("SET LOCAL enable_seqscan = off").await?;
-        let value = self.value(query).await?;
-        self.run("SET LOCAL enable_seqscan TO DEFAULT").await?;
-        Ok(value)
-    }
-
-    /// Counts the rows of a `FROM … WHERE …`.
-    pub async fn count(&mut self, rows: &str) -> sqlx::Result<u64> {
-        Ok(self.value::<i64>(self.sql.query(format!("SELECT count(*) {rows}"))).await? as u64)
-    }
-
-    async fn places(&mut self, query: Query) -> sqlx::Result<Vec<Place>> {
-        Ok(places::parse(&self.value::<String>(query).await?))
-    }
-
-    /// Reads leaves, addresses and ownership. Returns the tenant's rows, then the others.
-    async fn rows(&mut self, query: Query) -> sqlx::Result<(Rows, Rows)> {
-        let (mut ours, mut others) = (Rows::default(), Rows::default());
-        for row in query.fetch_all(&mut *self.connection).await? {
-            let (leaf, place): (Oid, &str) = (row.try_get(0)?, row.try_get(1)?);
-            let side = if row.try_get(2)? { &mut ours } else { &mut others };
-            side.extend(places::parse(place).into_iter().map(|place| (leaf, place)));
-        }
-        Ok((ours, others))
+        self.remove_carefully(Rows::of(leaf.oid, places), pinned).await
     }
 }

@@ -2,10 +2,10 @@
 //! that cannot be set to NULL, and what they refer to in turn.
 
 use super::places::{self, Rows};
+use super::session::Access;
 use super::{Attempt, Trouble, Work};
 use crate::domain::counts::Counts;
 use crate::domain::fault::Fault;
-use crate::participants::postgres::model::Table;
 
 const MAX_PINNED: usize = 10_000;
 
@@ -25,9 +25,9 @@ impl Work<'_> {
                         |lock| self.sql.query(self.sql.targets(reference, leaf, lock)).bind(places::print(places));
                     let (locking, reading) = (targets(true), targets(false));
                     if lock && self.model.tables[reference.parent].is_by_reference() {
-                        self.rows(locking).await?;
+                        self.rows(Access::Any, locking).await?;
                     }
-                    found.add(&self.rows(reading).await?.0);
+                    found.add(&self.rows(Access::Any, reading).await?.0);
                 }
             }
             open = found.without(&pinned);
@@ -41,28 +41,25 @@ impl Work<'_> {
 
     pub(super) async fn root_row(&mut self) -> Attempt<Rows> {
         match self.model.root {
-            Some(root) => Ok(self.rows(self.sql.query(self.sql.root_row(root))).await?.0),
+            Some(root) => Ok(self.rows(Access::Lookups, self.sql.prepared(self.sql.root_row(root))).await?.0),
             None => Ok(Rows::default()),
         }
     }
 
     /// What a removal must leave. Asks the database only where the schema ties any rows down.
     pub(super) async fn untouchable(&mut self) -> Attempt<Rows> {
-        let ties_any = self.model.references.iter().any(|reference| reference.pins);
-        if ties_any { self.pinned(false).await } else { Ok(Rows::default()) }
+        if self.model.pins_any() { self.pinned(false).await } else { Ok(Rows::default()) }
     }
 
     /// These rows go after every store has been purged, so their objects' keys are saved now. They
     /// then name none, where the key is a column that may be NULL. Returns a table with new keys, if any.
     pub async fn save_last_objects(&mut self, lock: bool) -> Attempt<Option<String>> {
-        let names_any = |table: &Table| table.pinnable && !table.rule.objects.is_empty();
-        if !self.model.tables.iter().any(names_any) {
+        if !self.model.names_objects_last() {
             return Ok(None);
         }
         let mut with_new_keys = None;
         for (oid, places) in self.pinned(lock).await?.leaves() {
-            let (leaf, before) = (self.trust(oid).await?, self.saved_keys);
-            let locked = self.places(self.sql.query(self.sql.lock_rows(leaf)).bind(places::print(places))).await?;
+            let ((leaf, locked), before) = (self.lock(oid, places).await?, self.saved_keys);
             if locked.len() < places.len() {
                 return Err(Fault::passing("a row that names objects changed while their keys were being saved").into());
             }
@@ -71,8 +68,8 @@ impl Work<'_> {
                 with_new_keys = Some(self.model.tables[leaf.table].name.clone());
             }
             if let Some(update) = self.sql.let_go_of_objects(leaf) {
-                self.run(self.triggers(self.model.updates_silently(leaf.table))).await?;
-                self.sql.query(update).bind(places::print(&locked)).execute(&mut *self.connection).await?;
+                self.silence(self.model.updates_silently(leaf.table)).await?;
+                self.execute(self.sql.query(update).bind(places::print(&locked))).await?;
             }
         }
         Ok(with_new_keys)

@@ -2,72 +2,157 @@
 //!
 //! PostgreSQL's own check runs a query for each deleted row and key, which is nine tenths of the
 //! cost of a purge. This is as strict: a writer that holds a row makes our DELETE wait, and the
-//! check, being a later statement, then sees what it wrote.
+//! check, being a later statement, then sees what it wrote. From then on no referrer can be added,
+//! so the tenant's own can be deleted in turn, and checked in the same way.
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use sqlx::Row;
+use sqlx::postgres::PgRow;
 
+use super::careful::{FEW_HOPS, FEW_ROWS};
 use super::places::{self, Place};
+use super::session::Access;
 use super::{Attempt, Trouble, Work};
-use crate::database;
-use crate::participants::postgres::model::{Leaf, Reference};
+use crate::database::{self, Query};
+use crate::participants::postgres::model::{Claim, Leaf, Reference};
+use crate::participants::postgres::sql::{Pick, Window, key_columns};
 
-const MANY_KEYS: usize = 100;
+pub(super) enum Seed<'a> {
+    Places(&'a [Place]),
+    Window(&'a Window, &'a Claim),
+}
 
-impl Work<'_> {
-    /// Returns false, with nothing changed, if these rows need more care.
-    pub(super) async fn remove_quickly(&mut self, leaf: &Leaf, places: &[Place]) -> Attempt<bool> {
-        self.trust(leaf.oid).await?;
-        self.run(format!("SAVEPOINT quick; {}", self.triggers(leaf.silent))).await?;
-        let clean = match self.delete_and_check(leaf, places).await {
-            Err(Trouble::Sql(error)) if matches!(database::code(&error), "23503" | "23001") => false,
+/// In all but the first case, nothing has changed.
+#[derive(PartialEq)]
+pub(super) enum Quick {
+    /// With how many of the seed's rows there were.
+    Gone(usize),
+    NeedsCare,
+    /// More rows would ride along than there is room for.
+    Overloaded,
+}
+
+/// Rows that are deleted, and whose referrers are yet to be looked for.
+struct Deleted<'a> {
+    leaf: &'a Leaf,
+    count: usize,
+    answer: PgRow,
+    /// Over references that no rule expected to follow.
+    hops: usize,
+}
+
+impl<'a> Work<'a> {
+    /// Deletes at most `room` rows in all. The caller has begun a step, and written nothing in it.
+    pub(super) async fn remove_quickly(&mut self, leaf: &'a Leaf, seed: Seed<'_>, room: usize) -> Attempt<Quick> {
+        let outcome = match self.delete_and_check(leaf, seed, room).await {
+            Err(Trouble::Sql(error)) if matches!(database::code(&error), "23503" | "23001") => Quick::NeedsCare,
             other => other?,
         };
-        if clean {
-            self.run(format!("RELEASE quick; SET LOCAL row_security = {}", self.model.row_security())).await?;
-            self.tally(leaf.table, places.len(), Vec::new(), false).await?;
-        } else {
-            self.run("ROLLBACK TO quick; RELEASE quick").await?;
+        match outcome {
+            Quick::Gone(_) if self.model.relies_on_row_security => self.run("SET LOCAL row_security = on").await?,
+            Quick::Gone(_) => {}
+            Quick::NeedsCare | Quick::Overloaded => self.undo_step().await?,
         }
-        Ok(clean)
+        Ok(outcome)
     }
 
-    async fn delete_and_check(&mut self, leaf: &Leaf, places: &[Place]) -> Attempt<bool> {
-        // With triggers on, PostgreSQL checks the keys itself, and `quick` means that none cascades.
-        let keys: Vec<&Reference> =
-            leaf.inbound.iter().filter(|_| leaf.silent).map(|id| &self.model.references[*id]).collect();
-        let mut columns: Vec<&str> = keys.iter().flat_map(|key| key.parent_columns()).collect();
-        columns.sort_unstable();
-        columns.dedup();
-        let delete = self.sql.query(self.sql.delete_returning(leaf, &columns)).bind(places::print(places));
-        let gone = delete.fetch_one(&mut *self.connection).await?;
-        if gone.try_get::<i64, _>(0)? != places.len() as i64 {
-            return Ok(false);
+    async fn delete_and_check(&mut self, leaf: &'a Leaf, seed: Seed<'_>, room: usize) -> Attempt<Quick> {
+        let (delete, access) = match seed {
+            Seed::Places(places) => (
+                self.sql.prepared(self.sql.delete_returning(leaf, Pick::Given)).bind(places::print(places)),
+                self.access_by_address(leaf),
+            ),
+            Seed::Window(window, claim) => {
+                (self.sql.query(self.sql.delete_returning(leaf, Pick::Within(window, claim))), Access::Any)
+            }
+        };
+        let Some(first) = self.delete_unchecked(leaf, delete, access, 0).await? else { return Ok(Quick::NeedsCare) };
+        let count = first.count;
+        if count > room || matches!(seed, Seed::Places(places) if places.len() != count) {
+            return Ok(Quick::NeedsCare);
         }
         if !leaf.silent {
             // A deferred key would otherwise fail the whole batch at its commit.
             self.run("SET CONSTRAINTS ALL IMMEDIATE").await?;
-        } else if self.model.row_security() == "on" {
+        } else if self.model.relies_on_row_security {
             self.run("SET LOCAL row_security = off").await?;
         }
-        for key in keys {
-            let as_array = places.len() >= MANY_KEYS && self.model.takes_key_array(key);
-            let mut check =
-                self.sql.query(if as_array { self.sql.refers_to_key_array(key) } else { self.sql.refers_to_keys(key) });
-            for name in key.parent_columns() {
-                let position =
-                    columns.iter().position(|column| *column == name).expect("each key's columns are returned");
-                check = check.bind(gone.try_get::<&str, _>(position + 1)?);
+        let (mut open, mut room) = (VecDeque::from([first]), room - count);
+        while let Some(deleted) = open.pop_front() {
+            for (key, referrers) in self.referrers_of(&deleted, room).await? {
+                let child = &self.model.tables[key.child];
+                let hops = deleted.hops + usize::from(!child.rides);
+                let is_few = child.rides || (referrers <= FEW_ROWS && hops <= FEW_HOPS);
+                if !is_few || !self.model.may_follow(key) || self.model.root == Some(deleted.leaf.table) {
+                    return Ok(Quick::NeedsCare);
+                }
+                if referrers > room {
+                    return Ok(if child.rides { Quick::Overloaded } else { Quick::NeedsCare });
+                }
+                let mut followed = 0;
+                for leaf in child.leaves.iter().map(|oid| &self.model.leaves[oid]) {
+                    let delete = self.sql.delete_returning(leaf, Pick::Referring(key));
+                    let access = self.access_to_referrers(key);
+                    let delete = self.with_keys(delete, access, &deleted, &key.parent_columns())?;
+                    let Some(next) = self.delete_unchecked(leaf, delete, access, hops).await? else {
+                        return Ok(Quick::NeedsCare);
+                    };
+                    followed += next.count;
+                    open.push_back(next);
+                }
+                // The rest is a neighbour's, has moved, or lies in a partition that is new.
+                if followed != referrers {
+                    return Ok(Quick::NeedsCare);
+                }
+                room -= referrers;
             }
-            let started = Instant::now();
-            let is_referred_to = if as_array { self.by_index(check).await? } else { self.value(check).await? };
-            if is_referred_to {
-                return Ok(false);
-            }
-            self.note_scan(key, started);
         }
-        Ok(true)
+        Ok(Quick::Gone(count))
+    }
+
+    /// Returns nothing if a row is another tenant's too.
+    async fn delete_unchecked(
+        &mut self,
+        leaf: &'a Leaf,
+        delete: Query,
+        access: Access,
+        hops: usize,
+    ) -> Attempt<Option<Deleted<'a>>> {
+        self.trust(&[leaf.oid]).await?;
+        self.silence(leaf.silent).await?;
+        let answer = self.row(access, delete).await?;
+        let count = answer.try_get::<i64, _>(0)? as usize;
+        self.tally(leaf.table, count, Vec::new(), false);
+        Ok((!answer.try_get::<bool, _>(1)?).then_some(Deleted { leaf, count, answer, hops }))
+    }
+
+    /// Each key through which rows still refer to the deleted ones, with how many, or more than `room`.
+    async fn referrers_of(&mut self, deleted: &Deleted<'a>, room: usize) -> Attempt<Vec<(&'a Reference, usize)>> {
+        let keys = self.model.checked_keys(deleted.leaf);
+        let columns = key_columns(&keys);
+        let (looked_up, scanned): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| self.model.is_looked_up(key));
+        let mut found = Vec::new();
+        for keys in looked_up.chunks(super::QUERIES_AT_ONCE).chain(scanned.chunks(1)).filter(|_| deleted.count > 0) {
+            let (access, started) = (self.access_to_referrers(keys[0]), Instant::now());
+            let count = self.with_keys(self.sql.count_referrers(keys, &columns), access, deleted, &columns)?;
+            let counts = self.row(access, count.bind(room as i64 + 1)).await?;
+            self.note_scan(keys[0], started);
+            for (at, key) in keys.iter().enumerate() {
+                found.push((*key, counts.try_get::<i64, _>(at)? as usize));
+            }
+        }
+        found.retain(|(_, count)| *count > 0);
+        Ok(found)
+    }
+
+    fn with_keys(&self, sql: String, access: Access, deleted: &Deleted, columns: &[&str]) -> sqlx::Result<Query> {
+        let returned = key_columns(&self.model.checked_keys(deleted.leaf));
+        columns.iter().try_fold(self.sql.query(sql).persistent(access == Access::Lookups), |query, name| {
+            let position = returned.iter().position(|column| column == name).expect("each key's columns are returned");
+            Ok(query.bind(deleted.answer.try_get::<&str, _>(position + 2)?))
+        })
     }
 
     pub(super) fn note_scan(&mut self, reference: &Reference, started: Instant) {

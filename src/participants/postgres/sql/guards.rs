@@ -6,7 +6,7 @@
 use super::compare::matches;
 use super::ownership::Parents;
 use super::writing::function_name;
-use super::{Sql, all};
+use super::{Sql, all, key_columns};
 use crate::database::literal;
 use crate::domain::tenant::KeyType;
 use crate::participants::postgres::model::{Model, Reference, TableId};
@@ -100,9 +100,7 @@ GRANT EXECUTE ON FUNCTION {signature} TO {};
             .map(|id| &self.model.references[*id])
             .filter(|reference| reference.key.is_some())
             .collect();
-        let mut columns: Vec<&str> = keys.iter().flat_map(|reference| reference.parent_columns()).collect();
-        columns.sort_unstable();
-        columns.dedup();
+        let columns = key_columns(&keys);
         let family = format!(
             "WITH RECURSIVE family(oid) AS (SELECT {}::regclass::oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)",
             literal(relation)

@@ -6,6 +6,7 @@ pub mod fence;
 pub mod guards;
 mod objects;
 mod ownership;
+mod quick;
 mod reading;
 mod writing;
 
@@ -15,6 +16,8 @@ use crate::database::{Query, keyed, quote};
 use crate::domain::tenant::{Subject, TenantKey};
 
 pub use compare::key_in;
+pub use quick::{Pick, key_columns};
+pub use reading::Window;
 
 /// Writes statements about one tenant's rows.
 #[derive(Clone, Copy)]
@@ -59,6 +62,11 @@ impl<'a> Sql<'a> {
 
     pub fn query(&self, sql: String) -> Query {
         keyed(sql, self.key.expect("only a guard's text is written without a key")).bind(self.request)
+    }
+
+    /// For a statement whose plan does not depend on its values, and may be kept.
+    pub fn prepared(&self, sql: String) -> Query {
+        self.query(sql).persistent(true)
     }
 
     /// A table goes by its own name where it can, so that a `match` may use that name.

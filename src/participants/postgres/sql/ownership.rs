@@ -87,8 +87,12 @@ impl Sql<'_> {
 
     /// Whether some link gives the row to another tenant.
     pub(super) fn rival(&self, row: &Row) -> String {
+        self.rival_by(row, |_| true)
+    }
+
+    pub(super) fn rival_by(&self, row: &Row, heeds: impl Fn(&&Claim) -> bool) -> String {
         let table = &self.model.tables[row.table];
-        let rival = any(table.claims.iter().chain(&table.witnesses).map(|claim| match claim {
+        let rival = any(table.claims.iter().chain(&table.witnesses).filter(heeds).map(|claim| match claim {
             Claim::Column { column, filter, .. } => {
                 let value = row.column(&column.name);
                 all([

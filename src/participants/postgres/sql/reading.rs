@@ -2,48 +2,56 @@
 
 use std::ops::Range;
 
-use super::compare::{matches, wide_type};
+use super::compare::wide_type;
 use super::ownership::{Parents, filtered, refers};
 use super::{GIVEN, Row, Sql, all, any};
 use crate::database::{literal, quote};
 use crate::participants::postgres::model::{Claim, LARGE_OBJECTS, Leaf, Reference, TableId};
 
+/// A part of a leaf that one step of a walk covers.
+pub enum Window {
+    Pages(Range<i64>),
+    /// Of the worklist.
+    Chunks(Range<i64>),
+}
+
+impl Window {
+    pub(super) fn holds(&self, row: &Row) -> String {
+        let ctid = format!("{}.ctid", row.alias);
+        match self {
+            Self::Pages(Range { start, end }) => format!("{ctid} >= '({start},0)' AND {ctid} < '({end},0)'"),
+            Self::Chunks(Range { start, end }) => format!(
+                "{ctid} = ANY (ARRAY(SELECT unnest(places) FROM tenant_purge.worklists
+                                     WHERE request_id = $2 AND chunk >= {start} AND chunk < {end}))"
+            ),
+        }
+    }
+}
+
 impl Sql<'_> {
-    /// The addresses of up to `limit` of a claim's rows, found however the planner likes.
-    pub fn first_rows(&self, leaf: &Leaf, claim: &Claim, limit: usize) -> String {
-        format!("SELECT ARRAY({})::text", self.addresses(leaf, claim, limit))
+    /// The addresses of up to `$3` of a claim's rows, found however the planner likes.
+    pub fn first_rows(&self, leaf: &Leaf, claim: &Claim) -> String {
+        format!("SELECT ARRAY({} LIMIT $3)::text", self.addresses(leaf, claim))
     }
 
-    pub(super) fn addresses(&self, leaf: &Leaf, claim: &Claim, limit: usize) -> String {
+    pub fn addresses(&self, leaf: &Leaf, claim: &Claim) -> String {
         let row = self.row(leaf.table, None);
         let (relation, only) = self.leaf(leaf, &row);
         format!(
-            "SELECT {}.ctid FROM {relation} WHERE {only} AND {} LIMIT {limit}",
+            "SELECT {}.ctid FROM {relation} WHERE {only} AND {}",
             row.alias,
             self.claimed(&row, claim, Parents::Free)
         )
     }
 
-    pub fn rows_on_pages(&self, leaf: &Leaf, claim: &Claim, pages: &Range<i64>) -> String {
-        self.rows_at(leaf, claim, |ctid| format!("{ctid} >= '({},0)' AND {ctid} < '({},0)'", pages.start, pages.end))
-    }
-
-    pub fn rows_in_chunks(&self, leaf: &Leaf, claim: &Claim, chunks: &Range<i64>) -> String {
-        let Range { start, end } = chunks;
-        let listed = format!(
-            "SELECT unnest(places) FROM tenant_purge.worklists WHERE request_id = $2 AND chunk >= {start} AND chunk < {end}"
-        );
-        self.rows_at(leaf, claim, |ctid| format!("{ctid} = ANY (ARRAY({listed}))"))
-    }
-
-    fn rows_at(&self, leaf: &Leaf, claim: &Claim, place: impl Fn(&str) -> String) -> String {
+    pub fn rows_in(&self, leaf: &Leaf, claim: &Claim, window: &Window) -> String {
         let row = self.row(leaf.table, None);
-        let ((relation, only), ctid) = (self.leaf(leaf, &row), format!("{}.ctid", row.alias));
+        let ((relation, only), claimed) = (self.leaf(leaf, &row), self.claimed(&row, claim, Parents::Free));
         // IS TRUE keeps the planner off the tenant's index, which is full of what we have removed.
-        let claimed = self.claimed(&row, claim, Parents::Free);
         format!(
-            "SELECT ARRAY(SELECT {ctid} FROM {relation} WHERE {only} AND {} AND ({claimed}) IS TRUE)::text",
-            place(&ctid)
+            "SELECT ARRAY(SELECT {}.ctid FROM {relation} WHERE {only} AND {} AND ({claimed}) IS TRUE)::text",
+            row.alias,
+            window.holds(&row)
         )
     }
 
@@ -98,39 +106,6 @@ impl Sql<'_> {
         )
     }
 
-    /// Whether any row refers to deleted keys, given as one array of text for each column from `$3` on.
-    pub fn refers_to_keys(&self, reference: &Reference) -> String {
-        let child = self.row(reference.child, None);
-        let positions = || 0..reference.pairs.len();
-        let arrays: Vec<String> = positions().map(|at| format!("${}::text[]", at + 3)).collect();
-        let names: Vec<String> = positions().map(|at| format!("k{at}")).collect();
-        let equal = reference.pairs.iter().zip(&names).map(|(pair, name)| {
-            matches(
-                pair,
-                &format!("tenant_purge_gone.{name}::{}", pair.parent.base_type),
-                &child.column(&pair.child.name),
-            )
-        });
-        // A count, since EXISTS would have the planner bet on an early match.
-        format!(
-            "SELECT count(*) > 0 {} AND EXISTS (SELECT FROM unnest({}) AS tenant_purge_gone({}) WHERE {})",
-            self.children_of(reference, &child),
-            arrays.join(", "),
-            names.join(", "),
-            all(equal)
-        )
-    }
-
-    /// The same, for a reference that `takes_key_array`.
-    pub fn refers_to_key_array(&self, reference: &Reference) -> String {
-        let (child, pair) = (self.row(reference.child, None), &reference.pairs[0]);
-        let (column, keys) = (child.column(&pair.child.name), format!("{}[]", pair.parent.base_type));
-        format!(
-            "SELECT count(*) > 0 {} AND {column} = ANY ((SELECT $3::{keys})::{keys})",
-            self.children_of(reference, &child)
-        )
-    }
-
     /// The tenant's own row.
     pub fn root_row(&self, root: TableId) -> String {
         let row = self.row(root, None);
@@ -142,11 +117,11 @@ impl Sql<'_> {
         )
     }
 
-    /// The tenant's rows in a table. One count for each claim, so that each can use its own index.
-    pub fn count(&self, table: TableId) -> String {
+    /// The tenant's rows in a table, by these of its claims. One count for each, so that each can
+    /// use its own index.
+    pub fn count<'c>(&self, table: TableId, claims: impl IntoIterator<Item = &'c Claim>) -> String {
         let row = self.row(table, None);
-        let claims: Vec<String> =
-            self.model.tables[table].claims.iter().map(|claim| self.claimed(&row, claim, Parents::Free)).collect();
+        let claims: Vec<String> = claims.into_iter().map(|claim| self.claimed(&row, claim, Parents::Free)).collect();
         let counts = claims.iter().enumerate().map(|(at, claim)| {
             format!(
                 "(SELECT count(*) {} AND {claim} AND ({}) IS NOT TRUE)",

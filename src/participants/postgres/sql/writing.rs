@@ -33,21 +33,6 @@ impl Sql<'_> {
         )
     }
 
-    /// Deletes those of the given rows that are the tenant's alone. Returns how many, and then the
-    /// values of each of `columns` as an array of text.
-    pub fn delete_returning(&self, leaf: &Leaf, columns: &[&str]) -> String {
-        let row = self.row(leaf.table, None);
-        let returned: String =
-            columns.iter().enumerate().map(|(at, name)| format!(", {} AS k{at}", row.column(name))).collect();
-        let arrays: String = (0..columns.len()).map(|at| format!(", array_agg(k{at}::text)::text")).collect();
-        format!(
-            "WITH tenant_purge_gone AS (DELETE {} AND ({} AND NOT {}) IS TRUE RETURNING 1{returned}) SELECT count(*){arrays} FROM tenant_purge_gone",
-            self.given(leaf, &row),
-            self.owned(&row, Parents::Locked),
-            self.contested(&row)
-        )
-    }
-
     /// Deletes rows that are locked and checked. A plain statement, since rules work in no other.
     pub fn delete_locked(&self, leaf: &Leaf) -> String {
         format!("DELETE {}", self.given(leaf, &self.row(leaf.table, None)))
@@ -126,17 +111,17 @@ impl Sql<'_> {
         )
     }
 
-    /// Lists where up to `limit` of a claim's rows lie, in chunks. Returns how many it found.
-    pub fn fill_worklist(&self, leaf: &Leaf, claim: &Claim, chunk: usize, limit: usize) -> String {
+    /// Lists where up to `limit` of a claim's rows lie, in chunks from `first` on. Returns how many it found.
+    pub fn fill_worklist(&self, leaf: &Leaf, claim: &Claim, first: i64, chunk: usize, limit: usize) -> String {
         format!(
             "WITH tenant_purge_listed AS (
                  INSERT INTO tenant_purge.worklists (request_id, chunk, places)
-                 SELECT $2, n / {chunk}, array_agg(place)
-                 FROM (SELECT place, row_number() OVER (ORDER BY place) - 1 AS n FROM ({}) AS found(place)) AS numbered
+                 SELECT $2, {first} + n / {chunk}, array_agg(place)
+                 FROM (SELECT place, row_number() OVER (ORDER BY place) - 1 AS n FROM ({} LIMIT {limit}) AS found(place)) AS numbered
                  GROUP BY 2 ON CONFLICT (request_id, chunk) DO UPDATE SET places = excluded.places
                  RETURNING cardinality(places) AS size)
              SELECT coalesce(sum(size), 0)::int8 FROM tenant_purge_listed",
-            self.addresses(leaf, claim, limit)
+            self.addresses(leaf, claim)
         )
     }
 

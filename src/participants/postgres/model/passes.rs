@@ -1,0 +1,97 @@
+//! The passes of a removal: which tables need one, and which can run side by side.
+//!
+//! A table that is the tenant's only `via` a foreign key is costly to walk, since each of its rows
+//! must look its parent up and lock it. Where parents have few such rows, those ride along instead:
+//! the parents' keys are looked up in that table anyway, once the parents are deleted.
+
+use petgraph::algo::has_path_connecting;
+use petgraph::graph::{DiGraph, NodeIndex};
+
+use super::order::{children_first, graph};
+use super::{Claim, Model, Pass, Reference, TableId};
+
+/// With more rows than this for each parent, on average, batches of parents are too coarse.
+const MAX_LOAD: f64 = 32.0;
+
+impl Model {
+    pub(super) fn add_passes(&mut self) {
+        let mut order = graph(self.tables.len(), self.precedence.iter().copied());
+        for table in self.order.clone() {
+            self.try_to_ride(table, &mut order);
+        }
+        let mut levels: Vec<Option<usize>> = vec![None; self.tables.len()];
+        let mut passes = Vec::new();
+        for id in children_first(&order).into_iter().flatten() {
+            if !self.is_purged(id) || self.root == Some(id) {
+                continue;
+            }
+            let table = &self.tables[id];
+            // A reference that is cut sets no order, but its two ends still must not go at once.
+            let tied = table.inbound.iter().chain(&table.outbound).map(|id| &self.references[*id]);
+            let tied = tied.flat_map(|reference| [reference.child, reference.parent]);
+            let neighbours = order.neighbors_undirected(NodeIndex::new(id)).map(NodeIndex::index).chain(tied);
+            let level = neighbours.filter_map(|other| levels[other]).max().map_or(0, |level| level + 1);
+            levels[id] = Some(level);
+            for claim in 0..table.claims.len() {
+                passes.extend(table.leaves.iter().map(|leaf| ((level, claim), Pass::Rows(*leaf, claim))));
+            }
+        }
+        passes.sort_by_key(|(wave, _)| *wave);
+        for (wave, alike) in passes.chunk_by(|a, b| a.0 == b.0).enumerate() {
+            self.passes.extend(alike.iter().map(|(_, pass)| *pass));
+            self.waves.resize(self.passes.len(), wave);
+        }
+        self.passes.extend([Pass::Detach, Pass::LastObjects, Pass::Lap]);
+        self.passes.extend(self.has_large_objects().then_some(Pass::LargeObjects));
+        self.passes.extend(self.views.iter().filter(|view| !view.last).map(|view| Pass::Refresh(view.oid)));
+        self.waves.resize(self.passes.len(), usize::MAX);
+    }
+
+    /// All that had to wait for the table must then wait for the parent that carries it.
+    fn try_to_ride(&mut self, id: TableId, order: &mut DiGraph<(), ()>) {
+        let Some(carrier) = self.carrier(id).map(|reference| reference.parent) else { return };
+        let load = (1.0 + self.tables[id].load) * self.rows(id) / self.rows(carrier).max(1.0);
+        let parent = NodeIndex::new(carrier);
+        let later: Vec<NodeIndex> = order.neighbors(NodeIndex::new(id)).filter(|other| *other != parent).collect();
+        if load > MAX_LOAD || later.iter().any(|other| has_path_connecting(&*order, *other, parent, None)) {
+            return;
+        }
+        later.into_iter().for_each(|other| _ = order.update_edge(parent, other, ()));
+        self.tables[id].rides = true;
+        self.tables[carrier].load += load;
+    }
+
+    /// The reference to the largest parent by which each of the tenant's rows is sure to be reached.
+    fn carrier(&self, id: TableId) -> Option<&Reference> {
+        let table = &self.tables[id];
+        let via = |claim: &Claim| match claim {
+            Claim::Via(id, filter) if filter.is_empty() => Some(&self.references[*id]),
+            _ => None,
+        };
+        let references: Vec<&Reference> = table.claims.iter().map(via).collect::<Option<_>>()?;
+        let is_plain = |reference: &&Reference| self.may_follow(reference) && self.goes_silently(reference.parent);
+        let reaches_all = |reference: &&&Reference| {
+            references.len() == 1
+                || (!table.rule.remove_shared && reference.pairs.iter().all(|pair| pair.child.not_null))
+        };
+        let carriers = references.iter().filter(reaches_all).filter(|reference| self.is_looked_up(reference));
+        let largest = carriers.max_by(|a, b| self.rows(a.parent).total_cmp(&self.rows(b.parent)));
+        largest.copied().filter(|_| !table.knotted && references.iter().all(is_plain))
+    }
+
+    /// Whether rows that refer to deleted ones in this way can be deleted after them.
+    pub fn may_follow(&self, reference: &Reference) -> bool {
+        reference.key.is_some_and(|key| key.enforced)
+            && self.goes_silently(reference.child)
+            && !self.relies_on_row_security
+    }
+
+    fn goes_silently(&self, id: TableId) -> bool {
+        let is_silent = |oid| self.leaves.get(oid).is_some_and(|leaf| leaf.quick && leaf.silent);
+        self.is_purged(id) && !self.tables[id].pinnable && self.tables[id].leaves.iter().all(is_silent)
+    }
+
+    fn rows(&self, table: TableId) -> f64 {
+        self.tables[table].leaves.iter().map(|oid| self.catalog[*oid].rows).sum()
+    }
+}

@@ -1,0 +1,99 @@
+//! Where a lane is, from one batch to the next.
+//!
+//! The first lane goes through the passes in order, and removes what is small. What is large it
+//! queues, and at the end of each wave it deals the queue out to lanes that run side by side.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::access::Span;
+use crate::participants::postgres::model::Pass;
+
+/// Rows for the first step in a table, whose cost is not known yet.
+const FIRST_SIZE: usize = 2000;
+const STEP_TIME: Duration = Duration::from_millis(50);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    pub(super) pass: Option<Pass>,
+    pub(super) span: Option<Span>,
+    /// This lane walks its span, then those in its queue, and ends.
+    pub(super) forked: bool,
+    pub(super) queue: Vec<(Pass, Span)>,
+    pub(super) lap: u32,
+    /// Some parent has too many rows to carry, so every table gets its own pass.
+    pub(super) on_foot: bool,
+    /// How many rows the tenant had, by the planner's estimate.
+    pub(super) expected: Option<u64>,
+    /// Rows for the next step.
+    size: Option<usize>,
+    /// How often a statement has timed out. Some are slow however few rows they have.
+    timeouts: u32,
+}
+
+impl Cursor {
+    pub fn is_at_start(&self) -> bool {
+        self.pass.is_none()
+    }
+
+    pub(super) fn has_met_no_trouble(&self) -> bool {
+        self.size.is_none_or(|size| size >= FIRST_SIZE)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        FIRST_TIMEOUT * 2u32.pow(self.timeouts.min(7))
+    }
+
+    pub(super) fn size(&self, batch_rows: usize) -> usize {
+        self.size.unwrap_or(FIRST_SIZE).min(batch_rows)
+    }
+
+    pub(super) fn shrink(&mut self, size: usize, timed_out: bool) {
+        self.timeouts += u32::from(timed_out);
+        self.size = Some(size.div_ceil(8));
+    }
+
+    /// Sizes the next step by one of `size` that took `spent`. The time for `scanning` whole
+    /// tables is the same for any size, so a step may spend as long again on its rows.
+    pub(super) fn resize(&mut self, size: usize, rows: usize, spent: Duration, scanning: Duration) {
+        let spent = spent.saturating_sub(scanning);
+        if rows * 2 >= size || (spent > STEP_TIME && rows > 0) {
+            let factor = (STEP_TIME.max(scanning).as_secs_f64() / spent.as_secs_f64()).clamp(0.25, 4.0);
+            let size = ((rows.max(size / 2) as f64 * factor) as usize).max((2 * size).min(100));
+            // The first lane's next step is in another table.
+            self.size = Some(if self.forked { size } else { size.min(FIRST_SIZE) });
+        }
+    }
+
+    /// Moves a forked lane on to its next span. Returns false if there is none.
+    pub(super) fn take_next(&mut self) -> bool {
+        (self.pass, self.span) = self.queue.pop().unzip();
+        self.size = None;
+        self.span.is_some()
+    }
+
+    /// Deals the queue out. Each lane gets a share of each large span, unless it `must_stay_whole`.
+    pub(super) fn deal(&mut self, lanes: u32, size: usize, must_stay_whole: impl Fn(Pass) -> bool) -> Vec<Self> {
+        let mut queue = std::mem::take(&mut self.queue);
+        queue.sort_by(|a, b| b.1.cost().total_cmp(&a.1.cost()));
+        let mut hands = vec![Self { forked: true, ..self.clone() }; lanes as usize];
+        let cost = |hand: &Self| hand.queue.iter().map(|(_, span)| span.cost()).sum::<f64>();
+        for (pass, span) in queue {
+            let parts = if must_stay_whole(pass) { 1 } else { (span.cost() / size as f64) as i64 };
+            for part in span.split(parts.clamp(1, lanes.into())).into_iter().filter(|part| !part.is_empty()) {
+                let lightest = hands.iter_mut().min_by(|a, b| cost(a).total_cmp(&cost(b)));
+                lightest.expect("there is a lane").queue.insert(0, (pass, part));
+            }
+        }
+        hands.retain_mut(Self::take_next);
+        hands
+    }
+
+    /// For the first lane: go through all passes again, with nothing riding.
+    pub(super) fn back_on_foot(&self) -> Self {
+        Self { on_foot: true, lap: self.lap, expected: self.expected, timeouts: self.timeouts, ..Self::default() }
+    }
+}

@@ -1,0 +1,170 @@
+//! Runs statements, and keeps the transaction's settings as each needs them.
+
+use sqlx::Row;
+use sqlx::postgres::PgRow;
+
+use super::places::{self, Place, Rows};
+use super::{Attempt, Trouble, Work};
+use crate::database::{self, Query};
+use crate::participants::postgres::catalog::Oid;
+use crate::participants::postgres::model::{Claim, Leaf, Reference};
+
+/// What the planner may do. Its statistics describe the average tenant, and still count the rows
+/// that are gone, so left alone it scans a whole table for a few rows, or for none.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Access {
+    Any,
+    Indexes,
+    /// Nor may it read a whole index to join it. One plan then serves every tenant.
+    Lookups,
+}
+
+/// The settings that are known to be in force.
+#[derive(Default)]
+pub(super) struct Settings {
+    access: Option<Access>,
+    silent: Option<bool>,
+}
+
+impl Settings {
+    pub fn at_start() -> Self {
+        Self { access: Some(Access::Any), silent: None }
+    }
+}
+
+/// How much had been done when the savepoint `step` was set.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Mark {
+    touched: usize,
+    tallies: usize,
+    trusted: usize,
+}
+
+impl Work<'_> {
+    /// What came before can no longer be undone.
+    pub(super) async fn begin_step(&mut self) -> sqlx::Result<()> {
+        let mark = Mark { touched: self.touched, tallies: self.tallies.len(), trusted: self.trusted.len() };
+        match self.mark.replace(mark) {
+            Some(_) => self.run("RELEASE step; SAVEPOINT step").await,
+            None => self.run("SAVEPOINT step").await,
+        }
+    }
+
+    pub(super) async fn undo_step(&mut self) -> sqlx::Result<()> {
+        let mark = self.mark.unwrap_or_default();
+        self.touched = mark.touched;
+        self.tallies.truncate(mark.tallies);
+        // Their locks go with the rollback.
+        self.trusted.truncate(mark.trusted);
+        self.roll_back("ROLLBACK TO step").await
+    }
+
+    pub(super) async fn roll_back(&mut self, sql: &str) -> sqlx::Result<()> {
+        self.in_force = Settings::default();
+        self.run(sql).await
+    }
+
+    /// Locks these leaves, and only then believes what the model says of their keys and triggers.
+    pub(super) async fn trust(&mut self, oids: &[Oid]) -> Attempt<()> {
+        let new: Vec<Oid> = oids.iter().copied().filter(|oid| !self.trusted.contains(oid)).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        let lock = |oid| self.model.leaves.get(oid).map(|leaf| self.sql.lock_table(leaf)).ok_or(Trouble::Stale);
+        let locks: Vec<String> = new.iter().map(lock).collect::<Attempt<_>>()?;
+        self.run(locks.join("; ")).await?;
+        let mut lineage: Vec<Oid> =
+            new.iter().flat_map(|oid| self.model.catalog.lineage(*oid)).map(|relation| relation.oid).collect();
+        lineage.sort_unstable();
+        lineage.dedup();
+        if !self.model.catalog.still_holds(self.connection, &lineage).await? {
+            return Err(Trouble::Stale);
+        }
+        self.trusted.extend(new);
+        Ok(())
+    }
+
+    /// Turns triggers and foreign keys off or on.
+    pub(super) async fn silence(&mut self, silent: bool) -> sqlx::Result<()> {
+        if self.model.catalog.may_skip_triggers && self.in_force.silent.replace(silent) != Some(silent) {
+            let role = if silent { "replica" } else { "origin" };
+            self.run(format!("SET LOCAL session_replication_role = {role}")).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn allow(&mut self, access: Access) -> sqlx::Result<()> {
+        if self.in_force.access.replace(access) == Some(access) {
+            return Ok(());
+        }
+        let (scans, joins, plans) = match access {
+            Access::Any => ("DEFAULT", "DEFAULT", "DEFAULT"),
+            Access::Indexes => ("off", "DEFAULT", "DEFAULT"),
+            Access::Lookups => ("off", "off", "force_generic_plan"),
+        };
+        self.run(format!(
+            "SET LOCAL enable_seqscan TO {scans}; SET LOCAL enable_hashjoin TO {joins};
+             SET LOCAL enable_mergejoin TO {joins}; SET LOCAL plan_cache_mode TO {plans}"
+        ))
+        .await
+    }
+
+    pub(super) fn access_to_referrers(&self, reference: &Reference) -> Access {
+        if self.model.is_looked_up(reference) { Access::Lookups } else { Access::Any }
+    }
+
+    /// Where it makes no difference, the same as for the statements around it.
+    pub(super) fn access_by_address(&self, leaf: &Leaf) -> Access {
+        let by_columns = self.model.tables[leaf.table].claims.iter().all(|claim| matches!(claim, Claim::Column { .. }));
+        if by_columns && leaf.triggers.is_empty() { Access::Lookups } else { Access::Any }
+    }
+
+    pub(super) async fn run(&mut self, sql: impl Into<String>) -> sqlx::Result<()> {
+        database::run(self.connection, sql).await
+    }
+
+    /// Returns how many rows it changed.
+    pub(super) async fn execute(&mut self, query: Query) -> sqlx::Result<u64> {
+        self.allow(Access::Any).await?;
+        Ok(query.execute(&mut *self.connection).await?.rows_affected())
+    }
+
+    pub(super) async fn row(&mut self, access: Access, query: Query) -> sqlx::Result<PgRow> {
+        self.allow(access).await?;
+        query.fetch_one(&mut *self.connection).await
+    }
+
+    pub async fn value<T>(&mut self, query: Query) -> sqlx::Result<T>
+    where
+        T: for<'r> sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres>,
+    {
+        self.row(Access::Any, query).await?.try_get(0)
+    }
+
+    /// Runs a query that may hold the configuration's own SQL, and sees to it that this writes nothing.
+    pub async fn read(&mut self, sql: String) -> sqlx::Result<Vec<i64>> {
+        self.run("SET TRANSACTION READ ONLY").await?;
+        self.value(self.sql.query(sql)).await
+    }
+
+    /// Counts the rows of a `FROM … WHERE …`.
+    pub async fn count(&mut self, rows: &str) -> sqlx::Result<u64> {
+        Ok(self.value::<i64>(self.sql.query(format!("SELECT count(*) {rows}"))).await? as u64)
+    }
+
+    pub(super) async fn places(&mut self, access: Access, query: Query) -> sqlx::Result<Vec<Place>> {
+        Ok(places::parse(self.row(access, query).await?.try_get(0)?))
+    }
+
+    /// Reads leaves, addresses and ownership. Returns the tenant's rows, then the others.
+    pub(super) async fn rows(&mut self, access: Access, query: Query) -> sqlx::Result<(Rows, Rows)> {
+        self.allow(access).await?;
+        let (mut ours, mut others) = (Rows::default(), Rows::default());
+        for row in query.fetch_all(&mut *self.connection).await? {
+            let (leaf, place): (Oid, &str) = (row.try_get(0)?, row.try_get(1)?);
+            let side = if row.try_get(2)? { &mut ours } else { &mut others };
+            side.extend(places::parse(place).into_iter().map(|place| (leaf, place)));
+        }
+        Ok((ours, others))
+    }
+}
