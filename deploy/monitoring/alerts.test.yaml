@@ -1,0 +1,218 @@
+# Most tests list every alert that fires, so that they also show the others to be quiet.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: A failed purge counts once, however many processes report it
+    interval: 1m
+    input_series:
+      - series: tenant_purge_failed_requests{job="tenant-purge", instance="a"}
+        values: 0 1x4 0x4
+      - series: tenant_purge_failed_requests{job="tenant-purge", instance="b"}
+        values: 0 1x4 0x4
+    alert_rule_test:
+      - alertname: TenantPurgeFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { job: tenant-purge, severity: warning }
+            exp_annotations:
+              summary: "Failed purges: 1."
+              description: "Read the cause with `tenant-purge status`, put it right, and `retry`."
+      - alertname: TenantPurgeFailed
+        eval_time: 7m
+        exp_alerts: []
+
+  - name: No process at all is noticed, whatever else is scraped
+    interval: 1m
+    input_series:
+      - series: up{job="other", instance="a"}
+        values: 1x60
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeAbsent"}', value: 1 }
+
+  - name: A restart is quiet, and a process that stays away is not
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1 0 0 1x6 0x30
+      - series: up{job="tenant-purge", instance="b"}
+        values: 1x60
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 21m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeProcessDown"}', value: 1 }
+
+  - name: One process that cannot read the database is enough
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_database_up{job="tenant-purge", instance="a"}
+        values: 0x60
+      - series: tenant_purge_database_up{job="tenant-purge", instance="b"}
+        values: 1x60
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 4m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 6m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeDatabaseUnreadable"}', value: 1 }
+
+  - name: A restore and a bad entry are noticed, though only the watcher counts the entry
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_restored_tenants{job="tenant-purge", instance="a"}
+        values: 0x4 1x9
+      - series: tenant_purge_unreadable_ledger_entries{job="tenant-purge", instance="a"}
+        values: 0x4 1x9
+      - series: tenant_purge_unreadable_ledger_entries{job="tenant-purge", instance="b"}
+        values: 0x14
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 4m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeTenantRestored"}', value: 1 }
+          - { labels: '{alertname="TenantPurgeLedgerUnreadable"}', value: 1 }
+
+  - name: Debts alert only if they last
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_owed_ledger_entries{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_owed_notices{job="tenant-purge", instance="a"}
+        values: 1x60
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 14m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 16m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeLedgerBehind"}', value: 1 }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 31m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeLedgerBehind"}', value: 1 }
+          - { labels: '{alertname="TenantPurgeNoticesOwed"}', value: 1 }
+
+  - name: A stalled queue stays an alert while its message is sent again
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_oldest_queued_seconds{job="tenant-purge", instance="a"}
+        values: 0 15 15 75 15+60x3 15+60x7 15+60x15
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 16m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeQueueStalled"}', value: 1 }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 32m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeQueueStalled"}', value: 1 }
+
+  - name: One long wait is no stall
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_oldest_queued_seconds{job="tenant-purge", instance="a"}
+        values: 0 60 120 180 0x40
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 18m
+        exp_samples: []
+
+  - name: A purge of over six hours is slow
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_oldest_running_seconds{job="tenant-purge", instance="a"}
+        values: 21000+60x60
+      - series: tenant_purge_paused{job="tenant-purge", instance="a"}
+        values: 0x60
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeSlow"}', value: 1 }
+
+  - name: A pause is reported as a pause, and not as a slow purge
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x250
+      - series: tenant_purge_oldest_running_seconds{job="tenant-purge", instance="a"}
+        values: 30000+60x250
+      - series: tenant_purge_paused{job="tenant-purge", instance="a"}
+        values: 1x250
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 3h
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 4h5m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgePaused"}', value: 1 }
+
+  - name: A burst of retries is quiet, and a steady stream is not
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x120
+      - series: tenant_purge_retries_total{job="tenant-purge", instance="a"}
+        values: 0 12x58 13+1x60
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 95m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeRetrying"}', value: 1 }
+
+  - name: A dead letter is reported for half an hour, and a restart is none
+    interval: 1m
+    input_series:
+      - series: up{job="tenant-purge", instance="a"}
+        values: 1x60
+      - series: tenant_purge_dead_letters_total{job="tenant-purge", instance="a"}
+        values: 0x4 1x34 0x20
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 4m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 6m
+        exp_samples:
+          - { labels: '{alertname="TenantPurgeDeadLetters"}', value: 1 }
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 45m
+        exp_samples: []

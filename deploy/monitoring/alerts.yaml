@@ -1,0 +1,109 @@
+# docs/runbook.md has the longer answers.
+groups:
+  - name: tenant-purge
+    rules:
+      - alert: TenantPurgeAbsent
+        expr: absent(up{job=~"tenant-purge.*"})
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "Prometheus knows of no tenant-purge process."
+          description: "Start the workers, or give their scrape job a name that begins with tenant-purge."
+
+      - alert: TenantPurgeProcessDown
+        expr: up{job=~"tenant-purge.*"} == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+          description: "Read its log. Without a watcher no purge starts, and no other alert says so."
+
+      - alert: TenantPurgeDatabaseUnreadable
+        expr: tenant_purge_database_up == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the control schema."
+          description: "Bring the database back. Until then this process reports its last known gauges."
+
+      # Every process reports the same gauges, so these take the maximum and never the sum.
+      - alert: TenantPurgeFailed
+        expr: max by (job) (tenant_purge_failed_requests) > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Failed purges: {{ $value }}."
+          description: "Read the cause with `tenant-purge status`, put it right, and `retry`."
+
+      - alert: TenantPurgeTenantRestored
+        expr: max by (job) (tenant_purge_restored_tenants) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Deleted tenants that are back: {{ $value }}."
+          description: "Run `tenant-purge reapply`, read the outcomes, and run it again with --apply."
+
+      - alert: TenantPurgeLedgerUnreadable
+        expr: max by (job) (tenant_purge_unreadable_ledger_entries) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Ledger entries that cannot be read: {{ $value }}."
+          description: "Put back an earlier version of each file, or upgrade if a newer release wrote it."
+
+      - alert: TenantPurgeLedgerBehind
+        expr: max by (job) (tenant_purge_owed_ledger_entries) > 0
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: "Entries that a restore would lose: {{ $value }}."
+          description: "Bring the ledger back, and have a watcher or verifier running."
+
+      - alert: TenantPurgeNoticesOwed
+        expr: max by (job) (tenant_purge_owed_notices) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Notices and flushes that are not delivered: {{ $value }}."
+          description: "Bring the receiver back. `tenant-purge status` shows what is owed."
+
+      # The age starts again whenever a message is sent again, so look at its peaks. The window is
+      # shorter than `for`, so that one peak is not enough.
+      - alert: TenantPurgeQueueStalled
+        expr: max by (job) (max_over_time(tenant_purge_oldest_queued_seconds[10m])) > 60
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages keep waiting over a minute for a worker."
+          description: "Start a worker with the role that `tenant-purge status` names, and look at RabbitMQ's alarms."
+
+      - alert: TenantPurgeSlow
+        expr: max by (job) (tenant_purge_oldest_running_seconds) > 6 * 3600 unless max by (job) (tenant_purge_paused) == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "A purge has run for over six hours."
+          description: "`tenant-purge status` says what it waits for, which may be a hold."
+
+      - alert: TenantPurgePaused
+        expr: max by (job) (tenant_purge_paused) == 1
+        for: 4h
+        labels: { severity: warning }
+        annotations:
+          summary: "All removal has been paused for four hours."
+          description: "Ask the person whom `tenant-purge status` names, and then `resume`."
+
+      - alert: TenantPurgeRetrying
+        expr: sum by (job) (increase(tenant_purge_retries_total[10m])) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Steps have met passing faults for half an hour."
+          description: "The workers' logs name the store."
+
+      - alert: TenantPurgeDeadLetters
+        expr: sum by (job) (increase(tenant_purge_dead_letters_total[30m])) > 0
+        labels: { severity: info }
+        annotations:
+          summary: "A dead letter was stored."
+          description: "Read it with `tenant-purge dlq list`."
