@@ -12,7 +12,7 @@ mod hold;
 mod init;
 mod ledger;
 mod migrate;
-mod output;
+pub mod output;
 mod pause;
 mod plan;
 mod reapply;

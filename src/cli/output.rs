@@ -94,14 +94,12 @@ pub fn note(line: impl AsRef<str>) {
 /// One line, with no control characters that a name could bring into a terminal, and no password
 /// from a URL that was typed in the wrong place.
 pub fn printable(line: &str) -> String {
-    let mut parts = line.split("://");
-    let mut text = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let url = part.split_whitespace().next().unwrap_or_default();
-        match url.rfind('@') {
-            Some(at) if !url.starts_with("user:password@") => text += &format!("://***{}", &part[at..]),
-            _ => text += &format!("://{part}"),
+    let mask = |word: &str| match word.split_once("://") {
+        Some((scheme, url)) if !url.starts_with("user:password@") => {
+            url.rfind('@').map_or_else(|| word.to_owned(), |at| format!("{scheme}://***{}", &url[at..]))
         }
-    }
+        _ => word.to_owned(),
+    };
+    let text: String = line.split_inclusive(char::is_whitespace).map(mask).collect();
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }

@@ -72,6 +72,11 @@ impl Source {
     /// The parser's own rendering quotes the line, which may hold a password.
     fn explain(&self, error: &toml::de::Error) -> Fault {
         let mut message = error.message().to_owned();
+        if let Some((found, expected)) = error.message().rsplit_once(", expected ")
+            && found.starts_with("invalid type: string")
+        {
+            message = format!("invalid type: text, expected {expected}");
+        }
         if message.starts_with("unknown field") {
             let names: Vec<&str> = error.message().split('`').skip(1).step_by(2).collect();
             if let [wrong, valid @ ..] = names.as_slice() {

@@ -232,8 +232,13 @@ impl Settling<'_> {
         match fault.kind {
             // The lane is still ours, so it is a participant's database that disagrees.
             Kind::Superseded => {
-                self.fail(JobState::Blocked, failure("a participant's database has closed this job's authority".into()))
-                    .await
+                self.fail(
+                    JobState::Blocked,
+                    failure(
+                        "a participant's database has closed this job's authority, as after a restore; retry".into(),
+                    ),
+                )
+                .await
             }
             Kind::Blocked => self.fail(JobState::Blocked, failure(fault.summary)).await,
             Kind::Passing if attempts >= limits.attempts.get() => {

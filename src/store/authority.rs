@@ -6,6 +6,7 @@ use uuid::Uuid;
 use super::jobs::Job;
 use super::requests::{self, Request};
 use super::tenant_table::TenantTable;
+use crate::database::Database;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::request::{Standing, State};
 use crate::domain::tenant::{Subject, TenantKey};
@@ -48,13 +49,20 @@ impl Authority {
         Subject { key: self.key.clone(), request: Some(id), with_parent, is_large: totals.sum() > LARGE }
     }
 
-    /// Enters this job in a participant's database, unless a later one is there or it was closed.
-    pub async fn grant(&self, connection: &mut PgConnection) -> Result<()> {
-        let sql =
-            "INSERT INTO tenant_purge.authority AS a (request_id, tenant, job_number, open) VALUES ($1, $2, $3, true)
-                   ON CONFLICT (request_id) DO UPDATE SET job_number = $3 WHERE a.open AND a.job_number < $3";
-        let query = sqlx::query(sql).bind(self.request.id).bind(&self.request.tenant).bind(self.job_number);
-        query.execute(connection).await?;
+    /// Enters this job in a participant's database. If the request is there already, this worker may
+    /// be late, or the control database restored, so that is asked again once the row is locked.
+    /// After an error the caller must roll back.
+    pub async fn grant(&self, connection: &mut PgConnection, control: &Database) -> Result<()> {
+        let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, $3, true)
+                   ON CONFLICT (request_id) DO UPDATE SET job_number = $3, open = true RETURNING xmax = 0";
+        let query = sqlx::query_scalar(sql).bind(self.request.id).bind(&self.request.tenant).bind(self.job_number);
+        let is_new: bool = query.fetch_one(connection).await?;
+        if !is_new {
+            let now = requests::get(&mut *control.begin().await?, self.request.id).await?;
+            if now.state != State::Executing || now.job_id != self.request.job_id {
+                return Err(Fault::superseded());
+            }
+        }
         Ok(())
     }
 

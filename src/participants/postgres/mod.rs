@@ -201,7 +201,7 @@ impl Participant for Postgres {
         self.require_owners(&model, &subject).await?;
         let mut tx = self.database.begin().await?;
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
-        authority.grant(&mut tx).await?;
+        authority.grant(&mut tx, &self.control).await?;
         Ok(tx.commit().await?)
     }
 

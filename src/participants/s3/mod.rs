@@ -3,7 +3,7 @@
 
 mod bucket;
 mod named;
-mod prefix;
+pub mod prefix;
 mod removal;
 
 use std::collections::HashSet;

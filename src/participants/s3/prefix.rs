@@ -57,8 +57,9 @@ impl Prefix {
 
 /// The key with which one segment of a template would spell `segment`.
 fn key_in<'a>(segment: &'a str, pattern: &str, key_type: KeyType) -> Option<&'a str> {
-    let (before, after) = (pattern.split_once(PLACEHOLDER)?.0, pattern.rsplit_once(PLACEHOLDER)?.1);
-    let key = segment.strip_prefix(before)?.strip_suffix(after)?;
+    let (start, times) = (pattern.find(PLACEHOLDER)?, pattern.matches(PLACEHOLDER).count());
+    let length = segment.len().checked_sub(pattern.len() - times * PLACEHOLDER.len())? / times;
+    let key = segment.get(start..start + length).filter(|key| pattern.replace(PLACEHOLDER, key) == segment)?;
     (!key.is_empty() && key_type.parse(key).is_some_and(|parsed| parsed.to_string() == key)).then_some(key)
 }
 
