@@ -15,3 +15,6 @@ GRANT SELECT, UPDATE ON ALL SEQUENCES IN SCHEMA :"schema" TO :"role";
 -- Optional: lets the purge check foreign keys as a set, which is several times as fast, and
 -- `skip_delete_triggers` needs it.
 GRANT SET ON PARAMETER session_replication_role TO :"role";
+
+-- Optional: lets the purge see how far replicas lag, and rest for them.
+GRANT pg_read_all_stats TO :"role";

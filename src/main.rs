@@ -12,6 +12,7 @@ mod metrics;
 mod operator;
 mod participants;
 mod purge;
+mod receipt;
 mod store;
 mod webhook;
 mod worker;

@@ -8,10 +8,11 @@ use prometheus::{
     register_histogram_vec, register_int_counter, register_int_counter_vec,
 };
 
-const GAUGES: [(&str, &str); 9] = [
-    ("database_up", "Whether the last scrape could read the control schema."),
+const GAUGES: [(&str, &str); 10] = [
+    ("database_up", "Whether the last scrape could read the control schema, and found no copy."),
     ("oldest_running_seconds", "Age of the oldest purge that is executing."),
     ("oldest_queued_seconds", "How long the oldest due message has waited for a worker."),
+    ("oldest_due_seconds", "How long the oldest due request has waited for a watcher."),
     ("failed_requests", "Purges that wait for a retry."),
     ("owed_ledger_entries", "Entries that are not in the ledger yet."),
     ("owed_notices", "Notices and flushes that are not delivered yet."),
@@ -66,7 +67,15 @@ fn register() -> prometheus::Result<Metrics> {
     })
 }
 
-pub fn render() -> String {
-    LazyLock::force(&METRICS);
+/// A counter that first appears at 1 shows no increase, so each label is there from the start.
+pub fn render<'a>(participants: impl IntoIterator<Item = &'a str>) -> String {
+    let labels = [
+        (&METRICS.purges, ["started", "completed", "failed"]),
+        (&METRICS.messages, ["handled", "ignored", "unreadable"]),
+    ];
+    let labels = labels.into_iter().flat_map(|(counter, labels)| labels.map(|label| (counter, label)));
+    for (counter, label) in labels.chain(participants.into_iter().map(|name| (&METRICS.removed, name))) {
+        counter.with_label_values(&[label]);
+    }
     prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default()
 }

@@ -6,7 +6,7 @@ CREATE TABLE workspaces (
     status text NOT NULL DEFAULT 'active', created_at timestamptz NOT NULL DEFAULT now());
 CREATE TABLE subscriptions (
     workspace_id bigint NOT NULL REFERENCES workspaces, product_id int NOT NULL REFERENCES products,
-    processor_id text NOT NULL, PRIMARY KEY (workspace_id, product_id));
+    processor_id text NOT NULL, billed boolean NOT NULL DEFAULT true, PRIMARY KEY (workspace_id, product_id));
 CREATE TABLE portals (workspace_id bigint PRIMARY KEY REFERENCES workspaces, pool_id text NOT NULL);
 CREATE TABLE senders (workspace_id bigint PRIMARY KEY REFERENCES workspaces, identity text NOT NULL);
 
@@ -29,6 +29,16 @@ ALTER TABLE committees ADD FOREIGN KEY (founding_decision_id) REFERENCES decisio
 CREATE TABLE ai_requests (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, body_key text NOT NULL);
 CREATE TABLE uploads (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, storage_key text NOT NULL);
 
+-- The law wants issued invoices kept, but not whom they were sent to.
+CREATE TABLE invoices (
+    id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, status text NOT NULL,
+    payer text NOT NULL, email text, approved_by bigint REFERENCES security.users, file_key text);
+CREATE TABLE invoice_lines (invoice_id bigint NOT NULL REFERENCES invoices, cents bigint NOT NULL, note text);
+
+CREATE INDEX ON invoices (workspace_id);
+CREATE INDEX ON invoices (approved_by);
+CREATE INDEX ON invoices (file_key);
+CREATE INDEX ON invoice_lines (invoice_id);
 CREATE INDEX ON workspaces (customer_id);
 CREATE INDEX ON security.roles (workspace_id);
 CREATE INDEX ON security.assignments (user_id);
@@ -57,9 +67,13 @@ CREATE PROCEDURE add_workspace(w bigint, customer bigint, name text, pool_id tex
     INSERT INTO security.assignments SELECT w, w * 100 + n FROM generate_series(1, 5) n UNION ALL SELECT w, 0;
     INSERT INTO committees SELECT w * 100 + n, w, w * 100 + nullif(n / 2, 0) FROM generate_series(1, 20) n;
     INSERT INTO meetings SELECT w * 10000 + n, w * 100 + 1 + n % 20 FROM generate_series(1, 1000) n;
-    INSERT INTO decisions SELECT w * 100000 + n, w * 10000 + 1 + n % 1000, 'Decision ' || n FROM generate_series(1, 5000) n;
+    INSERT INTO decisions SELECT w * 100000 + n, w * 10000 + 1 + n % 1000, name || ' decides ' || n FROM generate_series(1, 5000) n;
     UPDATE committees SET founding_decision_id = w * 100000 + id % 100 WHERE workspace_id = w AND parent_id IS NOT NULL;
     INSERT INTO ai_requests SELECT w * 100 + n, w, 'body-' || w || '-' || 1 + n % 5 FROM generate_series(1, 20) n;
     INSERT INTO ai_requests VALUES (w * 100, w, 'body-common');
     INSERT INTO uploads SELECT w * 100 + n, w, 'blobs/' || w || '-' || n FROM generate_series(1, 5) n;
+    INSERT INTO invoices
+        SELECT w * 100 + n, w, CASE WHEN n < 5 THEN 'issued' ELSE 'draft' END, name, 'billing@' || identity, w * 100 + n,
+               'workspaces/' || w || '/invoice-' || n FROM generate_series(1, 5) n;
+    INSERT INTO invoice_lines SELECT w * 100 + 1 + n % 5, 900, 'Seats of ' || name FROM generate_series(1, 10) n;
 $$;

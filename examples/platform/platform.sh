@@ -42,7 +42,7 @@ add_workspace() {
   sql "$DATABASE_URL" -c "CALL add_workspace($1, $2, '$3', '$pool', '$identity')"
   sql "$CRM_DATABASE_URL" -c "CALL add_workspace($1)"
   for version in first second; do
-    s3 "files/{workspaces/$1/report,blobs/$1}-[1-5]" -X PUT --data "$version"
+    s3 "files/{workspaces/$1/report,workspaces/$1/invoice,blobs/$1}-[1-5]" -X PUT --data "$version"
     s3 "ai/body-$1-[1-5]" -X PUT --data "$version"
   done
   touch "$SUBSCRIPTIONS/sub_$1_"{1,2}

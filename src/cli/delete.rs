@@ -11,7 +11,8 @@ use crate::domain::request::{State, Terms};
 use crate::domain::tenant::Subject;
 use crate::operator::install;
 use crate::operator::request::{self, Lookup};
-use crate::purge::Deployment;
+use crate::purge::{Deployment, retention};
+use crate::store::requests::Request;
 use crate::worker::{Roles, Worker};
 
 const AT_ONCE: usize = 4;
@@ -41,8 +42,19 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     let lookups = stream::iter(&args.tenants).map(|typed| Lookup::of(&deployment, typed)).buffered(AT_ONCE);
     let (mut lookups, mut seen): (Vec<Lookup>, _) = (lookups.try_collect().await?, HashSet::new());
     lookups.retain(|lookup| seen.insert(lookup.key.to_string()));
-    let is_to_start =
-        |lookup: &&Lookup| lookup.open_request().map_or(lookup.row.is_some(), |open| open.state == State::Scheduled);
+    for lookup in &mut lookups {
+        if lookup.request.as_ref().is_some_and(|request| request.expires_at.is_some_and(|at| at <= chrono::Utc::now()))
+        {
+            lookup.request = retention::expire(&deployment, &lookup.key.to_string()).await?.or(lookup.request.take());
+        }
+    }
+    let is_to_start = |lookup: &&Lookup| {
+        lookup
+            .open_request()
+            .map_or(lookup.row.is_some() && !lookup.request.as_ref().is_some_and(Request::keeps_row), |open| {
+                open.state == State::Scheduled
+            })
+    };
     let starting: Vec<&Lookup> = lookups.iter().filter(is_to_start).collect();
     if let Some(gone) = lookups.iter().find(|lookup| lookup.row.is_none() && lookup.request.is_none()) {
         bail!("tenant {} is deleted already; `tenant-purge reapply` looks for anything of it that is back", gone.key);

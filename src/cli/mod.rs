@@ -16,6 +16,7 @@ pub mod output;
 mod pause;
 mod plan;
 mod reapply;
+mod receipt;
 mod request;
 mod retry;
 mod serve;
@@ -30,7 +31,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 use self::output::Output;
@@ -92,10 +93,15 @@ enum Command {
     Ledger(ledger::Command),
     Reapply(reapply::Args),
     Adopt(adopt::Args),
+    Receipt(receipt::Args),
     #[command(subcommand)]
     Token(token::Command),
     #[command(subcommand)]
     Sql(sql::Command),
+    /// Print a script that completes commands in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Every decision takes one.
@@ -174,6 +180,13 @@ async fn dispatch(cli: Cli) -> Result<Exit> {
         Command::Standing(args) => standing::run(args, &*open().await?, out).await,
         Command::Dlq(command) => dlq::run(command, &*open().await?, out).await,
         Command::Adopt(args) => adopt::run(args, &*open().await?, out).await,
+        Command::Receipt(args) => receipt::run(args, &cli.config, out).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tenant-purge", &mut script);
+            output::raw(&String::from_utf8_lossy(&script));
+            Ok(Exit::Success)
+        }
         Command::Sql(command) => sql::run(command, &*open().await?, out).await,
     }
 }

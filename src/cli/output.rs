@@ -50,6 +50,7 @@ impl Output {
             };
             lines.extend(counts.iter().map(line));
         }
+        lines.extend(status.retained.iter().map(|record| format!("  retained: {record}")));
         lines.extend(status.failure.iter().map(|failure| format!("  why: {}", failure.summary)));
         lines.extend(status.slowed.iter().map(|why| format!("  slowed by: {why}")));
         lines.extend(status.waiting.iter().map(|why| format!("  waiting: {why}")));

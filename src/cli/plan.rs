@@ -6,7 +6,7 @@ use super::Exit;
 use super::output::{Output, raw};
 use crate::domain::tenant::Subject;
 use crate::operator::request::Lookup;
-use crate::participants::Preview;
+use crate::participants::{Kept, Preview};
 use crate::purge::Deployment;
 
 /// Show what a purge would remove, in which order, and what would block it. Writes nothing
@@ -29,7 +29,8 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     // A purge that is under way also owns what its saved keys name.
     let request = lookup.open_request().filter(|request| request.job_id.is_some()).map(|request| request.id);
     let with_parent = args.with_parent || lookup.open_request().is_some_and(|request| request.with_parent);
-    let subject = Subject { request, with_parent, ..Subject::of(lookup.key.clone()) };
+    let served = lookup.request.as_ref().map(|request| request.served_by(chrono::Utc::now())).unwrap_or_default();
+    let subject = Subject { request, with_parent, served, ..Subject::of(lookup.key.clone()) };
     let previews = deployment.previews(&subject).await?;
     let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
     let exit = Exit::of(refusal.is_none() && previews.iter().all(|(_, preview)| preview.blockers.is_empty()));
@@ -54,7 +55,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
         lines.push(format!("blocker: {name}: {}", blocker.summary));
         lines.extend(blocker.query.iter().flat_map(|query| query.lines()).map(|line| format!("    {line}")));
     }
-    let participants: Vec<_> = previews.iter().map(|(name, p)| json!({ "name": name, "order": p.order, "counts": p.counts, "stays": p.stays, "blockers": p.blockers })).collect();
+    let participants: Vec<_> = previews.iter().map(|(name, p)| json!({ "name": name, "order": p.order, "counts": p.counts, "stays": p.stays, "retained": p.retained, "blockers": p.blockers })).collect();
     out.print(&json!({ "tenant": tenant, "label": label, "refusal": refusal, "participants": participants }), lines);
     Ok(exit)
 }
@@ -67,7 +68,10 @@ fn describe(name: &str, preview: &Preview) -> Vec<String> {
             stays => format!("{count:>13}  {resource} ({} more stay, because others refer to them)", HumanCount(stays)),
         }
     };
-    [format!("{name}, in this order:")].into_iter().chain(preview.order.iter().map(line)).collect()
+    let retained = preview.retained.iter().map(|Kept { resource, rows, why, period, .. }| {
+        format!("  retains {} in {resource} for {} ({why})", HumanCount(*rows), humantime::format_duration(*period))
+    });
+    [format!("{name}, in this order:")].into_iter().chain(preview.order.iter().map(line)).chain(retained).collect()
 }
 
 fn mermaid(previews: &[(&String, Preview)]) -> String {

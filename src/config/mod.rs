@@ -3,6 +3,7 @@
 pub mod draft;
 mod participants;
 mod queues;
+mod retain;
 mod source;
 mod tables;
 mod values;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use participants::{Kind, Participant, Postgres, Tagged};
 pub use queues::Queues;
+pub use retain::{Replacement, Retain, Strip};
 pub use source::Source;
 pub use tables::{Link, Objects, Rule};
 pub use values::{Expanded, Name};
@@ -32,6 +34,8 @@ pub struct Config {
     pub limits: Limits,
     pub notices: Option<Notices>,
     pub flush: Option<Flush>,
+    #[serde(default)]
+    pub receipts: Receipts,
     /// In build order. Read apart, by their `kind`.
     #[serde(default, deserialize_with = "participants::skip")]
     pub participants: Vec<Participant>,
@@ -50,6 +54,11 @@ pub struct Tenants {
     pub fingerprint: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Parent>,
+    // How the tenant's row is stripped, if retained rows keep it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub set: BTreeMap<String, Replacement>,
+    #[serde(default, deserialize_with = "values::one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub set_null: Vec<String>,
     // These run before a job exists, so they are no part of its plan.
     #[serde(skip_serializing)]
     pub on_scheduled: Option<String>,
@@ -65,6 +74,20 @@ pub struct Tenants {
 #[serde(deny_unknown_fields)]
 pub struct Ledger {
     pub url: Expanded,
+}
+
+impl Tenants {
+    pub fn strip(&self) -> Result<Strip, String> {
+        retain::strip(&self.set, &self.set_null)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Receipts {
+    pub signing_key: Option<Expanded>,
+    /// What a purge does not reach, and what becomes of it.
+    pub not_covered: BTreeMap<String, String>,
 }
 
 /// What several tenants may belong to, such as a customer.

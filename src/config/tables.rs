@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use toml::de::DeValue;
 
+use super::retain::{self, Replacement, Retain};
 use super::source::Source;
 use super::values::one_or_many;
 use crate::domain::fault::Result;
+use crate::domain::text::duration;
 
 /// One way in which a row can be the tenant's.
 #[derive(Clone, Debug, Serialize)]
@@ -59,6 +61,8 @@ pub struct Rule {
     pub objects: Vec<Objects>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delete_with: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retain: Option<Retain>,
     #[serde(skip_serializing_if = "is_off")]
     pub refresh: bool,
     #[serde(skip_serializing_if = "is_off")]
@@ -84,7 +88,7 @@ struct Written {
     column: Option<String>,
     via: Option<String>,
     on: Columns,
-    r#where: toml::Table,
+    r#where: Option<toml::Value>,
     r#match: Option<String>,
     #[serde(deserialize_with = "one_or_many")]
     referenced_by: Vec<String>,
@@ -95,6 +99,9 @@ struct Written {
     #[serde(deserialize_with = "one_or_many")]
     objects: Vec<WrittenObjects>,
     delete_with: Option<String>,
+    retain: Option<String>,
+    r#for: Option<String>,
+    set: BTreeMap<String, Replacement>,
     refresh: bool,
     skip_delete_triggers: bool,
     trust_row_security: bool,
@@ -129,28 +136,28 @@ pub fn read(source: &Source, section: &Spanned<DeValue>) -> Result<BTreeMap<Stri
 /// TOML reads an unquoted `crm.contacts = { column = … }` as a table `crm` that holds a rule.
 fn dotted_name<'a>(value: &'a DeValue) -> Option<&'a str> {
     let is_rule = |value: &DeValue| {
-        ["column", "via", "match", "referenced_by", "keep", "review", "refresh"]
+        ["column", "via", "match", "referenced_by", "keep", "review", "refresh", "retain"]
             .iter()
             .any(|key| value.get(key).is_some())
     };
     let mut entries = value.as_table()?.iter().map(|(key, value)| (key.get_ref().as_ref(), value.get_ref()));
-    entries.find(|(key, value)| !["on", "where", "objects"].contains(key) && is_rule(value)).map(|(key, _)| key)
+    entries.find(|(key, value)| !["on", "where", "objects", "set"].contains(key) && is_rule(value)).map(|(key, _)| key)
 }
 
 fn combine(alternatives: Vec<Written>) -> Result<Rule, String> {
     let mut rule = Rule::default();
-    for written in alternatives {
+    for mut written in alternatives {
+        if let Some(retain) = take_retention(&mut written, rule.links.len())?
+            && rule.retain.replace(retain).is_some()
+        {
+            return Err("`retain` may stand only once in a rule".into());
+        }
         rule.links.extend(links(&written)?);
         rule.keep |= written.keep.is_some();
         rule.review = rule.review.or(written.review);
         rule.set_null.extend(written.set_null);
         for WrittenObjects { store, key, r#where } in written.objects {
-            let (filter, condition) = match r#where {
-                None => (Filter::new(), None),
-                Some(toml::Value::String(sql)) => (Filter::new(), Some(sql)),
-                Some(toml::Value::Table(values)) => (filter(&values)?, None),
-                Some(_) => return Err("in `objects`, `where` is SQL or a table of values".into()),
-            };
+            let (filter, condition) = selection(r#where)?;
             rule.objects.push(Objects { store, key, filter, condition });
         }
         rule.delete_with = rule.delete_with.or(written.delete_with);
@@ -163,7 +170,40 @@ fn combine(alternatives: Vec<Written>) -> Result<Rule, String> {
     if [rule.keep, rule.refresh, !rule.links.is_empty()].into_iter().filter(|said| *said).count() > 1 {
         return Err("a table is either kept, refreshed or purged, and this rule says more than one".into());
     }
+    if rule.retain.is_some() && rule.links.is_empty() {
+        return Err("`retain` needs one of `column`, `via`, `match` and `referenced_by`, to say whose the rows are. \
+                    The tenant's own row stays if retained rows refer to it"
+            .into());
+    }
     Ok(rule)
+}
+
+/// Beside `retain`, `where` and `set_null` are about the retained rows.
+fn take_retention(written: &mut Written, next_link: usize) -> Result<Option<Retain>, String> {
+    let (why, period) = match (&written.retain, &written.r#for) {
+        (None, None) if written.set.is_empty() => return Ok(None),
+        (None, _) => return Err("`for` and `set` go with `retain`, which gives the reason".into()),
+        (Some(_), None) => return Err("`retain` needs `for`, such as for = \"10y\"".into()),
+        (Some(why), Some(period)) => (why.clone(), duration(period).map_err(|why| format!("`for`: {why}"))?),
+    };
+    // Elsewhere `6m` is six minutes. Here it is more likely a slip for six months, and would lose records.
+    if period.is_zero() || written.r#for.as_ref().is_some_and(|span| span.trim_end().ends_with('m')) {
+        return Err("`for` must be longer than zero, and say `months` or `min` rather than `m`".into());
+    }
+    let strip = retain::strip(&written.set, &std::mem::take(&mut written.set_null))?;
+    let (filter, condition) = selection(written.r#where.take())?;
+    let has_link = written.column.is_some() || written.via.is_some();
+    let beside = (has_link && !filter.is_empty()).then_some(next_link);
+    Ok(Some(Retain { why, period, strip, condition, filter, beside }))
+}
+
+fn selection(written: Option<toml::Value>) -> Result<(Filter, Option<String>), String> {
+    match written {
+        None => Ok((Filter::new(), None)),
+        Some(toml::Value::String(sql)) => Ok((Filter::new(), Some(sql))),
+        Some(toml::Value::Table(values)) => Ok((filter(&values)?, None)),
+        Some(_) => Err("`where` is SQL or a table of values".into()),
+    }
 }
 
 fn filter(values: &toml::Table) -> Result<Filter, String> {
@@ -176,7 +216,11 @@ fn filter(values: &toml::Table) -> Result<Filter, String> {
 }
 
 fn links(written: &Written) -> Result<Vec<Link>, String> {
-    let filter = filter(&written.r#where)?;
+    let (filter, None) = selection(written.r#where.clone())? else {
+        return Err(
+            "here `where` is a table of values, such as { item_type = \"Contact\" }; for SQL, use `match`".into()
+        );
+    };
     let on = written.on.clone();
     if !on.is_empty() && written.via.is_none() && written.referenced_by.is_empty() {
         return Err("`on` goes with `via` or `referenced_by`".into());

@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use super::counts::Totals;
 use super::request::Decision;
+use super::retention::Retention;
 use super::tenant::Fingerprint;
 use super::text::digest;
 
@@ -46,6 +47,11 @@ pub struct Entry {
     pub at: DateTime<Utc>,
     #[serde(default, skip_serializing_if = "Totals::is_empty")]
     pub removed: Totals,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Retention>,
+    /// Kept as it was signed, whatever its version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<serde_json::Value>,
 }
 
 impl Entry {

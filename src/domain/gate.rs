@@ -1,9 +1,11 @@
 //! What the ledger and the database together say of a tenant's key.
 
+use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
 use super::entry::{Entry, Kind};
 use super::request::{Standing, State};
+use super::tenant::Fingerprint;
 
 /// How a fingerprint compares with the row that has the key now.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +51,19 @@ impl History {
             .find(|entry| matches!(entry.kind, Kind::Cancelled | Kind::Revoked) && entry.request == Some(request))
     }
 
+    /// Since when the records of the tenant with this fingerprint have been retained, if they have.
+    pub fn retained_since(&self, tenant: &Fingerprint) -> Option<DateTime<Utc>> {
+        let mut completed: Vec<&Entry> = self.0.iter().filter(|entry| entry.kind == Kind::Completed).collect();
+        completed.retain(|entry| !self.has(Kind::Revoked, entry.request));
+        completed.sort_by_key(|entry| std::cmp::Reverse(entry.at));
+        // With nothing to tell tenants apart, an older period could be an earlier tenant's, and end too soon.
+        match tenant.columns.is_empty() || tenant.hash.is_empty() {
+            true => completed.truncate(1),
+            false => completed.retain(|entry| entry.fingerprint == *tenant),
+        }
+        completed.into_iter().find_map(|entry| Some(entry.retention.as_ref()?.since))
+    }
+
     pub fn hold(&self) -> Option<&Entry> {
         let latest = self
             .0
@@ -61,7 +76,7 @@ impl History {
 
 pub struct Deletion {
     pub likeness: Likeness,
-    /// The database has seen it complete, so it was not restored to before that.
+    /// The database has seen it complete and remove the row, so it was not restored to before that.
     pub is_known: bool,
 }
 

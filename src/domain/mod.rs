@@ -8,6 +8,7 @@ pub mod gate;
 pub mod message;
 pub mod plan;
 pub mod request;
+pub mod retention;
 pub mod step;
 pub mod tenant;
 pub mod text;

@@ -1,6 +1,7 @@
 //! How a tenant is named and recognised.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -104,12 +105,14 @@ pub struct Subject {
     pub key: TenantKey,
     pub request: Option<Uuid>,
     pub with_parent: bool,
+    /// For how long its records have been retained.
+    pub served: Duration,
     /// Its purge has removed a lot.
     pub is_large: bool,
 }
 
 impl Subject {
     pub fn of(key: TenantKey) -> Self {
-        Self { key, request: None, with_parent: false, is_large: false }
+        Self { key, request: None, with_parent: false, served: Duration::ZERO, is_large: false }
     }
 }

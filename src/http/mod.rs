@@ -57,11 +57,11 @@ fn health() -> Router<App> {
 
 /// The process's own counters are served even while the database is away.
 async fn scrape(State(deployment): State<App>) -> impl IntoResponse {
-    let read = async { settings::gauges(&mut *deployment.control.begin().await?).await };
+    let read = async { settings::gauges(&mut *deployment.begin().await?).await };
     let gauges = tokio::time::timeout(std::time::Duration::from_secs(2), read).await.ok().and_then(Result::ok);
     METRICS.set("database_up", gauges.is_some().into());
     gauges.into_iter().flatten().for_each(|(name, value)| METRICS.set(&name, value));
-    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render())
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(deployment.own_plan.order()))
 }
 
 async fn harden(mut response: Response) -> Response {

@@ -69,9 +69,7 @@ pub async fn migrate(deployment: &Deployment) -> Result<bool> {
         }
         tx.commit().await?;
     }
-    let mut tx = deployment.begin().await?;
-    deployment.tenants.publish(&mut tx).await?;
-    tx.commit().await?;
+    deployment.publish().await?;
     Ok(changed)
 }
 

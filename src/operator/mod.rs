@@ -4,6 +4,7 @@ pub mod brakes;
 pub mod dead_letters;
 pub mod install;
 pub mod reapply;
+pub mod receipts;
 pub mod request;
 pub mod retry;
 pub mod standing;

@@ -12,7 +12,7 @@ use crate::domain::gate::{History, Likeness};
 use crate::domain::plan::Plan;
 use crate::domain::request::{Decision, State, Terms};
 use crate::domain::tenant::{Fingerprint, TenantKey};
-use crate::purge::{Deployment, boundary, decisions, recount};
+use crate::purge::{Deployment, boundary, decisions, recount, retention};
 use crate::store::{entries, events, requests, standings};
 
 const AT_ONCE: usize = 4;
@@ -138,9 +138,10 @@ impl<'a> Reapplication<'a> {
     async fn examine(&self, mut history: History, is_named: bool, report: &mut Report) -> Result<Outcome> {
         let (deployment, tenant) = (self.deployment, report.tenant.clone());
         let (key, mut tx) = (deployment.tenants.parse(&tenant)?, deployment.control.begin().await?);
-        let mut open = None;
+        let (mut open, mut was_stripped) = (None, false);
         if self.is_installed {
             history.0.extend(entries::history(&mut tx, &tenant).await?.0);
+            was_stripped = requests::keeps_row(&mut tx, &tenant).await?;
             open = requests::latest(&mut tx, &tenant).await?.filter(|request| request.state.is_under_way());
         }
         let (row, mut deletions) = (deployment.tenants.find(&mut tx, &key).await?, Vec::new());
@@ -166,14 +167,15 @@ impl<'a> Reapplication<'a> {
                 return Ok(Outcome::AlreadyDeleting);
             }
             (Some(deletion), _) => deletion,
-            (None, Some(deletion)) if is_named => deletion,
+            (None, Some(deletion)) if is_named || was_stripped => deletion,
             (None, Some(_)) => {
                 report.detail = Some("no fingerprint tells whether this is the deleted tenant or a new one; if it is the former, name it with --tenant".into());
                 return Ok(Outcome::Ambiguous);
             }
         };
-        if row.is_none() {
-            let left = recount::count(deployment, &key).await?;
+        let subject = retention::subject(&key, &history, &deletion.fingerprint);
+        if row.is_none() || (was_stripped && deployment.home().1.has_stripped_row(&subject).await?) {
+            let left = recount::count(deployment, &subject).await?;
             if left.is_empty() {
                 return Ok(Outcome::StillDeleted);
             }
@@ -188,7 +190,7 @@ impl<'a> Reapplication<'a> {
         // A new tenant may take the key at any moment, so the row vouches only for itself, and only if named.
         let fingerprint = match row {
             Some(_) if with(Likeness::Same).is_some() => deletion.fingerprint.clone(),
-            Some(row) if is_named && with(Likeness::NoRow).is_none() => row.fingerprint,
+            Some(row) if (is_named || was_stripped) && with(Likeness::NoRow).is_none() => row.fingerprint,
             _ => deletion.fingerprint.of_nobody(),
         };
         report.request = Some(self.start(&key, &fingerprint, deletion, decision).await?);

@@ -68,11 +68,14 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
         Some(false) => return Err(tenants.stranger(&tenant.fingerprint)),
         None => return Err(tenants.unknown(&tenant.key)),
     }
-    let id = match requests::latest(&mut tx, &key).await?.filter(|request| request.state.is_open()) {
+    let id = match requests::latest(&mut tx, &key)
+        .await?
+        .filter(|request| request.state.is_open() || request.keeps_row())
+    {
         Some(open) if tenants.likeness(&mut tx, &tenant.key, &open.fingerprint).await? == Likeness::Different => {
             return Err(tenants.stranger(&open.fingerprint));
         }
-        Some(open) if terms.with_parent && !open.with_parent => {
+        Some(open) if open.state.is_open() && terms.with_parent && !open.with_parent => {
             return Err(Fault::blocked(
                 "the tenant's open request leaves its parent; cancel that one first, or let the parent stay",
             ));
@@ -155,6 +158,10 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
         owed::add(&mut tx, &tenant, Some(request.id), &Debt::Cleanup).await?;
     } else if request.state != State::Scheduled {
         return Ok(request);
+    } else if request.retained_since.is_some() {
+        return Err(Fault::blocked(format!(
+            "tenant {tenant} is deleted already, and this purge is for records that it retained; `hold` keeps those"
+        )));
     }
     let request = decisions::cancel(deployment, &mut tx, &request, decision).await?;
     let entry = decisions::entry_about(deployment, &mut tx, Kind::Cancelled, &request, Some(decision)).await?;

@@ -7,7 +7,7 @@ use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::{History, Likeness};
 use crate::domain::request::{Decision, Standing};
 use crate::domain::tenant::TenantKey;
-use crate::purge::{Deployment, debts, decisions, gate};
+use crate::purge::{Deployment, debts, decisions, gate, retention};
 use crate::store::{entries, events, requests, standings};
 
 /// The key as its row spells it, if it has one.
@@ -62,6 +62,7 @@ pub async fn revoke(deployment: &Deployment, typed: &str, decision: &Decision) -
     for entry in &revoked {
         decisions::record(&mut tx, entry.clone()).await?;
     }
+    retention::revoke(deployment, &mut tx, &tenant, decision).await?;
     entries::set_restored(&mut tx, &tenant, false).await?;
     events::decided(&mut tx, Some(&tenant), None, "revoked", decision).await?;
     tx.commit().await?;

@@ -13,6 +13,7 @@ use crate::domain::counts::Totals;
 use crate::domain::fault::{Failure, Result};
 use crate::domain::gate::History;
 use crate::domain::request::State;
+use crate::domain::retention::Retained;
 use crate::domain::step::Step;
 use crate::domain::text::command;
 use crate::purge::Deployment;
@@ -26,6 +27,7 @@ pub struct Status {
     pub tenant: String,
     pub state: State,
     pub removed: Totals,
+    pub retained: Vec<Retained>,
     pub failure: Option<Failure>,
     pub request: Uuid,
     pub reason: String,
@@ -124,6 +126,7 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
                 .or_else(|| lanes.iter().find_map(|lane| lane.waiting.clone())),
             owed: owed.map(|owed| Debt { what: owed.debt.to_string(), last_fault: owed.last_fault.clone() }).collect(),
             next: match request.state {
+                State::Scheduled if request.retained_since.is_some() => Some(command("hold", &request.tenant)),
                 State::Scheduled => Some(command("cancel", &request.tenant)),
                 State::Failed => Some(command("retry", &request.tenant)),
                 State::Executing if hold.is_some() => Some(command("release", &request.tenant)),
@@ -133,6 +136,7 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
             tenant: request.tenant,
             state: request.state,
             removed: request.totals,
+            retained: request.retention.map(|retention| retention.records).unwrap_or_default(),
             failure: request.failure,
             request: request.id,
             reason: request.reason,

@@ -83,8 +83,25 @@ pub struct Preview {
     pub counts: Counts,
     /// Rows that the tenant refers to and that stay, because others do too.
     pub stays: Counts,
+    pub retained: Vec<Kept>,
     pub blockers: Vec<Blocker>,
     pub owners: Vec<Ownership>,
+}
+
+/// Rows that a rule retains.
+#[derive(Serialize)]
+pub struct Kept {
+    pub resource: String,
+    pub rows: u64,
+    /// The keys that they name.
+    pub objects: u64,
+    pub why: String,
+    #[serde(rename = "seconds", serialize_with = "seconds")]
+    pub period: Duration,
+}
+
+fn seconds<S: serde::Serializer>(period: &Duration, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_u64(period.as_secs())
 }
 
 /// How a resource comes to be the tenant's.

@@ -13,7 +13,7 @@ use crate::domain::plan::Plan;
 use crate::domain::request::{Standing, State};
 use crate::metrics::METRICS;
 use crate::store::requests::{self, Request};
-use crate::store::{events, standings};
+use crate::store::{entries, events, standings};
 
 const AT_ONCE: usize = 4;
 const RECHECK: Duration = Duration::from_secs(5);
@@ -79,6 +79,11 @@ pub async fn start(deployment: &Deployment, tx: &mut PgConnection, request: &Req
     let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&request.tenant)?);
     if tenants.recognises(tx, &key, &request.fingerprint).await? == Some(false) {
         return Err(tenants.stranger(&request.fingerprint));
+    }
+    if deployment.may_retain()
+        && let Some(since) = entries::history(tx, &request.tenant).await?.retained_since(&request.fingerprint)
+    {
+        requests::set_retained_since(tx, request.id, since).await?;
     }
     standings::set(tx, &request.tenant, Standing::Deleting).await?;
     tenants.hook(tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key, &request.fingerprint).await?;

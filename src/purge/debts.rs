@@ -3,13 +3,18 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::Deployment;
+use super::{Deployment, decisions, notices};
+use crate::domain::counts::Totals;
 use crate::domain::delay;
+use crate::domain::entry::{Entry, Kind};
 use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::request::State;
 use crate::store::events;
 use crate::store::owed::{self, Debt, Owed};
+use crate::store::requests::{self, Request};
 
 /// After this, another process may try too. Paying twice is harmless.
 const LEASE: Duration = Duration::from_secs(15);
@@ -35,7 +40,10 @@ async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
     let paid = pay(deployment, owed).await;
     let mut tx = deployment.control.begin_lightly().await?;
     let event = match paid {
-        Ok(event) => owed::settle(&mut tx, owed.id).await?.then_some(event).flatten(),
+        Ok(event) if owed::settle(&mut tx, owed.id).await? => {
+            follow_up(deployment, &mut tx, owed).await.map(|()| event)?
+        }
+        Ok(_) => None,
         Err(fault) => {
             tracing::warn!(tenant = owed.tenant, debt = %owed.debt, fault = fault.to_string(), "still owed");
             owed::postpone(
@@ -55,6 +63,19 @@ async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
+/// Turns a decision that was made in SQL into the debts that any other has from the start.
+async fn follow_up(deployment: &Deployment, tx: &mut PgConnection, owed: &Owed) -> Result<()> {
+    let (Debt::Announcement | Debt::Cancellation(_), Some(id)) = (&owed.debt, owed.request_id) else { return Ok(()) };
+    let request = requests::get(tx, id).await?;
+    let Debt::Cancellation(decision) = &owed.debt else {
+        let as_it_was = Request { state: State::Scheduled, totals: Totals::default(), failure: None, ..request };
+        return notices::announce(deployment, tx, &as_it_was).await;
+    };
+    let entry = decisions::entry_about(deployment, tx, Kind::Cancelled, &request, Some(decision)).await?;
+    decisions::record(tx, Entry { at: request.finished_at.unwrap_or(entry.at), ..entry }).await?;
+    notices::announce(deployment, tx, &request).await
+}
+
 /// Returns the event to record, if any.
 async fn pay(deployment: &Deployment, owed: &Owed) -> Result<Option<(&'static str, String)>> {
     let lacks = |section| Fault::blocked(format!("this worker's configuration has no url under {section}"));
@@ -71,6 +92,7 @@ async fn pay(deployment: &Deployment, owed: &Owed) -> Result<Option<(&'static st
             deployment.receivers.flush.as_ref().ok_or_else(|| lacks("[flush]"))?.deliver(owed.id, body).await?;
             Ok(Some(("flushed", "the flush is delivered".to_owned())))
         }
+        Debt::Announcement | Debt::Cancellation(_) => Ok(None),
         Debt::Cleanup => {
             for (request, (name, participant)) in owed.request_id.into_iter().cycle().zip(&deployment.participants) {
                 participant.clean_up(request, &owed.tenant).await.within(name)?;

@@ -32,6 +32,8 @@ pub async fn entry(
         requested_at: None,
         at: settings::now(tx).await?,
         removed: Totals::default(),
+        retention: None,
+        receipt: None,
     })
 }
 
@@ -45,8 +47,8 @@ pub async fn entry_about(
 ) -> Result<Entry> {
     let own = Decision { by: request.requested_by.clone(), reason: request.reason.clone() };
     let entry = entry(deployment, tx, kind, &request.tenant, &request.fingerprint, decision.unwrap_or(&own)).await?;
-    let Request { id, with_parent, requested_at, totals, .. } = request.clone();
-    Ok(Entry { request: Some(id), with_parent, requested_at: Some(requested_at), removed: totals, ..entry })
+    let Request { id, with_parent, requested_at, totals, retention, .. } = request.clone();
+    Ok(Entry { request: Some(id), with_parent, requested_at: Some(requested_at), removed: totals, retention, ..entry })
 }
 
 /// Takes effect with the caller's commit, and is owed to the ledger from then on.

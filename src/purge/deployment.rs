@@ -17,6 +17,7 @@ use crate::domain::tenant::Subject;
 use crate::ledger::Ledger;
 use crate::participants::postgres::{Postgres, Surroundings};
 use crate::participants::{Blocker, Participant, Preview};
+use crate::receipt::Signer;
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
 use crate::store::{identity, jobs};
@@ -29,6 +30,7 @@ pub struct Deployment {
     pub tenants: Arc<TenantTable>,
     pub ledger: Ledger,
     pub receivers: Receivers,
+    pub signer: Option<Signer>,
     /// In removal order.
     pub participants: Vec<(String, Arc<dyn Participant>)>,
     /// Those of them that are databases.
@@ -80,6 +82,7 @@ impl Deployment {
             participants.push((section.name.clone(), participant));
         }
         let receivers = Receivers::new(&config)?;
+        let signer = config.receipts.signing_key.as_ref().map(|key| Signer::new(key.expose())).transpose()?;
         let planned = |(name, participant): &(String, Arc<dyn Participant>)| Planned {
             name: name.clone(),
             rules: participant.rules(),
@@ -90,6 +93,7 @@ impl Deployment {
         // Only that there is one: a receiver may move while a purge runs.
         sections.extend(config.notices.as_ref().map(|_| ("notices".into(), json!(true))));
         sections.extend(config.flush.as_ref().map(|_| ("flush".into(), json!(true))));
+        sections.extend(signer.as_ref().map(|_| ("receipts".into(), json!("signed"))));
         let own_plan = Plan { sections, participants: participants.iter().map(planned).collect() };
         let (outbox_filled, debt_added, request_made, plans) = Default::default();
         Ok(Self {
@@ -98,6 +102,7 @@ impl Deployment {
             tenants,
             ledger,
             receivers,
+            signer,
             participants,
             databases,
             own_plan,
@@ -121,6 +126,10 @@ impl Deployment {
         found
             .map(|(_, participant)| &**participant)
             .ok_or_else(|| Fault::blocked(format!("there is no participant {name}")))
+    }
+
+    pub fn may_retain(&self) -> bool {
+        self.databases.iter().any(|(_, postgres)| postgres.may_retain())
     }
 
     /// The participant whose database has the tenant table.
@@ -149,6 +158,13 @@ impl Deployment {
         tx.commit().await?;
         self.outbox_filled.notify_one();
         Ok(())
+    }
+
+    /// Has the SQL functions follow this configuration.
+    pub async fn publish(&self) -> Result<()> {
+        let mut tx = self.begin().await?;
+        self.tenants.publish(&mut tx, self.limits().grace_period).await?;
+        Ok(tx.commit().await?)
     }
 
     /// Fails unless `migrate` has run here, and this is no copy.

@@ -33,7 +33,7 @@ pub async fn standing(
             && requests::get_all(tx, entry.request.as_slice())
                 .await?
                 .iter()
-                .any(|known| known.state == State::Completed);
+                .any(|known| known.state == State::Completed && !known.keeps_row());
         deletions.push(Deletion { likeness: tenants.likeness(tx, key, &entry.fingerprint).await?, is_known });
     }
     Ok(gate::standing(tenants.find(tx, key).await?.is_some(), request, &deletions))

@@ -12,9 +12,11 @@ mod finalize;
 pub mod gate;
 pub mod lane;
 pub mod notices;
+mod receipts;
 pub mod reconcile;
 pub mod recount;
 pub mod restores;
+pub mod retention;
 mod steps;
 mod transition;
 

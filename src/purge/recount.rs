@@ -2,22 +2,22 @@
 
 use std::time::Duration;
 
-use super::{Deployment, restores};
+use super::{Deployment, restores, retention};
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::fault::{Result, Within};
-use crate::domain::request::{Decision, Standing, Terms};
-use crate::domain::tenant::{Subject, TenantKey};
+use crate::domain::request::Decision;
+use crate::domain::tenant::Subject;
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, standings};
 
 /// A recount that fails, or whose worker dies, is due again after this.
 const LEASE: Duration = Duration::from_secs(300);
 
-/// All that any participant holds under a key.
-pub async fn count(deployment: &Deployment, key: &TenantKey) -> Result<Totals> {
+/// All that any participant holds of a tenant, other than what is retained and stripped.
+pub async fn count(deployment: &Deployment, subject: &Subject) -> Result<Totals> {
     let mut left = Totals::default();
     for (name, participant) in &deployment.participants {
-        left.record(name, &Removed::Now(participant.inventory(&Subject::of(key.clone())).await.within(name)?.left));
+        left.record(name, &Removed::Now(participant.inventory(subject).await.within(name)?.left));
     }
     Ok(left)
 }
@@ -36,12 +36,16 @@ pub async fn once(deployment: &Deployment) -> Result<bool> {
 
 async fn recount(deployment: &Deployment, request: &Request) -> Result<()> {
     let (tenant, key) = (&request.tenant, deployment.tenants.parse(&request.tenant)?);
-    // With a row there, whatever is counted is that tenant's, old or new.
-    if deployment.tenants.find(&mut *deployment.begin().await?, &key).await?.is_some() {
+    // As of then: what has expired since gets a purge of its own.
+    let served = request.finished_at.map(|at| request.served_by(at)).unwrap_or_default();
+    let subject = Subject { served, ..Subject::of(key.clone()) };
+    // With any other row there, whatever is counted is that tenant's, old or new.
+    let has_row = deployment.tenants.find(&mut *deployment.begin().await?, &key).await?.is_some();
+    if has_row && !request.keeps_row() {
         return restores::note_if_back(deployment, tenant).await;
     }
     deployment.full_plan().await?;
-    let (left, mut tx) = (count(deployment, &key).await?, deployment.begin().await?);
+    let (left, mut tx) = (count(deployment, &subject).await?, deployment.begin().await?);
     if left.is_empty() {
         events::add(&mut tx, request.id, "recounted", "still nothing is left").await?;
         return Ok(tx.commit().await?);
@@ -52,9 +56,6 @@ async fn recount(deployment: &Deployment, request: &Request) -> Result<()> {
         return Ok(());
     }
     let decision = Decision { by: "the watcher".into(), reason: format!("late writes after the purge: {left}") };
-    let again =
-        requests::insert(&mut tx, tenant, &request.fingerprint.of_nobody(), &decision, Terms::default()).await?;
-    standings::set(&mut tx, tenant, Standing::Scheduled).await?;
-    events::decided(&mut tx, None, Some(again.id), "requested", &decision).await?;
+    retention::request_sequel(&mut tx, request, &decision).await?;
     Ok(tx.commit().await?)
 }

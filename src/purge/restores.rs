@@ -36,7 +36,7 @@ impl Watch {
 /// A restore may have taken away the hold of a purge that it has brought back. One tenant's
 /// unreadable entry holds up no other.
 pub async fn catch_up_on_running(deployment: &Deployment) -> Result<()> {
-    let open = requests::recent(&mut *deployment.begin().await?, 0).await?;
+    let open = requests::under_way(&mut *deployment.begin().await?, i64::MAX).await?;
     for request in open.iter().filter(|request| request.state == State::Executing) {
         if let Err(fault) = decisions::catch_up(deployment, &request.tenant).await {
             tracing::warn!(
@@ -82,6 +82,7 @@ pub async fn note_if_back(deployment: &Deployment, tenant: &str) -> Result<()> {
     let (Ok(key), mut tx) = (deployment.tenants.parse(tenant), deployment.begin().await?) else { return Ok(()) };
     let history = entries::history(&mut tx, tenant).await?;
     let is_back = deployment.tenants.find(&mut tx, &key).await?.is_some()
+        && !requests::keeps_row(&mut tx, tenant).await?
         && gate::standing(deployment, &mut tx, &key, &history, true).await? == Some(Standing::Deleted);
     if entries::set_restored(&mut tx, tenant, is_back).await? && is_back {
         tracing::warn!(tenant, "a deleted tenant is back; run `tenant-purge reapply`");

@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use crate::domain::entry::Entry;
 use crate::domain::fault::Result;
+use crate::domain::request::Decision;
 
 #[derive(Clone, Serialize, Deserialize, strum::Display)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -25,11 +26,15 @@ pub enum Debt {
     Flush {
         body: serde_json::Value,
     },
+    /// The application has made a request in SQL, whose notice is yet to be worded.
+    Announcement,
+    /// The same for a cancel, which needs its ledger entry too.
+    Cancellation(Decision),
 }
 
 impl Debt {
     pub fn is_to_the_ledger(&self) -> bool {
-        matches!(self, Self::LedgerEntry { .. })
+        matches!(self, Self::LedgerEntry { .. } | Self::Cancellation(_))
     }
 }
 

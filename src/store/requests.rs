@@ -10,6 +10,7 @@ use uuid::Uuid;
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::fault::{Failure, Result};
 use crate::domain::request::{Decision, Standing, State, Terms};
+use crate::domain::retention::Retention;
 use crate::domain::tenant::Fingerprint;
 
 #[derive(Clone, sqlx::FromRow)]
@@ -33,6 +34,25 @@ pub struct Request {
     pub totals: Totals,
     #[sqlx(json(nullable))]
     pub failure: Option<Failure>,
+    /// Set where an earlier purge has retained records.
+    pub retained_since: Option<DateTime<Utc>>,
+    #[sqlx(json(nullable))]
+    pub retention: Option<Retention>,
+    /// Until a later request has completed.
+    pub expires_at: Option<DateTime<Utc>>,
+}
+
+impl Request {
+    /// For how long the tenant's records will then have been retained.
+    pub fn served_by(&self, at: DateTime<Utc>) -> Duration {
+        let since = self.retention.as_ref().map(|retention| retention.since).or(self.retained_since);
+        since.and_then(|since| (at - since).to_std().ok()).unwrap_or_default()
+    }
+
+    /// It has left the tenant's row for retained records, and that is still so.
+    pub fn keeps_row(&self) -> bool {
+        self.expires_at.is_some() && self.retention.as_ref().is_some_and(|retention| retention.row_stays)
+    }
 }
 
 pub async fn insert(
@@ -197,10 +217,44 @@ pub async fn forget_totals(connection: &mut PgConnection, id: Uuid, participant:
     Ok(())
 }
 
-pub async fn complete(connection: &mut PgConnection, id: Uuid) -> Result<Request> {
-    let sql = "UPDATE tenant_purge.requests SET state = 'completed', finished_at = clock_timestamp()
+pub async fn complete(
+    connection: &mut PgConnection,
+    id: Uuid,
+    at: DateTime<Utc>,
+    retention: Option<&Retention>,
+) -> Result<Request> {
+    let sql = "UPDATE tenant_purge.requests SET state = 'completed', finished_at = $2, retention = $3, expires_at = $4
                WHERE id = $1 AND state = 'executing' RETURNING *";
-    Ok(sqlx::query_as(sql).bind(id).fetch_one(connection).await?)
+    let query = sqlx::query_as(sql).bind(id).bind(at).bind(retention.map(Json));
+    Ok(query.bind(retention.and_then(Retention::expires_at)).fetch_one(connection).await?)
+}
+
+pub async fn set_retained_since(connection: &mut PgConnection, id: Uuid, since: DateTime<Utc>) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET retained_since = $2 WHERE id = $1";
+    sqlx::query(sql).bind(id).bind(since).execute(connection).await?;
+    Ok(())
+}
+
+/// The watcher no longer waits for what this tenant's earlier purges have retained.
+pub async fn end_retention(connection: &mut PgConnection, tenant: &str) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET expires_at = NULL WHERE tenant = $1 AND expires_at IS NOT NULL";
+    sqlx::query(sql).bind(tenant).execute(connection).await?;
+    Ok(())
+}
+
+/// Whether the row with this key is one that a purge has left for retained records.
+pub async fn keeps_row(connection: &mut PgConnection, tenant: &str) -> Result<bool> {
+    let sql = "SELECT * FROM tenant_purge.requests WHERE tenant = $1 AND expires_at IS NOT NULL";
+    let retaining: Vec<Request> = sqlx::query_as(sql).bind(tenant).fetch_all(connection).await?;
+    Ok(retaining.iter().any(Request::keeps_row))
+}
+
+/// A completed request whose records are due, and whose key has no open one.
+pub async fn expired(connection: &mut PgConnection, tenant: Option<&str>) -> Result<Option<Request>> {
+    let sql = "SELECT * FROM tenant_purge.requests r WHERE expires_at <= now() AND coalesce(tenant = $1, true)
+                 AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE tenant = r.tenant AND state IN ('scheduled', 'executing', 'failed'))
+               ORDER BY expires_at LIMIT 1";
+    Ok(sqlx::query_as(sql).bind(tenant).fetch_optional(connection).await?)
 }
 
 /// Fails the request only if it is executing this very job, and the job has failed.
@@ -215,7 +269,7 @@ pub async fn fail(connection: &mut PgConnection, job: Uuid) -> Result<Option<Req
 
 /// For a copy: ends all that it inherited. Returns the requests that were open.
 pub async fn void_all(connection: &mut PgConnection) -> Result<Vec<Request>> {
-    let clear = "DELETE FROM tenant_purge.tenants; UPDATE tenant_purge.requests SET recount_at = NULL WHERE recount_at IS NOT NULL;
+    let clear = "DELETE FROM tenant_purge.tenants; UPDATE tenant_purge.requests SET recount_at = NULL, expires_at = NULL WHERE coalesce(recount_at, expires_at) IS NOT NULL;
                  UPDATE tenant_purge.jobs SET state = 'void', ended_at = now() WHERE state = 'running';
                  DELETE FROM tenant_purge.lanes; DELETE FROM tenant_purge.outbox; DELETE FROM tenant_purge.owed";
     crate::database::run(connection, clear).await?;

@@ -1,6 +1,7 @@
 //! What holds for the whole deployment.
 
 use chrono::{DateTime, Utc};
+use serde_json::Value;
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
@@ -29,11 +30,17 @@ pub async fn set_pause(connection: &mut PgConnection, pause: Option<&Decision>) 
     Ok(())
 }
 
-/// Tells the SQL function `standing` where the tenants are.
-pub async fn set_tenant_table(connection: &mut PgConnection, table: &str, key: &str, key_type: &str) -> Result<()> {
-    let sql = "UPDATE tenant_purge.settings SET (tenant_table, key_column, key_type) = ($1, $2, $3)
-               WHERE (tenant_table, key_column, key_type) IS DISTINCT FROM ($1, $2, $3)";
-    sqlx::query(sql).bind(table).bind(key).bind(key_type).execute(connection).await?;
+/// Tells the SQL functions where the tenants are, and what else they need of the configuration.
+pub async fn publish(
+    connection: &mut PgConnection,
+    [table, key, key_type]: [&str; 3],
+    application: Value,
+) -> Result<()> {
+    let sql = "UPDATE tenant_purge.settings SET (tenant_table, key_column, key_type, application) = ($1, $2, $3, new)
+               FROM (SELECT $4::jsonb || jsonb_build_object('search_path', coalesce(string_agg(quote_ident(name), ', '), 'pg_catalog'))
+                     FROM unnest(current_schemas(false)) name) published(new)
+               WHERE (tenant_table, key_column, key_type, application) IS DISTINCT FROM ($1, $2, $3, new)";
+    sqlx::query(sql).bind(table).bind(key).bind(key_type).bind(application).execute(connection).await?;
     Ok(())
 }
 
@@ -47,8 +54,9 @@ pub async fn gauges(connection: &mut PgConnection) -> Result<Vec<(String, f64)>>
     let sql = "SELECT name, coalesce(value, 0)::float8 FROM (VALUES
         ('oldest_running_seconds', (SELECT extract(epoch FROM now() - min(started_at)) FROM tenant_purge.requests WHERE state = 'executing')),
         ('oldest_queued_seconds', (SELECT extract(epoch FROM now() - min(due_at)) FROM tenant_purge.lanes WHERE state = 'queued' AND due_at < now())),
+        ('oldest_due_seconds', (SELECT extract(epoch FROM now() - min(due_at)) FROM tenant_purge.requests WHERE state = 'scheduled' AND due_at < now() AND waiting IS NULL)),
         ('failed_requests', (SELECT count(*) FROM tenant_purge.requests WHERE state = 'failed')),
-        ('owed_ledger_entries', (SELECT count(*) FROM tenant_purge.owed WHERE debt ->> 'kind' = 'ledger_entry')),
+        ('owed_ledger_entries', (SELECT count(*) FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('ledger_entry', 'cancellation'))),
         ('owed_notices', (SELECT count(*) FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('notice', 'flush'))),
         ('restored_tenants', (SELECT count(*) FROM tenant_purge.restored)),
         ('paused', (SELECT count(pause) FROM tenant_purge.settings))) gauges(name, value)";

@@ -1,7 +1,9 @@
 //! The application's own tenant table, and the statements that it has us run on it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use serde_json::json;
 use sqlx::{PgConnection, Row};
 
 use crate::config::{self, Tenants};
@@ -146,9 +148,17 @@ impl TenantTable {
         Ok(connection.commit().await?)
     }
 
-    /// Tells the SQL function `standing` where the tenants are.
-    pub async fn publish(&self, connection: &mut PgConnection) -> Result<()> {
-        super::settings::set_tenant_table(connection, &self.sql, &self.config.key, &self.qualified_key_cast).await
+    /// Tells the SQL functions what they need of the configuration.
+    pub async fn publish(&self, connection: &mut PgConnection, grace_period: Duration) -> Result<()> {
+        let Tenants { key, fingerprint, on_scheduled, on_cancelled, parent, .. } = &self.config;
+        let mut settings = self.settings.clone();
+        settings.extend(self.trusts_row_security.then(|| ("row_security".to_owned(), "on".to_owned())));
+        let application = json!({
+            "fingerprint": fingerprint, "on_scheduled": on_scheduled, "on_cancelled": on_cancelled,
+            "has_parent": parent.is_some(), "settings": settings, "bound_type": self.key_type.sql(),
+            "grace_seconds": grace_period.as_secs_f64(),
+        });
+        super::settings::publish(connection, [&self.sql, key, &self.qualified_key_cast], application).await
     }
 
     /// Whether another tenant's key differs from this one only by case or trailing spaces.

@@ -17,7 +17,7 @@ use crate::broker::{self, Broker};
 use crate::config::Queues;
 use crate::domain::delay;
 use crate::domain::fault::{Fault, Result};
-use crate::purge::{Deployment, boundary, debts, reconcile, recount, restores};
+use crate::purge::{Deployment, boundary, debts, reconcile, recount, restores, retention};
 
 const POLL: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -67,7 +67,8 @@ impl Worker {
         let mut duties = vec![Duty::Relay, Duty::Reconcile];
         duties.extend(worker.roles.watches.then_some(Duty::Watch));
         if worker.roles.watches && worker.only.is_none() {
-            duties.extend([Duty::WatchLedger, Duty::Recount]);
+            worker.deployment.publish().await?;
+            duties.extend([Duty::WatchLedger, Duty::Recount, Duty::Expire]);
         }
         duties.extend(worker.roles.pays_debts().then_some(Duty::PayDebts));
         for duty in duties {
@@ -86,6 +87,7 @@ impl Worker {
                 Duty::Watch => (boundary::cross_due(deployment, only).await, &deployment.request_made),
                 Duty::WatchLedger => (ledger.once(deployment).await, &never),
                 Duty::Recount => (recount::once(deployment).await, &never),
+                Duty::Expire => (retention::expire_one(deployment).await, &never),
                 Duty::PayDebts => (debts::pay_due(deployment, only).await, &deployment.debt_added),
             };
             match pass {
@@ -113,6 +115,7 @@ enum Duty {
     Watch,
     WatchLedger,
     Recount,
+    Expire,
     PayDebts,
 }
 

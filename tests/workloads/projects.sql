@@ -1,7 +1,7 @@
--- A project tracker with uuid keys, wide rows and ON DELETE CASCADE, whose 20 organizations are
--- alike in size and lie interleaved on disk.
---   psql -v ON_ERROR_STOP=1 -v tasks=25000 -f projects.sql
--- Each organization has :tasks tasks, at six rows a task. The first is md5('organization 1')::uuid.
+-- A project tracker with uuid keys, wide rows and ON DELETE CASCADE, with 20 organizations of one size.
+--   psql -v ON_ERROR_STOP=1 -v tasks=25000 -v run=50 -f projects.sql
+-- Each has :tasks tasks, at six rows a task. They take turns on disk, with :run tasks at a time; with 1,
+-- hardly two rows of an organization share a page. The first is md5('organization 1')::uuid.
 
 CREATE TABLE organizations (id uuid NOT NULL, name text NOT NULL, created_at timestamptz NOT NULL DEFAULT now());
 CREATE TABLE projects (id uuid NOT NULL, organization_id uuid NOT NULL, name text NOT NULL);
@@ -14,14 +14,14 @@ CREATE TABLE mentions (id uuid NOT NULL, comment_id uuid NOT NULL, handle text N
 CREATE TABLE activities (id uuid NOT NULL, organization_id uuid NOT NULL, task_id uuid NOT NULL, change jsonb NOT NULL);
 
 CREATE TEMP VIEW seed AS
-    SELECT n, md5('task ' || n)::uuid AS task, md5('organization ' || 1 + n % 20)::uuid AS organization
-    FROM generate_series(1, :tasks * 20) n;
+    SELECT n, md5('task ' || n)::uuid AS task, md5('organization ' || 1 + n / :run % 20)::uuid AS organization
+    FROM generate_series(0, :tasks * 20 - 1) n;
 
 INSERT INTO organizations (id, name) SELECT md5('organization ' || n)::uuid, 'Organization ' || n FROM generate_series(1, 20) n;
 INSERT INTO projects
     SELECT md5('project ' || n)::uuid, md5('organization ' || 1 + n % 20)::uuid, 'Project ' || n FROM generate_series(0, 999) n;
 INSERT INTO tasks
-    SELECT task, organization, md5('project ' || n % 1000)::uuid, 'Task ' || n, repeat(task::text, 16),
+    SELECT task, organization, md5('project ' || n / :run % 1000)::uuid, 'Task ' || n, repeat(task::text, 16),
            jsonb_build_object('priority', n % 5, 'link', repeat(task::text, 4))
     FROM seed;
 INSERT INTO checklist_items SELECT md5('item ' || n)::uuid, task, repeat(task::text, 2) FROM seed;

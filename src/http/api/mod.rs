@@ -46,6 +46,7 @@ pub fn routes() -> Router<App> {
         .routes(routes!(decide::discard))
         .routes(routes!(read::ledger))
         .routes(routes!(read::tenant_ledger))
+        .routes(routes!(read::receipts))
         .routes(routes!(read::restored))
         .routes(routes!(decide::revoke))
         .routes(routes!(decide::reapply))

@@ -11,6 +11,7 @@ use crate::domain::request::Standing;
 use crate::operator;
 use crate::operator::request::{Lookup, no_request};
 use crate::operator::status::{self, Status};
+use crate::receipt::Receipt;
 use crate::store::dead_letters::DeadLetter;
 use crate::store::entries::Restored;
 use crate::store::events::Event;
@@ -88,6 +89,12 @@ pub async fn ledger(_: Reader, State(app): State<App>, Query(paging): Query<Pagi
 pub async fn tenant_ledger(_: Reader, State(app): State<App>, Path(tenant): Path<String>) -> Answer<Vec<Entry>> {
     let key = operator::standing::spell(&app, &mut *app.begin().await?, &tenant).await?;
     Ok(Json(app.ledger.history(&key.to_string()).await?.0))
+}
+
+/// The receipts of a tenant's purges, the oldest first, as they were signed
+#[utoipa::path(get, path = "/v1/tenants/{tenant}/receipts", params(("tenant" = String, Path)), security(("token" = ["read"])), responses((status = 200, body = Vec<Receipt>)))]
+pub async fn receipts(_: Reader, State(app): State<App>, Path(tenant): Path<String>) -> Answer<Vec<serde_json::Value>> {
+    Ok(Json(operator::receipts::find(&app, &tenant, None).await?))
 }
 
 /// Deleted tenants whose rows the watcher has found to be back

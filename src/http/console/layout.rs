@@ -43,7 +43,11 @@ pub fn page(session: &Session, title: &str, body: Markup) -> Markup {
 }
 
 pub fn tenant_path(key: &str) -> String {
-    format!("/tenant?key={}", url::form_urlencoded::byte_serialize(key.as_bytes()).collect::<String>())
+    about("/tenant", key)
+}
+
+pub fn about(path: &str, key: &str) -> String {
+    format!("{path}?key={}", url::form_urlencoded::byte_serialize(key.as_bytes()).collect::<String>())
 }
 
 pub fn badge(word: impl ToString) -> Markup {

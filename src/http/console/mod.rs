@@ -5,6 +5,7 @@ mod dead_letters;
 mod layout;
 mod ledger;
 mod purges;
+mod receipts;
 mod session;
 mod tenant;
 
@@ -25,6 +26,9 @@ pub fn routes() -> Router<App> {
         .route("/tenant", get(tenant::page))
         .route("/dead-letters", get(dead_letters::page))
         .route("/ledger", get(ledger::page))
+        .route("/receipt", get(receipts::page))
+        .route("/receipt.json", get(receipts::file))
+        .route("/receipt.css", get(async || ([(CONTENT_TYPE, "text/css")], crate::receipt::page::STYLE)))
         .route("/act", post(actions::act))
         .route("/sign-in", get(session::form).post(session::sign_in))
         .route("/sign-out", post(session::sign_out))

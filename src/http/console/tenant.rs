@@ -13,13 +13,13 @@ use crate::domain::step::Step;
 use crate::operator::request::Lookup;
 use crate::operator::status::{self, Status};
 use crate::purge::gate;
-use crate::store::{entries, events};
+use crate::store::{entries, events, requests};
 
 const EVENTS_SHOWN: i64 = 100;
 
 #[derive(serde::Deserialize)]
 pub struct Key {
-    key: String,
+    pub key: String,
 }
 
 pub(super) async fn page(session: Session, State(app): State<App>, Query(Key { key }): Query<Key>) -> Page {
@@ -27,6 +27,8 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(Key { k
     let (key, label, mut tx) = (lookup.key.to_string(), lookup.label(), app.begin().await?);
     let history = entries::history(&mut tx, &key).await?;
     let standing = gate::standing(&app, &mut tx, &lookup.key, &history, true).await?;
+    let is_back =
+        standing == Some(Standing::Deleted) && lookup.row.is_some() && !requests::keeps_row(&mut tx, &key).await?;
     let timeline = events::page(&mut tx, Some(&key), i64::MAX, EVENTS_SHOWN).await?;
     let status = status::of(&mut tx, lookup.request.into_iter().collect()).await?.pop();
     let (state, hold) = (status.as_ref().map(|status| status.state), history.hold());
@@ -46,7 +48,11 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(Key { k
                 h1 { "Tenant " (key) @if label != key { " · " (label) } }
                 span { @if let Some(standing) = standing { "Standing " (badge(standing)) } }
             }
-            @if standing == Some(Standing::Deleted) && lookup.row.is_some() { p.alert { "This tenant was deleted, and its row is back." } }
+            @if is_back { p.alert { "This tenant was deleted, and its row is back." } }
+            @if history.0.iter().any(|entry| entry.receipt.is_some()) { p {
+                "Receipt: " a href=(layout::about("/receipt", &key)) { "to print" } ", or "
+                a href=(layout::about("/receipt.json", &key)) { "as JSON" }
+            } }
             @if let Some(hold) = hold { p.notice { "Held by " (hold.decision.by) ": " (hold.decision.reason) } }
             @if let Some(status) = &status { (summary(status, &app.own_plan.steps(), hold.is_some())) }
         }
@@ -97,6 +103,7 @@ fn summary(status: &Status, steps: &[Step], is_held: bool) -> Markup {
                     li class=(mark(position).0) { (step) small { (mark(position).1) } }
                 } }
             }
+            @for record in &status.retained { p.notice { "Retained: " (record) } }
             @if let Some(failure) = &status.failure { p.alert { (failure.summary) } }
             @if let Some(pace) = status.pace() { p { (pace) @if let Some(why) = &status.slowed { ". Slowed by: " (why) } } }
             @if let Some(why) = status.waiting.as_ref().filter(|_| !is_held) { p.notice { "Waiting: " (why) } }

@@ -7,7 +7,7 @@ use sqlx::Row;
 use super::catalog::Oid;
 use super::model::{Claim, Leaf, Model, Table, TableId};
 use super::removal::Work;
-use super::sql::Sql;
+use super::sql::{Aim, Sql};
 use super::{COUNT_TIMEOUT, Postgres, wording};
 use crate::database::{self, quote};
 use crate::domain::fault::{Fault, Result, Within};
@@ -40,6 +40,7 @@ impl Postgres {
         }
         if is_readable(&findings) {
             findings.extend(self.leftovers(&model).await?);
+            findings.extend(self.examine_retention(&model).await?);
         }
         findings.extend(delete_triggers(&model));
         findings.extend(missing_indexes(&model));
@@ -77,7 +78,11 @@ impl Postgres {
         };
         let mut queries = Vec::new();
         for (id, table) in model.tables.iter().enumerate() {
-            queries.extend(table.claims.iter().any(brings_sql).then(|| (table, sql.count(id, &table.claims))));
+            let brings_sql = table.claims.iter().any(brings_sql) || table.rule.retain.is_some();
+            queries.extend(brings_sql.then(|| (table, sql.aiming_at(Aim::Both).count(id, &table.claims))));
+            if model.root == Some(id) && !table.strip.is_empty() {
+                queries.extend(sql.count_remnant(id).map(|query| (table, query)));
+            }
             queries.extend(table.rule.objects.iter().map(|objects| (table, sql.count_keys(id, objects))));
         }
         for (table, query) in queries {

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::model::{Claim, LARGE_OBJECTS, Model, TableId, objects_list};
 use super::removal::{QUERIES_AT_ONCE, Work};
-use super::sql::{Sql, key_in};
+use super::sql::{Aim, Sql, key_in};
 use super::{COUNT_TIMEOUT, Postgres, wording};
 use crate::config::Objects;
 use crate::domain::counts::Counts;
@@ -56,8 +56,9 @@ impl Postgres {
     }
 
     /// Parents first: where the tenant has no parent, it can have no row `via` one.
-    async fn count_all(&self, model: &Model, subject: &Subject) -> Result<Counts> {
-        let (sql, mut counts, mut open) = (Sql::new(model, subject), Counts::default(), model.order.clone());
+    async fn count_all(&self, model: &Model, subject: &Subject, aim: Aim) -> Result<Counts> {
+        let (sql, mut counts, mut open) =
+            (Sql::new(model, subject).aiming_at(aim), Counts::default(), model.order.clone());
         let parent =
             |claim: &Claim| if let Claim::Via(id, _) = claim { Some(model.references[*id].parent) } else { None };
         let mut queries = Vec::new();
@@ -71,7 +72,11 @@ impl Postgres {
             let ready: Vec<TableId>;
             (open, ready) = open.into_iter().partition(waits);
             for id in ready {
-                let may_find = |claim: &&Claim| parent(claim).is_none_or(|id| counts.get(&model.tables[id].name) > 0);
+                let may_find = |claim: &&Claim| {
+                    parent(claim)
+                        .map(|id| &model.tables[id])
+                        .is_none_or(|parent| counts.get(&parent.name) > 0 || parent.rule.retain.is_some())
+                };
                 let claims: Vec<&Claim> = model.tables[id].claims.iter().filter(may_find).collect();
                 queries.extend((!claims.is_empty()).then(|| (model.tables[id].name.as_str(), sql.count(id, claims))));
             }
@@ -82,7 +87,7 @@ impl Postgres {
     }
 
     pub(super) async fn count_left(&self, model: &Model, subject: &Subject) -> Result<Inventory> {
-        let all = self.count_all(model, subject).await?;
+        let all = self.count_all(model, subject, Aim::Both).await?;
         let pinned: Counts = if model.pins_any() {
             let mut tx = self.database.begin().await?;
             Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?.pinned_counts().await?
@@ -107,9 +112,13 @@ impl Postgres {
         if let Err(fault) = self.require_clear_key(model, subject).await {
             preview.blockers.push(Blocker { summary: fault.summary, query: None });
         }
-        preview.counts = self.count_all(model, subject).await?;
+        let all = self.count_all(model, subject, Aim::Removal).await?;
+        preview.retained = self.retained(subject).await?;
+        let root = model.root.map(|root| model.tables[root].name.as_str());
+        let kept_root = root.filter(|root| preview.retained.iter().any(|kept| kept.resource == *root));
+        preview.counts = all.iter().filter(|(table, _)| Some(*table) != kept_root).collect();
         let name = |table: usize| model.tables[table].name.as_str();
-        let has_rows = |table: usize| preview.counts.get(name(table)) > 0;
+        let has_rows = |table: usize| all.get(name(table)) > 0;
 
         let shared = model.order.iter().filter(|table| model.tables[**table].is_by_reference());
         let shared: Vec<(&str, String)> =

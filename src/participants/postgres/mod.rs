@@ -7,6 +7,7 @@ mod model;
 mod objects;
 mod reading;
 mod removal;
+mod retained;
 mod sql;
 pub mod suggest;
 mod wording;
@@ -62,7 +63,10 @@ pub struct Surroundings<'a> {
 
 /// How a finalization went.
 pub enum Finalized {
-    Removed(Counts),
+    Removed {
+        tally: Counts,
+        row_stays: bool,
+    },
     /// Must be rolled back.
     LateRow {
         table: String,
@@ -145,7 +149,7 @@ impl Postgres {
         authority::close(work.connection, request.id, &request.tenant).await?;
         match work.finalize().await {
             Ok(Some(table)) => Ok(Finalized::LateRow { table }),
-            Ok(None) => Ok(Finalized::Removed(work.finish().await?.1)),
+            Ok(None) => Ok(Finalized::Removed { row_stays: work.row_stays, tally: work.finish().await?.1 }),
             Err(Trouble::InTheWay(fault)) => {
                 Err(Fault::blocked(wording::in_the_way(fault.summary, Vec::new(), &subject.key)))
             }

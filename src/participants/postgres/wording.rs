@@ -28,6 +28,10 @@ fn ends<'a>(model: &'a Model, reference: &Reference) -> (&'a str, &'a str) {
 
 pub fn strangers(model: &Model, reference: &Reference, rows: &str) -> String {
     let (child, parent) = ends(model, reference);
+    if model.tables[reference.child].rule.retain.is_some() {
+        let subject = format!("{child} has {rows} of another tenant, or retained, pointing");
+        return model.describe_loose_end(reference, &subject) + ", or repoint them";
+    }
     let nullable = reference.pairs.iter().rev().find(|pair| !pair.child.not_null);
     let or_rule = nullable.map(|pair| format!(", or add set_null = [\"{}\"]", pair.child.name));
     format!(
@@ -82,4 +86,12 @@ pub fn swallowed(model: &Model, leaf: &Leaf) -> Fault {
         ),
     };
     Fault::blocked(format!("rows of {} are still there after their DELETE, because of {cause}; {remedy}", table.name))
+}
+
+pub fn not_stripped(model: &Model, leaf: &Leaf) -> Fault {
+    Fault::blocked(format!(
+        "rows of {} do not have the values of `set` and `set_null` after their UPDATE. A trigger may be undoing it \
+         (`settings` or `skip_delete_triggers` turn that off), or a value is not the same each time",
+        model.tables[leaf.table].name
+    ))
 }

@@ -16,8 +16,8 @@ use crate::store::authority::Authority;
 
 /// A store deletes the keys of one request one after another.
 const KEYS_PER_REQUEST: usize = 250;
-const PARALLEL_REQUESTS: usize = 8;
-const PAGES_PER_BATCH: usize = 5;
+const PARALLEL_REQUESTS: usize = 16;
+const PAGES_PER_BATCH: usize = 10;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cursor {
@@ -89,7 +89,7 @@ impl S3 {
         Ok(Batch::of(Counts::default(), refused.map_or(Next::Done, |fault| Next::Stopped(fault, None))))
     }
 
-    /// Deletes each page while the next is listed. Returns where the listing goes on.
+    /// Deletes while it lists. Returns where the listing goes on.
     async fn sweep(
         &self,
         subject: &Subject,
@@ -98,63 +98,60 @@ impl S3 {
         after: Option<Marker>,
         swept: &mut Swept,
     ) -> Result<Option<Marker>> {
-        let mut page = self.page(subject, prefixes, stage, after).await?;
-        self.bucket.require_unhidden(page.absent.iter().map(String::as_str).collect()).await?;
-        for _ in 1..PAGES_PER_BATCH {
-            let Some(marker) = page.next.clone().filter(|_| matches!(stage, Stage::Versions(_))) else { break };
-            // The next listing starts at a version of the last key, which must be there until then.
-            let last = page.items.iter().map(|item| item.key.clone()).max();
-            let (held, free): (Vec<Item>, Vec<Item>) =
-                page.items.into_iter().partition(|item| Some(&item.key) == last.as_ref());
-            let (listed, deleted) =
-                tokio::join!(self.page(subject, prefixes, stage, Some(marker)), self.delete(stage, &free, swept));
-            deleted?;
-            page = listed?;
-            page.items.extend(held);
-        }
-        self.delete(stage, &page.items, swept).await?;
-        Ok(page.next)
-    }
-
-    async fn delete(&self, stage: Stage<'_>, items: &[Item], swept: &mut Swept) -> Result<()> {
-        let Swept { listed, removed, refusal } = swept;
-        listed.extend_from_slice(items);
-        if matches!(stage, Stage::Uploads(_) | Stage::NamedUploads) {
-            for upload in items {
-                self.bucket.abort(upload).await?;
-                removed.add(resource(stage, upload), 1);
+        let (parts, mut listed) = tokio::sync::mpsc::unbounded_channel::<Vec<Item>>();
+        let listing = async move {
+            let mut page = self.page(subject, prefixes, stage, after).await?;
+            self.bucket.require_unhidden(page.absent.iter().map(String::as_str).collect()).await?;
+            let size = if matches!(stage, Stage::Uploads(_) | Stage::NamedUploads) { 1 } else { KEYS_PER_REQUEST };
+            let hand_over = |items: &[Item]| items.chunks(size).for_each(|part| _ = parts.send(part.to_vec()));
+            for _ in 1..PAGES_PER_BATCH {
+                let Some(marker) = page.next.clone().filter(|_| matches!(stage, Stage::Versions(_))) else { break };
+                // The next listing starts at a version of the last key, which must be there until then.
+                let last = page.items.iter().map(|item| item.key.clone()).max();
+                let (held, free): (Vec<Item>, Vec<Item>) =
+                    page.items.into_iter().partition(|item| Some(&item.key) == last.as_ref());
+                hand_over(&free);
+                page = self.page(subject, prefixes, stage, Some(marker)).await?;
+                page.items.splice(..0, held);
             }
-            return Ok(());
-        }
-        let requests: Vec<_> = items.chunks(KEYS_PER_REQUEST).map(|part| self.delete_part(part)).collect();
-        let (mut answers, mut first_fault) = (stream::iter(requests).buffer_unordered(PARALLEL_REQUESTS), None);
-        // Each is awaited, so that what one removed counts even if another failed.
-        while let Some((part, answer)) = answers.next().await {
-            let refused = match answer {
-                Ok(refused) => refused,
-                Err(fault) => {
+            hand_over(&page.items);
+            Ok(page.next)
+        };
+        let deleting = async {
+            let requests = stream::poll_fn(|context| listed.poll_recv(context)).map(|part| self.delete(stage, part));
+            let (mut answers, mut first_fault) = (requests.buffer_unordered(PARALLEL_REQUESTS), None);
+            // Each is awaited, so that what one removed counts even if another failed.
+            while let Some((part, answer)) = answers.next().await {
+                if let Err(fault) = answer.and_then(|refused| self.note(stage, part, refused, swept)) {
                     first_fault.get_or_insert(fault);
-                    continue;
-                }
-            };
-            part.iter()
-                .filter(|item| !refused.iter().any(|(kept, _)| kept == *item))
-                .for_each(|item| removed.add(resource(stage, item), 1));
-            for (_, code) in refused {
-                match aws::is_passing(&code) {
-                    true => {
-                        _ = first_fault
-                            .get_or_insert(Fault::passing(format!("the bucket {} answered {code}", self.bucket.0)))
-                    }
-                    false => *refusal = Some(code),
                 }
             }
-        }
-        first_fault.map_or(Ok(()), Err)
+            first_fault
+        };
+        let (next, fault) = tokio::join!(listing, deleting);
+        // The same versions must look the same, however the answers came in.
+        swept.listed.sort_by(|a, b| (&a.key, &a.id).cmp(&(&b.key, &b.id)));
+        fault.map_or(next, Err)
     }
 
-    async fn delete_part<'a>(&self, part: &'a [Item]) -> (&'a [Item], Result<Vec<(Item, String)>>) {
-        (part, self.bucket.delete(part).await)
+    async fn delete(&self, stage: Stage<'_>, part: Vec<Item>) -> (Vec<Item>, Result<Vec<(Item, String)>>) {
+        let refused = match (stage, part.as_slice()) {
+            (Stage::Uploads(_) | Stage::NamedUploads, [upload]) => self.bucket.abort(upload).await.map(|()| Vec::new()),
+            _ => self.bucket.delete(&part).await,
+        };
+        (part, refused)
+    }
+
+    fn note(&self, stage: Stage, part: Vec<Item>, refused: Vec<(Item, String)>, swept: &mut Swept) -> Result<()> {
+        let gone = part.iter().filter(|item| !refused.iter().any(|(kept, _)| kept == *item));
+        gone.for_each(|item| swept.removed.add(resource(stage, item), 1));
+        swept.listed.extend(part);
+        let (passing, lasting): (Vec<String>, Vec<String>) =
+            refused.into_iter().map(|(_, code)| code).partition(|code| aws::is_passing(code));
+        swept.refusal = lasting.into_iter().next().or(swept.refusal.take());
+        passing
+            .first()
+            .map_or(Ok(()), |code| Err(Fault::passing(format!("the bucket {} answered {code}", self.bucket.0))))
     }
 }
 

@@ -47,6 +47,8 @@ async fn every_route_demands_a_live_token_with_its_scope() {
         ("/tenant?key=1", 303),
         ("/dead-letters", 303),
         ("/ledger", 303),
+        ("/receipt?key=1", 303),
+        ("/receipt.json?key=1", 303),
     ] {
         assert_eq!(api.get(path).await.0, status, "{path}");
     }

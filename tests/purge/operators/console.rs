@@ -61,6 +61,10 @@ async fn an_operator_signs_in_watches_a_purge_and_retries_its_dead_letter_by_key
     browser.shows("#state", "completed").await;
     browser.shows(".timeline", "Repointed the award, by token on-call").await;
     browser.look("completed").await;
+    browser.press("a[href='/receipt?key=1']", ENTER).await;
+    browser.shows("strong", "unsigned").await;
+    browser.look("receipt").await;
+    browser.visit(&url).await;
     browser.press("nav a[href='/ledger']", ENTER).await;
     browser.shows("td", "intent").await;
     browser.look("ledger").await;

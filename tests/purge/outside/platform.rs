@@ -9,6 +9,9 @@ use tokio::process::Command;
 
 use super::SECRET;
 use super::tagged::{cognito, ses};
+use crate::operators::application::application_role;
+use crate::operators::receipts::Keys;
+use crate::postgres::retention::years_pass;
 use crate::support::bucket::Bucket;
 use crate::support::{Queue, Role, World, server};
 
@@ -41,6 +44,7 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
         ("SUBSCRIPTIONS", world.path("subscriptions").display().to_string()),
         ("SERVICE_SECRET", SECRET.into()),
         ("SERVICE_URL", "http://127.0.0.1".into()),
+        ("SIGNING_KEY", Keys::new().private),
     ];
     let mut service = command("python3", &world)
         .arg("service.py")
@@ -69,9 +73,20 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
     let last_row = "WHEN (OLD.id IN (100, 105))";
     world.db.run(&(gate("ai_requests") + &gate("uploads")).replace("EXECUTE", &format!("{last_row} EXECUTE"))).await;
     let (first_gate, second_gate) = (crm.close_gate().await, world.db.close_gate().await);
-    let config = format!("{EXAMPLE}/purge.toml");
-    let run = |args: &[&str]| world.start_raw(&[args, &["--json", "--config", &config]].concat());
-    let purge = run(&["delete", "1", "--with-parent", "--yes", "--reason", "a test"]);
+    let config = std::fs::read_to_string(format!("{EXAMPLE}/purge.toml")).unwrap();
+    std::fs::write(world.path("purge.toml"), config.replace("\"30d\"", "\"0s\"")).unwrap();
+    let run = |args: &[&str]| world.start_raw(&[args, &["--json"]].concat());
+    let mut worker = run(&["serve"]);
+    worker.ready().await;
+
+    let role = application_role(&world).await;
+    let request =
+        format!("SET LOCAL ROLE {role}; SELECT tenant_purge.request('1', 'a test', 'user 101', with_parent => true)");
+    let mut rolled_back = world.db.begin(&request).await;
+    rolled_back.run("ROLLBACK").await;
+    let traces = "(SELECT FROM tenant_purge.requests UNION ALL SELECT FROM tenant_purge.owed UNION ALL SELECT FROM subscriptions WHERE NOT billed) traces";
+    assert_eq!(world.db.count(traces).await, 0);
+    world.db.begin(&request).await.commit().await;
     crm.until_blocked().await;
     let events = world.db.texts("SELECT kind FROM tenant_purge.events ORDER BY id").await;
     assert!(events.contains(&"flush".into()) && !events.contains(&"removed".into()), "{events:?}");
@@ -80,11 +95,26 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
     assert_eq!((files.contents().await, bodies.contents().await), all_objects, "a row still names a body");
     second_gate.commit().await;
 
-    let removed = &purge.finish().await.succeeded()["removed"];
-    world.db.assert_only_neighbour().await;
+    let removed = &run(&["status", "1", "--watch"]).finish().await.succeeded()["removed"];
+    world.db.assert_neighbour_whole().await;
     crm.assert_only_neighbour().await;
     assert_eq!(crm.count("change_events").await, 0);
-    assert_eq!((files.contents().await, bodies.contents().await), neighbours_objects);
+    let is_issued = |object: &String| {
+        (1..=4).any(|number| object.replace("%2F", "/").starts_with(&format!("workspaces/1/invoice-{number} ")))
+    };
+    let (invoices, others): (Vec<String>, _) = files.contents().await.into_iter().partition(is_issued);
+    assert_eq!((invoices.len(), &(others, bodies.contents().await)), (8, &neighbours_objects));
+    let kept =
+        "invoices JOIN invoice_lines ON invoice_id = id WHERE workspace_id = 1 AND payer = 'erased' AND cents = 900";
+    assert_eq!(world.db.count(kept).await, 8);
+    for database in [&world.db, &crm] {
+        let dump = Command::new("pg_dump").arg(database.url(Role::Superuser)).output().await.unwrap().stdout;
+        let dump = String::from_utf8(dump).unwrap();
+        assert!(dump.contains("contact") || dump.contains("Acme Support"), "the dump is empty");
+        for marker in ["Acme Sales", &senders[0], &pools[0], "sub_1_", "body-1-", "blobs/1-"] {
+            assert!(!dump.contains(marker), "{marker} is still there");
+        }
+    }
     assert_eq!(std::fs::read_dir(world.path("subscriptions")).unwrap().count(), 4);
     for (position, (pool, sender)) in pools.iter().zip(&senders).enumerate() {
         assert_eq!(cognito().await.describe_user_pool().user_pool_id(pool).send().await.is_ok(), position > 0);
@@ -102,4 +132,10 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
     }
     types.sort();
     assert_eq!(types, ["cache.flush", "purge.completed", "purge.scheduled"]);
+
+    years_pass(&world, 11).await;
+    world.db.until("SELECT FROM tenant_purge.requests WHERE state = 'completed' AND retention IS NULL").await;
+    world.db.assert_only_neighbour().await;
+    crm.assert_only_neighbour().await;
+    assert_eq!((files.contents().await, bodies.contents().await), neighbours_objects);
 }

@@ -6,8 +6,11 @@ mod guards;
 mod hiding;
 mod init;
 mod neighbours;
+mod pacing;
 mod races;
 mod random;
+pub mod retention;
+mod riding;
 mod rules;
 mod shapes;
 

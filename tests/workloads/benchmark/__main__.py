@@ -9,6 +9,7 @@ CASES = {
     "plain": rows.plain,
     "unindexed": rows.unindexed,
     "cascade": rows.cascade,
+    "scattered": rows.scattered,
     "trials": rows.trials,
     "objects": objects.versions,
     "workers": rows.workers,

@@ -74,10 +74,15 @@ def unindexed(runs: int) -> None:
     race(runs, saas(30_000, "deals_contact_id_idx"), ("one_transaction", ONE_TRANSACTION))
 
 
-def cascade(runs: int) -> None:
-    """one of the 20 organizations of projects.sql"""
+def cascade(runs: int, run: int = 50) -> None:
+    """one of the 20 organizations of projects.sql, which wrote 50 tasks at a time"""
     tenant = sql("postgres", "SELECT md5('organization 1')::uuid")
-    race(runs, projects(), ("one cascading DELETE", f"DELETE FROM organizations WHERE id = '{tenant}'"), [tenant])
+    race(runs, projects(run), ("one cascading DELETE", f"DELETE FROM organizations WHERE id = '{tenant}'"), [tenant])
+
+
+def scattered(runs: int) -> None:
+    """the cascade case, with each row on a page of its own"""
+    cascade(runs, run=1)
 
 
 def trials(runs: int) -> None:

@@ -333,6 +333,10 @@ impl Column {
             || (self.deterministic && matches!(self.base_type.as_str(), "text" | "character varying"))
     }
 
+    pub fn has_no_equality(&self) -> bool {
+        self.category == "G" || matches!(self.base_type.trim_end_matches("[]"), "json" | "xml")
+    }
+
     pub fn holds_large_objects(&self) -> bool {
         self.base_type == "oid"
     }

@@ -121,7 +121,7 @@ impl Model {
                 .any(|claim| matches!(claim, Claim::Via(by, _) if by == id))
         });
         // Locking a row takes the right to update it.
-        let locks = !leaf.quick || is_parent || self.root == Some(leaf.table);
+        let locks = !leaf.quick || !table.strip.is_empty() || is_parent || self.root == Some(leaf.table);
         let needs = [
             ("SELECT", head.may_select),
             ("DELETE", relation.may_delete || guarded),

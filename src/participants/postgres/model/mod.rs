@@ -7,12 +7,13 @@ mod order;
 mod passes;
 mod questions;
 mod references;
+mod retention;
 mod tables;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{Catalog, Column, Oid, Operator, Relation};
-use crate::config::{Rule, Tenants};
+use crate::config::{Rule, Strip, Tenants};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
 use crate::participants::Finding;
@@ -87,6 +88,8 @@ pub struct Table {
     pub pinnable: bool,
     /// The columns with an object's key that may be set to NULL.
     pub clearable_keys: Vec<String>,
+    /// What becomes of the columns of those of its rows that are retained.
+    pub strip: Strip,
     /// Its rows can go in their parents' batches, and then need no pass of their own.
     pub rides: bool,
     /// The rows of other tables to expect riding with each of its own.
@@ -176,6 +179,8 @@ pub struct View {
 pub enum Pass {
     /// The rows of one leaf that one claim finds.
     Rows(Oid, usize),
+    /// Those of them that are retained, and not stripped yet.
+    Strip(Oid, usize),
     /// Clears what `set_null` allows among the references to the tenant's own row.
     Detach,
     /// Saves the keys of objects that the rows which go last name.
@@ -217,6 +222,7 @@ impl Model {
         model.trace_dependencies();
         model.treat_references(tenants);
         model.sort();
+        model.check_retention(tenants);
         model.add_leaves();
         model.add_views(rules);
         model.add_passes();

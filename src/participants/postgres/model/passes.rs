@@ -33,7 +33,10 @@ impl Model {
             let level = neighbours.filter_map(|other| levels[other]).max().map_or(0, |level| level + 1);
             levels[id] = Some(level);
             for claim in 0..table.claims.len() {
-                passes.extend(table.leaves.iter().map(|leaf| ((level, claim), Pass::Rows(*leaf, claim))));
+                // Retained rows must let go of what they refer to before any of that is removed.
+                let stripped = table.leaves.iter().filter(|_| !table.strip.is_empty());
+                passes.extend(stripped.map(|leaf| ((None, claim), Pass::Strip(*leaf, claim))));
+                passes.extend(table.leaves.iter().map(|leaf| ((Some(level), claim), Pass::Rows(*leaf, claim))));
             }
         }
         passes.sort_by_key(|(wave, _)| *wave);
@@ -88,7 +91,8 @@ impl Model {
 
     fn goes_silently(&self, id: TableId) -> bool {
         let is_silent = |oid| self.leaves.get(oid).is_some_and(|leaf| leaf.quick && leaf.silent);
-        self.is_purged(id) && !self.tables[id].pinnable && self.tables[id].leaves.iter().all(is_silent)
+        let table = &self.tables[id];
+        self.is_purged(id) && !table.pinnable && table.rule.retain.is_none() && table.leaves.iter().all(is_silent)
     }
 
     fn rows(&self, table: TableId) -> f64 {

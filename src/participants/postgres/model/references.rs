@@ -135,11 +135,22 @@ impl Model {
         Ok(())
     }
 
-    /// Clearing a column must not lose track of whose a row is, nor spread to other rows.
     fn may_clear(&self, id: TableId, column: &Column, tenants: Option<&Tenants>) -> Result<(), &'static str> {
         let (table, name) = (&self.tables[id], column.name.as_str());
         let is_required =
             |oid| self.catalog[oid].column(name).is_some_and(|column| column.not_null || column.generated);
+        if table.leaves.iter().copied().chain([table.oid]).any(is_required) {
+            Err("is NOT NULL or generated")
+        } else if self.root == Some(id) && tenants.is_some_and(|tenants| tenants.fingerprint.contains(&column.name)) {
+            Err("tells whose a row is")
+        } else {
+            self.may_change(id, name)
+        }
+    }
+
+    /// Changing a column must not lose track of whose a row is, nor spread to other rows.
+    pub(super) fn may_change(&self, id: TableId, name: &str) -> Result<(), &'static str> {
+        let table = &self.tables[id];
         let owns = table.claims.iter().any(|claim| match claim {
             Claim::Column { column, filter, .. } => column.name == name || filter.contains_key(name),
             Claim::Via(id, filter) => self.references[*id].child_columns().contains(&name) || filter.contains_key(name),
@@ -157,8 +168,6 @@ impl Model {
         let mentions = |sql: &String, word: &str| sql.to_lowercase().contains(&word.to_lowercase());
         let is_read_by_a_match =
             self.matches.iter().any(|sql| mentions(sql, name) && mentions(sql, &self.relation(id).bare_name));
-        let in_fingerprint =
-            self.root == Some(id) && tenants.is_some_and(|tenants| tenants.fingerprint.contains(&column.name));
         let is_target = || match self.is_purged(id) {
             true => table.inbound.iter().any(|id| self.references[*id].parent_columns().contains(&name)),
             false => self.catalog.keys.iter().any(|key| {
@@ -166,9 +175,7 @@ impl Model {
                     && self.catalog.pairs(key).iter().any(|(_, parent)| parent.name == name)
             }),
         };
-        if table.leaves.iter().copied().chain([table.oid]).any(is_required) {
-            Err("is NOT NULL or generated")
-        } else if owns || claims_another || is_read_by_a_match || in_fingerprint {
+        if owns || claims_another || is_read_by_a_match {
             Err("tells whose a row is")
         } else if is_target() {
             Err("other rows refer to")

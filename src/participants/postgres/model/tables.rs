@@ -171,7 +171,7 @@ impl Model {
 fn make_root(rule: &mut Rule, tenants: &Tenants) -> Option<String> {
     let by_key =
         |link: &Link| matches!(link, Link::Column { column, filter } if *column == tenants.key && filter.is_empty());
-    let fits = rule.links.iter().all(by_key) && !rule.keep && !rule.refresh;
+    let fits = rule.links.iter().all(by_key) && !rule.keep && !rule.refresh && rule.retain.is_none();
     rule.links = vec![Link::Column { column: tenants.key.clone(), filter: Filter::new() }];
     (!fits).then(|| "this is the tenant table, whose row always goes last; its rule may only have options".to_owned())
 }
@@ -194,7 +194,6 @@ impl Table {
         Self {
             name: name.to_owned(),
             oid,
-            rule,
             leaves: Vec::new(),
             claims: Vec::new(),
             witnesses: Vec::new(),
@@ -205,8 +204,10 @@ impl Table {
             knotted: false,
             pinnable: false,
             clearable_keys: Vec::new(),
+            strip: rule.retain.iter().flat_map(|retain| retain.strip.clone()).collect(),
             rides: false,
             load: 0.0,
+            rule,
         }
     }
 }

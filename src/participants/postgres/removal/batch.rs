@@ -8,11 +8,12 @@ use crate::config::Limits;
 use crate::database;
 use crate::domain::fault::Fault;
 use crate::participants::postgres::model::Pass;
+use crate::participants::postgres::sql::Aim;
 use crate::participants::{Next, write_cursor};
 
 const MAX_LAPS: u32 = 4;
 /// No step begins after this.
-const BATCH_TIME: Duration = Duration::from_millis(100);
+const BATCH_TIME: Duration = Duration::from_millis(80);
 /// Each takes subtransactions, and more than 64 of those slow the whole server down.
 const MAX_WRITING_STEPS: usize = 24;
 const MAX_QUEUED_SPANS: usize = 64;
@@ -57,7 +58,7 @@ impl Work<'_> {
         let (passes, batch_rows) = (&self.model.passes, limits.rows_per_batch());
         let position = |cursor: &Cursor| passes.iter().position(|pass| Some(*pass) == cursor.pass);
         let (started, mut at, mut progressed, mut writing_steps) = (Instant::now(), position(cursor), false, 0);
-        self.begin_step().await?;
+        let mut needs_savepoint = true;
         loop {
             let Some(pass) = passes.get(at.unwrap_or(0)).copied() else { return Ok((Next::Done, true)) };
             // Its partition has been dropped.
@@ -76,6 +77,9 @@ impl Work<'_> {
             if left * 2 <= size || writing_steps >= MAX_WRITING_STEPS || (progressed && started.elapsed() > BATCH_TIME)
             {
                 break;
+            }
+            if needs_savepoint {
+                self.begin_step().await?;
             }
             let (before, step_started, mut moved) = (self.touched, Instant::now(), cursor.clone());
             let flow = match self.step(pass, &mut moved, Room { step: size, batch: left }).await {
@@ -103,10 +107,8 @@ impl Work<'_> {
                 Flow::Pause => break,
                 Flow::Abandon => return Ok((Next::Abandoned(write_cursor(&cursor.back_on_foot())), true)),
             }
-            if !matches!(flow, Flow::Nothing) {
-                writing_steps += usize::from(!matches!(flow, Flow::Moved));
-                self.begin_step().await?;
-            }
+            needs_savepoint = !matches!(flow, Flow::Nothing);
+            writing_steps += usize::from(!matches!(flow, Flow::Nothing | Flow::Moved));
         }
         Ok((Next::More(write_cursor(cursor)), progressed))
     }
@@ -140,7 +142,7 @@ impl Work<'_> {
             return Ok(());
         }
         Err(match (trouble, pass) {
-            (trouble @ Trouble::Sql(_), Pass::Rows(oid, _) | Pass::Refresh(oid)) => {
+            (trouble @ Trouble::Sql(_), Pass::Rows(oid, _) | Pass::Strip(oid, _) | Pass::Refresh(oid)) => {
                 Fault::from(trouble).within(&self.model.catalog[oid].name).into()
             }
             (trouble, _) => trouble,
@@ -150,6 +152,16 @@ impl Work<'_> {
     async fn step(&mut self, pass: Pass, cursor: &mut Cursor, room: Room) -> Attempt<Flow> {
         let is_alone = self.touched == 0;
         Ok(match pass {
+            Pass::Strip(oid, claim) => {
+                self.sql.aim = Aim::Stripping;
+                let flow = if cursor.forked {
+                    self.walk(oid, claim, cursor, room).await
+                } else {
+                    self.survey(oid, claim, cursor, room).await
+                };
+                self.sql.aim = Aim::Removal;
+                flow?
+            }
             Pass::Rows(oid, claim) if cursor.forked => self.walk(oid, claim, cursor, room).await?,
             Pass::Rows(oid, claim) => self.survey(oid, claim, cursor, room).await?,
             Pass::Detach if self.detach_from_root(room.parents(0.0)).await? => Flow::Stay,

@@ -7,6 +7,7 @@ use super::session::Access;
 use super::{Attempt, Outcome, Work};
 use crate::domain::fault::Fault;
 use crate::participants::postgres::model::{Claim, Pass, TableId};
+use crate::participants::postgres::sql::Aim;
 
 const MAX_SWEEPS: usize = 8;
 const SWEEP_ROWS: usize = 10_000;
@@ -18,7 +19,7 @@ impl Work<'_> {
             return Ok(Some(self.model.tables[table].name.clone()));
         }
         let (mut outcome, mut root) = (None, self.root_row().await?);
-        if self.remove_root_quickly(&root).await? {
+        if self.keep_root(&root).await? || self.remove_root_quickly(&root).await? {
             root = Rows::default();
         }
         for _ in 0..MAX_SWEEPS {
@@ -52,6 +53,22 @@ impl Work<'_> {
         Ok(None)
     }
 
+    /// Strips the tenant's row, if retained rows refer to it. What it pins then stays too.
+    async fn keep_root(&mut self, row: &Rows) -> Attempt<bool> {
+        let Some(root) = self.model.root.filter(|_| self.model.ties_to_root(self.sql.served).next().is_some()) else {
+            return Ok(false);
+        };
+        let [kept, stripped] = self.sql.count_remnant(root).map(|count| self.sql.query(count));
+        self.row_stays = self.value::<i64>(kept).await? > 0;
+        if self.row_stays && !self.model.tables[root].strip.is_empty() {
+            self.strip(row).await?;
+            if self.value::<i64>(stripped).await? == 0 {
+                return Err(Fault::passing("the tenant's row changed while it was being stripped").into());
+            }
+        }
+        Ok(self.row_stays)
+    }
+
     async fn remove_root_quickly(&mut self, root: &Rows) -> Attempt<bool> {
         let Some((oid, places)) = root.leaves().next().filter(|_| !self.model.pins_any()) else { return Ok(false) };
         let Some(leaf) = self.model.leaves.get(&oid).filter(|leaf| leaf.quick) else { return Ok(false) };
@@ -78,8 +95,9 @@ impl Work<'_> {
         for table in loose {
             // Rolling back gives up the table's lock, of which a large schema would need too many.
             self.run("SAVEPOINT count").await?;
-            let count: i64 =
-                self.value(self.sql.query(self.sql.count(table, &self.model.tables[table].claims))).await?;
+            let count: i64 = self
+                .value(self.sql.query(self.sql.aiming_at(Aim::Both).count(table, &self.model.tables[table].claims)))
+                .await?;
             self.roll_back("ROLLBACK TO count; RELEASE count").await?;
             if count as u64 > pinned.get(&self.model.tables[table].name) {
                 return Ok(Some(table));
@@ -90,18 +108,32 @@ impl Work<'_> {
 
     /// Removes what triggers wrote as the last rows went, since no verification follows.
     async fn sweep(&mut self) -> Attempt<()> {
-        let mut last = None;
+        let (mut last, pinned) = (None, self.untouchable().await?);
         for _ in 0..MAX_SWEEPS {
             last = None;
             for pass in &self.model.passes {
-                let Pass::Rows(oid, claim) = pass else { continue };
+                let (aim, oid, claim) = match pass {
+                    Pass::Rows(oid, claim) => (Aim::Removal, oid, claim),
+                    Pass::Strip(oid, claim) => (Aim::Stripping, oid, claim),
+                    _ => continue,
+                };
                 let leaf = &self.model.leaves[oid];
                 let table = &self.model.tables[leaf.table];
-                let first = self.sql.query(self.sql.first_rows(leaf, &table.claims[*claim])).bind(SWEEP_ROWS as i64);
-                let places = self.places(Access::Any, first).await?;
+                let first = self
+                    .sql
+                    .query(self.sql.aiming_at(aim).first_rows(leaf, &table.claims[*claim]))
+                    .bind(SWEEP_ROWS as i64);
+                let mut places = self.places(Access::Any, first).await?;
+                places.retain(|place| !pinned.contains(*oid, place));
                 if !places.is_empty() {
                     last = Some(&table.name);
-                    self.remove_carefully(Rows::of(leaf.oid, places), &Rows::default()).await?;
+                    let rows = Rows::of(leaf.oid, places);
+                    self.sql.aim = aim;
+                    match aim {
+                        Aim::Stripping => self.strip(&rows).await?,
+                        _ => self.remove_carefully(rows, &pinned).await?,
+                    };
+                    self.sql.aim = Aim::Removal;
                 }
             }
             if last.is_none() {

@@ -14,6 +14,7 @@ mod pinned;
 mod places;
 mod quick;
 mod session;
+mod strip;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -25,7 +26,7 @@ use self::places::{Place, Rows};
 use self::quick::{Quick, Seed};
 use super::catalog::Oid;
 use super::model::{Leaf, Model};
-use super::sql::{Sql, fence};
+use super::sql::{Aim, Sql, fence};
 use crate::database::{self, set_local};
 use crate::domain::fault::Fault;
 use crate::domain::tenant::Subject;
@@ -97,6 +98,8 @@ pub struct Work<'a> {
     /// Rows deleted or updated.
     touched: usize,
     saved_keys: u64,
+    /// Finalization has found that retained rows keep the tenant's own.
+    pub row_stays: bool,
     /// Time spent scanning whole tables for referrers, which a smaller batch would not save.
     scanning: Duration,
 }
@@ -131,6 +134,7 @@ impl<'a> Work<'a> {
             tallies: Vec::new(),
             touched: 0,
             saved_keys: 0,
+            row_stays: false,
             scanning: Duration::ZERO,
         })
     }
@@ -146,6 +150,9 @@ impl<'a> Work<'a> {
     ) -> Attempt<Outcome> {
         if places.is_empty() {
             return Ok(Outcome::Gone);
+        }
+        if self.sql.aim == Aim::Stripping {
+            return self.strip(&Rows::of(leaf.oid, places)).await;
         }
         if leaf.quick {
             match self.remove_quickly(leaf, Seed::Places(&places), room).await? {

@@ -6,6 +6,7 @@ use super::session::Access;
 use super::{Attempt, Trouble, Work};
 use crate::domain::counts::Counts;
 use crate::domain::fault::Fault;
+use crate::participants::postgres::sql::Aim;
 
 const MAX_PINNED: usize = 10_000;
 
@@ -48,7 +49,11 @@ impl Work<'_> {
 
     /// What a removal must leave. Asks the database only where the schema ties any rows down.
     pub(super) async fn untouchable(&mut self) -> Attempt<Rows> {
-        if self.model.pins_any() { self.pinned(false).await } else { Ok(Rows::default()) }
+        if self.model.pins_any() && self.sql.aim == Aim::Removal {
+            self.pinned(false).await
+        } else {
+            Ok(Rows::default())
+        }
     }
 
     /// These rows go after every store has been purged, so their objects' keys are saved now. They

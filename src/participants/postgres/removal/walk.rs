@@ -5,12 +5,12 @@ use super::cursor::Cursor;
 use super::quick::{Quick, Seed};
 use super::{Attempt, Outcome, QUERIES_AT_ONCE, Work};
 use crate::participants::postgres::catalog::Oid;
-use crate::participants::postgres::model::Pass;
+use crate::participants::postgres::sql::Aim;
 
 impl Work<'_> {
     /// Removes a pass's rows if they are few, and otherwise queues a span.
     pub(super) async fn survey(&mut self, oid: Oid, claim: usize, cursor: &mut Cursor, room: Room) -> Attempt<Flow> {
-        let (pass, leaf) = (Pass::Rows(oid, claim), &self.model.leaves[&oid]);
+        let leaf = &self.model.leaves[&oid];
         let table = &self.model.tables[leaf.table];
         if table.rides && !cursor.on_foot {
             return Ok(Flow::Nothing);
@@ -39,7 +39,7 @@ impl Work<'_> {
             None => self.list_rows(leaf, claim, cursor.queue.len()).await?,
         };
         span.load = load;
-        cursor.queue.extend((!span.is_empty()).then_some((pass, span)));
+        cursor.queue.extend(cursor.pass.filter(|_| !span.is_empty()).map(|pass| (pass, span)));
         Ok(Flow::Next)
     }
 
@@ -50,6 +50,7 @@ impl Work<'_> {
         let most = room.parents(span.load);
         // Row security could hide a row from the DELETE alone, which only a count of picked rows shows.
         let at_one_go = leaf.quick
+            && self.sql.aim == Aim::Removal
             && !table.pinnable
             && !self.model.relies_on_row_security
             && span.is_predictable(most, relation.rows / relation.pages.max(1) as f64);

@@ -8,7 +8,10 @@ mod objects;
 mod ownership;
 mod quick;
 mod reading;
+mod retention;
 mod writing;
+
+use std::time::Duration;
 
 use super::catalog::{Kind, Oid};
 use super::model::{Leaf, Model, Reference, TableId};
@@ -18,6 +21,7 @@ use crate::domain::tenant::{Subject, TenantKey};
 pub use compare::key_in;
 pub use quick::{Pick, key_columns};
 pub use reading::Window;
+pub use retention::Aim;
 
 /// Writes statements about one tenant's rows.
 #[derive(Clone, Copy)]
@@ -27,6 +31,8 @@ pub struct Sql<'a> {
     key: Option<&'a TenantKey>,
     request: Option<uuid::Uuid>,
     with_parent: bool,
+    pub served: Duration,
+    pub aim: Aim,
 }
 
 /// A table in a statement's FROM.
@@ -53,11 +59,12 @@ const GIVEN: &str = "ANY ((SELECT $3::tid[])::tid[])";
 
 impl<'a> Sql<'a> {
     pub fn new(model: &'a Model, subject: &'a Subject) -> Self {
-        Self { model, key: Some(&subject.key), request: subject.request, with_parent: subject.with_parent }
+        let Subject { ref key, request, with_parent, served, .. } = *subject;
+        Self { model, key: Some(key), request, with_parent, served, aim: Aim::Removal }
     }
 
     fn for_any_tenant(model: &'a Model) -> Self {
-        Self { model, key: None, request: None, with_parent: true }
+        Self { model, key: None, request: None, with_parent: true, served: Duration::ZERO, aim: Aim::Removal }
     }
 
     pub fn query(&self, sql: String) -> Query {

@@ -41,7 +41,7 @@ impl<'a> Sql<'a> {
         let query = |(id, objects): (TableId, &Objects)| {
             let (table, row) = (&self.model.tables[id], self.row(id, None));
             let (key, condition) = self.object(&row, objects);
-            let stays = if table.pinnable || self.request.is_none() { self.unowned(&row) } else { "true".to_owned() };
+            let stays = if table.pinnable || self.request.is_none() { self.stays(&row) } else { "true".to_owned() };
             (
                 table.name.as_str(),
                 format!(
@@ -65,7 +65,7 @@ impl<'a> Sql<'a> {
             "SELECT count(DISTINCT {}) {} AND {}",
             self.named_key(&row, objects),
             self.all_of(&row),
-            self.owned(&row, Parents::Free)
+            self.in_aim(&row, Parents::Free)
         )
     }
 

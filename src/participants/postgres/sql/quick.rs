@@ -36,10 +36,10 @@ impl Sql<'_> {
             _ => false,
         };
         let owned = match pick {
-            Pick::Within(_, claim) => self.claimed(&row, claim, Parents::Locked),
+            Pick::Within(_, claim) => self.picked(&row, claim, Parents::Locked),
             // The parent was the tenant's alone when we deleted it, and we hold its lock.
             _ if table.claims.iter().any(is_by_deleted_parent) => "true".to_owned(),
-            _ => self.owned(&row, Parents::Locked),
+            _ => self.in_aim(&row, Parents::Locked),
         };
         let place = match pick {
             Pick::Given => Self::is_given(&row),

@@ -40,13 +40,13 @@ impl Sql<'_> {
         format!(
             "SELECT {}.ctid FROM {relation} WHERE {only} AND {}",
             row.alias,
-            self.claimed(&row, claim, Parents::Free)
+            self.picked(&row, claim, Parents::Free)
         )
     }
 
     pub fn rows_in(&self, leaf: &Leaf, claim: &Claim, window: &Window) -> String {
         let row = self.row(leaf.table, None);
-        let ((relation, only), claimed) = (self.leaf(leaf, &row), self.claimed(&row, claim, Parents::Free));
+        let ((relation, only), claimed) = (self.leaf(leaf, &row), self.picked(&row, claim, Parents::Free));
         // IS TRUE keeps the planner off the tenant's index, which is full of what we have removed.
         format!(
             "SELECT ARRAY(SELECT {}.ctid FROM {relation} WHERE {only} AND {} AND ({claimed}) IS TRUE)::text",
@@ -58,7 +58,7 @@ impl Sql<'_> {
     /// How many rows of a sample are the claim's, and how many there are.
     pub fn sample(&self, leaf: &Leaf, claim: &Claim, percent: f64) -> String {
         let row = self.row(leaf.table, None);
-        let ((relation, only), claimed) = (self.leaf(leaf, &row), self.claimed(&row, claim, Parents::Free));
+        let ((relation, only), claimed) = (self.leaf(leaf, &row), self.picked(&row, claim, Parents::Free));
         format!(
             "SELECT count(*) FILTER (WHERE {claimed}), count(*) FROM {relation} TABLESAMPLE SYSTEM ({percent:.9}) WHERE {only}"
         )
@@ -72,7 +72,7 @@ impl Sql<'_> {
             row.alias,
             self.contested(&row),
             self.given(leaf, &row),
-            self.owned(&row, Parents::Free)
+            self.in_aim(&row, Parents::Free)
         )
     }
 
@@ -82,7 +82,7 @@ impl Sql<'_> {
         let parent = self.row(reference.parent, Some(&child));
         format!(
             "SELECT {alias}.tableoid::int8, {alias}.ctid::text, ({}) IS TRUE {} AND EXISTS (SELECT {} AND {}) LIMIT {limit}",
-            self.owned(&child, Parents::Free),
+            self.in_aim(&child, Parents::Free),
             self.children_of(reference, &child),
             self.given(leaf, &parent),
             refers(reference, &child, &parent),
@@ -97,7 +97,7 @@ impl Sql<'_> {
         let child = self.row(reference.child, Some(&parent));
         format!(
             "SELECT {alias}.tableoid::int8, {alias}.ctid::text, ({}) IS TRUE {} AND EXISTS (SELECT {} AND {}){}",
-            self.owned(&parent, Parents::Free),
+            self.in_aim(&parent, Parents::Free),
             self.parents_of(reference, &parent),
             self.given(leaf, &child),
             refers(reference, &child, &parent),
@@ -121,7 +121,7 @@ impl Sql<'_> {
     /// use its own index.
     pub fn count<'c>(&self, table: TableId, claims: impl IntoIterator<Item = &'c Claim>) -> String {
         let row = self.row(table, None);
-        let claims: Vec<String> = claims.into_iter().map(|claim| self.claimed(&row, claim, Parents::Free)).collect();
+        let claims: Vec<String> = claims.into_iter().map(|claim| self.picked(&row, claim, Parents::Free)).collect();
         let counts = claims.iter().enumerate().map(|(at, claim)| {
             format!(
                 "(SELECT count(*) {} AND {claim} AND ({}) IS NOT TRUE)",
@@ -148,8 +148,11 @@ impl Sql<'_> {
     /// `FROM … WHERE …` for rows that stay and refer to the tenant's.
     pub fn strangers(&self, reference: &Reference) -> String {
         let child = self.row(reference.child, None);
-        let refers = self.has_parent(&child, reference, |parent| self.owned(parent, Parents::Free));
-        format!("{} AND {refers} AND {}", self.children_of(reference, &child), self.unowned(&child))
+        let refers = self.has_parent(&child, reference, |parent| self.in_aim(parent, Parents::Free));
+        // Retained rows keep the tenant's own, and let go of what they are stripped of.
+        let may_be_kept = self.model.root == Some(reference.parent) || self.model.is_stripped(reference);
+        let stays = if may_be_kept { self.unowned(&child) } else { self.stays(&child) };
+        format!("{} AND {refers} AND {stays}", self.children_of(reference, &child))
     }
 
     /// `FROM … WHERE …` for rows that a claim on saved keys can give to nobody.

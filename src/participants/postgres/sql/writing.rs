@@ -29,7 +29,7 @@ impl Sql<'_> {
             "SELECT ARRAY(SELECT {}.ctid {} AND ({}) IS TRUE{lock})::text",
             row.alias,
             self.given(leaf, &row),
-            self.owned(&row, Parents::Locked)
+            self.in_aim(&row, Parents::Locked)
         )
     }
 

@@ -1,0 +1,72 @@
+//! The receipt: what a purge did, in a form that an auditor can check without us.
+
+pub mod page;
+mod signature;
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+pub use self::signature::{PublicKey, Signature, Signer};
+use crate::domain::counts::Totals;
+use crate::domain::fault::{Fault, Result};
+use crate::domain::retention::Retained;
+
+pub const VERSION: u32 = 1;
+
+/// Holds no row values: the tenant is named by its key alone.
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Receipt {
+    pub version: u32,
+    pub deployment: String,
+    pub tenant: String,
+    pub request: Uuid,
+    pub requested_by: String,
+    pub reason: String,
+    pub requested_at: DateTime<Utc>,
+    pub started_at: DateTime<Utc>,
+    pub completed_at: DateTime<Utc>,
+    /// The SHA-256 of the job's plan: every rule, address and manifest.
+    pub configuration: String,
+    pub software: String,
+    /// In removal order.
+    pub stores: Vec<Store>,
+    pub removed: Totals,
+    pub retained: Vec<Retained>,
+    pub waived: Vec<Waiver>,
+    pub not_covered: BTreeMap<String, String>,
+    pub signature: Signature,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Store {
+    pub participant: String,
+    pub kind: String,
+    /// How many tables or kinds of resource the last verification counted, and what it found in them.
+    pub counted: usize,
+    pub left: u64,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Waiver {
+    pub participant: String,
+    pub by: String,
+    pub reason: String,
+}
+
+impl Receipt {
+    pub fn read(document: &serde_json::Value) -> Result<Self> {
+        match document["version"].as_u64() {
+            Some(version) if version > VERSION.into() => {
+                Err(Fault::blocked(format!("the receipt has format {version}, from a newer release")))
+            }
+            _ => Self::deserialize(document).map_err(|error| Fault::blocked(format!("this is no receipt: {error}"))),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Lanes, and the rests between batches.
+
+use serde_json::Value;
+
+use super::by_column;
+use crate::support::{Queue, World, eventually};
+use crate::workflow::PATIENT;
+
+/// Each of two tables stops at the gate, if it is closed.
+async fn two_tables(rows: usize) -> World {
+    let mut world = World::new(
+        "CREATE TABLE clicks (workspace_id bigint, n int); CREATE TABLE views (workspace_id bigint, n int);
+         CREATE TRIGGER gate AFTER DELETE ON clicks FOR EACH STATEMENT EXECUTE FUNCTION harness.wait();
+         CREATE TRIGGER gate AFTER DELETE ON views FOR EACH STATEMENT EXECUTE FUNCTION harness.wait();",
+        &format!(
+            "INSERT INTO clicks SELECT :w, n FROM generate_series(1, {rows}) n;
+             INSERT INTO views SELECT :w, n FROM generate_series(1, {rows}) n"
+        ),
+        &by_column("clicks views"),
+    )
+    .await;
+    world.db.run("ANALYZE").await;
+    world.config.app = PATIENT.into();
+    world
+}
+
+async fn slowed_by(world: &World, words: &str) -> Value {
+    let is_slowed = |status: &Value| status["slowed"].as_str().is_some_and(|why| why.contains(words));
+    eventually(words, async || Some(world.status().await).filter(is_slowed)).await
+}
+
+#[tokio::test]
+async fn tables_that_do_not_depend_on_each_other_go_side_by_side() {
+    let mut world = two_tables(150).await.on(Queue::RabbitMq);
+    world.config.limits = "batch_rows = 100\nlanes = 2".into();
+    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    let at_work = |table| {
+        format!(
+            "EXISTS (SELECT FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE relation = '{table}'::regclass AND wait_event = 'advisory')"
+        )
+    };
+    world.db.until(&format!("SELECT WHERE {} AND {}", at_work("clicks"), at_work("views"))).await;
+    gate.commit().await;
+    world.assert_purged(&purge.finish().await.succeeded()).await;
+}
+
+#[tokio::test]
+async fn a_capped_purge_shows_its_rate_and_the_time_left_and_a_small_one_gets_past_it() {
+    let mut world = two_tables(5000).await.on(Queue::RabbitMq);
+    world.config.limits = "rows_per_second = 20".into();
+    world.db.run("INSERT INTO workspaces VALUES (3); INSERT INTO clicks VALUES (3)").await;
+    world.request().await;
+    let worker = world.serve_all().await;
+    slowed_by(&world, "the cap of 20 rows a second").await;
+    let status =
+        eventually("a rate", async || Some(world.status().await).filter(|status| status["rate"].is_u64())).await;
+    assert!(status["seconds_left"].is_u64(), "{status}");
+    world.decide(&["request", "3", "--after", "0s", "--yes"]).await.succeeded();
+    world.db.until("SELECT FROM tenant_purge.requests WHERE tenant = '3' AND state = 'completed'").await;
+    worker.stop().await.succeeded();
+    // Whatever has gone was paid for in time: only the batches in hand can be ahead of the clock.
+    let paid = "tenant_purge.requests, tenant_purge.pace WHERE tenant = '1' AND state = 'executing'
+                AND (SELECT sum(removed) FROM tenant_purge.tallies) <= 20 * extract(epoch FROM spent_until - started_at)
+                AND spent_until < clock_timestamp() + '2 s'";
+    assert_eq!(world.db.count(paid).await, 1);
+    world.config.limits.clear();
+    world.purges_cleanly().await;
+}
+
+/// Keeps each reason that a lane has stored for a rest.
+async fn note_rests(world: &World) {
+    world.run(&["migrate"]).await.succeeded();
+    world
+        .db
+        .run(
+            "CREATE TABLE tenant_purge.rests (why text);
+             CREATE FUNCTION harness.note() RETURNS trigger LANGUAGE plpgsql AS
+             $$ BEGIN INSERT INTO tenant_purge.rests VALUES (NEW.progress #>> '{pace, slowed}'); RETURN NULL; END $$;
+             CREATE TRIGGER note AFTER UPDATE ON tenant_purge.lanes FOR EACH ROW EXECUTE FUNCTION harness.note()",
+        )
+        .await;
+}
+
+#[tokio::test]
+async fn it_rests_after_a_batch_that_kept_the_application_waiting() {
+    let mut world = two_tables(500).await;
+    world.config.limits = "batch_rows = 100\nlanes = 1".into();
+    note_rests(&world).await;
+    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    world.db.until_blocked().await;
+    let application =
+        world.db.run("SELECT FROM clicks WHERE xmax <> 0 FOR UPDATE; SELECT FROM views WHERE xmax <> 0 FOR UPDATE");
+    let open_the_gate = async {
+        world
+            .db
+            .until("SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'")
+            .await;
+        gate.commit().await;
+    };
+    tokio::join!(application, open_the_gate);
+    world.assert_purged(&purge.finish().await.succeeded()).await;
+    assert!(world.db.count("tenant_purge.rests WHERE why LIKE '%waited for its locks'").await > 0);
+}
+
+/// A real standby would slow every other test's purge, so the view that reports on it is shadowed here.
+#[tokio::test]
+async fn it_rests_while_a_replica_lags_unless_that_is_delayed_on_purpose() {
+    for (lag, rests) in [("300 ms", true), ("1 hour", false)] {
+        let mut world = two_tables(150).await;
+        world
+            .db
+            .run(&format!("CREATE VIEW harness.pg_stat_replication AS SELECT interval '{lag}' AS replay_lag"))
+            .await;
+        world.config.app = "settings = { search_path = 'harness, pg_catalog' }".into();
+        world.config.limits = "batch_rows = 100\nreplica_lag = '200ms'".into();
+        note_rests(&world).await;
+        world.purges_cleanly().await;
+        assert_eq!(world.db.count("tenant_purge.rests WHERE why LIKE 'a replica is 0.3 s behind%'").await > 0, rests);
+        assert_eq!(world.db.count("tenant_purge.rests WHERE why IS NOT NULL").await > 0, rests);
+    }
+}

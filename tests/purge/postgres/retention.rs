@@ -1,0 +1,215 @@
+//! Records that stay, stripped, until their period ends.
+
+use serde_json::{Value, json};
+
+use crate::support::{Queue, ROLES, World};
+
+/// Moves the start of every retention back.
+pub async fn years_pass(world: &World, years: u32) {
+    let earlier = |at: &str| format!("to_jsonb(({at})::timestamptz - interval '{years} years')");
+    world
+        .db
+        .run(&format!(
+            "UPDATE tenant_purge.entries SET body = jsonb_set(body, '{{retention, since}}', {}) WHERE body ? 'retention';
+             UPDATE tenant_purge.requests SET retention = jsonb_set(retention, '{{since}}', {}),
+                 expires_at = expires_at - interval '{years} years' WHERE retention IS NOT NULL",
+            earlier("body #>> '{retention, since}'"),
+            earlier("retention ->> 'since'")
+        ))
+        .await;
+}
+
+const TABLES: &str = "
+    contacts = { column = 'workspace_id' }
+    reminders = { via = 'invoices' }
+    lines = { via = 'invoices', retain = 'tax law', for = '10y', set = { detail = '{}' } }
+    addresses = { referenced_by = 'invoices', retain = 'tax law', for = '10y', set_null = 'street' }
+    payslips = { column = 'workspace_id', retain = 'labour law', for = '6y', set = { code = { sql = \"'slip ' || id\" } } }
+    invoices = { column = 'workspace_id', retain = 'tax law', for = '10y', where = { issued = true }, set = { payer = 'erased {tenant}' }, set_null = ['contact_id'] }
+";
+
+/// Of 40 invoices for each tenant, 30 are issued. Only tenant 1's values have the word `secret`.
+async fn billing() -> World {
+    let mut world = World::new(
+        "CREATE TABLE contacts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, name text);
+         CREATE TABLE addresses (id bigint PRIMARY KEY, street text);
+         CREATE TABLE invoices (
+             id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, issued boolean NOT NULL,
+             contact_id bigint REFERENCES contacts ON DELETE CASCADE, address_id bigint REFERENCES addresses,
+             corrects bigint REFERENCES invoices, payer text NOT NULL);
+         CREATE TABLE lines (invoice_id bigint NOT NULL REFERENCES invoices ON DELETE CASCADE, detail json);
+         CREATE TABLE reminders (invoice_id bigint NOT NULL REFERENCES invoices, body text);
+         CREATE TABLE payslips (id bigint, workspace_id bigint, code text UNIQUE);
+         CREATE INDEX ON reminders (invoice_id);
+         CREATE FUNCTION harness.word(bigint) RETURNS text RETURN CASE $1 WHEN 1 THEN 'secret' ELSE 'plain' END;",
+        "INSERT INTO contacts VALUES (:w, :w, harness.word(:w));
+         INSERT INTO addresses SELECT :w * 100 + n, harness.word(:w) FROM generate_series(1, 40) n;
+         INSERT INTO invoices
+             SELECT :w * 100 + n, :w, n <= 30, :w, :w * 100 + n, :w * 100 + nullif(n - 1, 0), harness.word(:w) FROM generate_series(1, 40) n;
+         INSERT INTO lines SELECT id, to_json(payer) FROM invoices WHERE workspace_id = :w;
+         INSERT INTO reminders SELECT id, payer FROM invoices WHERE workspace_id = :w;
+         INSERT INTO payslips SELECT :w * 100 + n, :w, harness.word(:w) || n FROM generate_series(1, 5) n",
+        TABLES,
+    )
+    .await;
+    world.config.tenants = "set = { name = 'erased' }".into();
+    world
+}
+
+fn retained(status: &Value) -> Value {
+    status["retained"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|kept| (kept["resource"].as_str().unwrap(), kept["rows"].clone()))
+        .collect()
+}
+
+async fn assert_stripped(world: &World) {
+    world.db.assert_neighbour_whole().await;
+    let dump = format!("{:?}", world.db.dump().await);
+    assert!(!dump.contains("secret") && !dump.contains("Workspace 1"), "{dump}");
+    assert_eq!(world.db.count("invoices WHERE payer = 'erased 1' AND contact_id IS NULL").await, 30);
+}
+
+async fn outcome(world: &World, args: &[&str]) -> Value {
+    world.run(&[&["reapply"], args].concat()).await.lines()[0]["outcome"].clone()
+}
+
+#[tokio::test]
+async fn retained_rows_stay_stripped_and_each_table_goes_when_its_period_ends() {
+    for (role, batch_rows) in ROLES.into_iter().zip([4, 1000]).chain(ROLES.into_iter().zip([1000, 5])) {
+        let mut world = billing().await.acting_as(role).await;
+        world.config.limits = format!("batch_rows = {batch_rows}");
+        assert_eq!(world.run(&["check"]).await.code, 0);
+        let plan = &world.run(&["plan", "1"]).await.succeeded()["participants"][0];
+        let status = world.delete().await.succeeded();
+        let removed = json!({ "addresses": 10, "contacts": 1, "invoices": 10, "lines": 10, "reminders": 40 });
+        let kept = json!({ "addresses": 30, "invoices": 30, "lines": 30, "payslips": 5, "workspaces": 1 });
+        assert_eq!([&status["removed"]["app"], &retained(&status)], [&removed, &kept]);
+        assert_eq!([&plan["counts"], &retained(plan)], [&removed, &kept]);
+        assert_stripped(&world).await;
+        assert_eq!(world.delete().await.succeeded()["request"], status["request"]);
+        assert_eq!([world.standing("1").await, outcome(&world, &[]).await], ["deleted", "still_deleted"]);
+
+        years_pass(&world, 7).await;
+        let status = world.delete().await.succeeded();
+        assert_eq!(status["removed"]["app"], json!({ "payslips": 5 }));
+        assert_stripped(&world).await;
+
+        world.decide(&["hold", "1"]).await.succeeded();
+        years_pass(&world, 4).await;
+        let _worker = world.serve_all().await;
+        world.db.until("SELECT FROM tenant_purge.requests WHERE waiting LIKE 'held%'").await;
+        world.decide(&["cancel", "1"]).await.refused("deleted already");
+        assert_eq!(world.db.texts("SELECT tenant_purge.standing('1')").await, ["deleted"]);
+        assert_stripped(&world).await;
+        world.decide(&["release", "1"]).await.succeeded();
+        world.db.until("SELECT FROM tenant_purge.requests WHERE state = 'completed' AND retention IS NULL").await;
+        world.db.assert_only_neighbour().await;
+    }
+}
+
+#[tokio::test]
+async fn a_restore_is_stripped_again_and_does_not_restart_the_period() {
+    let world = billing().await.on(Queue::InProcess);
+    world.run(&["migrate"]).await.succeeded();
+    let backup = world.db.back_up().await;
+    let first = world.delete().await.succeeded();
+    world.db.restore(&backup).await;
+    assert_eq!([world.standing("1").await, outcome(&world, &[]).await], ["deleted", "back"]);
+    assert_eq!(outcome(&world, &["--apply"]).await, "reapplied");
+    assert_eq!(world.status().await["retained"], first["retained"]);
+    assert_stripped(&world).await;
+    assert_eq!(outcome(&world, &[]).await, "still_deleted");
+    for unstrip in [
+        "UPDATE lines SET detail = '\"secret\"' WHERE invoice_id = 101",
+        "UPDATE workspaces SET name = 'secret' WHERE id = 1",
+    ] {
+        world.db.run(unstrip).await;
+        assert_eq!([outcome(&world, &[]).await, outcome(&world, &["--apply"]).await], ["back", "reapplied"]);
+        assert_stripped(&world).await;
+    }
+
+    world.decide(&["ledger", "revoke", "1"]).await.succeeded();
+    assert_eq!(world.standing("1").await, "active");
+    assert_eq!(world.db.count("tenant_purge.requests WHERE expires_at IS NOT NULL").await, 0);
+}
+
+#[tokio::test]
+async fn a_recount_strips_a_late_write_and_a_fence_stays_closed_for_the_row_that_stays() {
+    let mut world = billing().await;
+    world.config.limits = "recounts = ['1h']".into();
+    world.delete().await.succeeded();
+    world
+        .db
+        .run("INSERT INTO payslips VALUES (199, 1, 'secret'); UPDATE tenant_purge.requests SET recount_at = now()")
+        .await;
+    let _worker = world.serve_all().await;
+    world.db.until("SELECT FROM tenant_purge.requests WHERE state = 'completed' AND retained_since IS NOT NULL").await;
+    assert_stripped(&world).await;
+    assert_eq!(world.db.count("tenant_purge.restored").await, 0);
+    world.db.run(world.run(&["sql", "fence"]).await.succeeded()["sql"].as_str().unwrap()).await;
+    assert!(world.db.try_run("INSERT INTO contacts VALUES (9, 1)").await.unwrap_err().contains("is gone"));
+}
+
+#[tokio::test]
+async fn a_tenant_with_nothing_to_retain_goes_whole() {
+    let mut world = billing().await;
+    world.db.run("UPDATE invoices SET issued = false WHERE workspace_id = 1").await;
+    world.config.tables = TABLES.replace("for = '6y'", "for = '6y', where = 'id < 0'");
+    world.purges_cleanly().await;
+    assert_eq!(world.status().await["retained"], json!([]));
+}
+
+#[tokio::test]
+async fn check_refuses_what_could_not_stand_or_would_lose_track_of_the_tenant() {
+    let mut world = billing().await;
+    for (old, new, words) in [
+        (", set_null = ['contact_id']", "", "through invoices_contact_id_fkey to rows of contacts that would go"),
+        (
+            "'tax law', for = '10y', set = { detail",
+            "'tax law', for = '11y', set = { detail",
+            "rows of invoices that would go sooner",
+        ),
+        ("['contact_id']", "['contact_id', 'workspace_id']", "cannot strip workspace_id"),
+        ("payer = 'erased {tenant}'", "issued = false", "decides which rows are retained"),
+        ("payer = 'erased {tenant}'", "corrects = 101", "can only be set to NULL"),
+        ("set_null = 'street'", "set_null = 'stret'", "did you mean `street`?"),
+        ("detail = '{}'", "detail = '{'", "invalid input syntax"),
+        (
+            "for = '6y'",
+            "for = '6y', where = { id = 101 }",
+            "could say which rows are retained, or which are the tenant's",
+        ),
+        ("for = '6y'", "for = '6m'", "`months` or `min`"),
+        (", for = '6y'", "", "`retain` needs `for`"),
+    ] {
+        world.config.tables = TABLES.replace(old, new);
+        let run = world.run(&["check"]).await;
+        assert!(run.code > 0 && (run.stdout.contains(words) || run.stderr.contains(words)), "{new}: {run:?}");
+    }
+    world.config.tables = TABLES.into();
+    world.config.tenants = "set_null = ['created_at']".into();
+    world.refuses("part of the fingerprint").await;
+}
+
+#[tokio::test]
+async fn a_retained_row_that_points_at_one_that_goes_or_that_will_not_be_stripped_blocks() {
+    let world = billing().await;
+    world.db.run("UPDATE invoices SET corrects = 140 WHERE id = 130").await;
+    assert!(world.run(&["check"]).await.stdout.contains("invoices would retain 1 row"));
+    assert!(world.run(&["plan", "1"]).await.stdout.contains("invoices_corrects_fkey"));
+    world.blocks("invoices_corrects_fkey").await;
+    assert_eq!(world.db.count("invoices WHERE id <= 130").await, 30);
+
+    let world = billing().await;
+    world
+        .db
+        .run(
+            "CREATE FUNCTION harness.undo() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RETURN OLD; END $$;
+             CREATE TRIGGER undo BEFORE UPDATE ON payslips FOR EACH ROW EXECUTE FUNCTION harness.undo()",
+        )
+        .await;
+    world.blocks("rows of payslips do not have the values").await;
+}

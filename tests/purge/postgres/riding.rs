@@ -1,0 +1,89 @@
+//! Rows that go in their parents' batches, and tables that go side by side.
+
+use super::by_column;
+use crate::support::World;
+
+/// Posts have two comments each, and comments one vote. Tags are few, and have many posts.
+async fn forum(more_rows: &str) -> World {
+    let mut world = World::new(
+        "CREATE TABLE posts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
+         CREATE TABLE tags (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
+         CREATE TABLE post_tags (post_id bigint REFERENCES posts, tag_id bigint REFERENCES tags, PRIMARY KEY (post_id, tag_id));
+         CREATE TABLE comments (id bigint, part int, post_id bigint NOT NULL REFERENCES posts, PRIMARY KEY (id, part)) PARTITION BY LIST (part);
+         CREATE TABLE comments_0 PARTITION OF comments FOR VALUES IN (0);
+         CREATE TABLE comments_1 PARTITION OF comments FOR VALUES IN (1);
+         CREATE TABLE votes (comment_id bigint NOT NULL, part int NOT NULL, FOREIGN KEY (comment_id, part) REFERENCES comments);
+         CREATE INDEX ON post_tags (tag_id); CREATE INDEX ON comments (post_id); CREATE INDEX ON votes (comment_id, part);",
+        &format!(
+            "INSERT INTO tags VALUES (:w, :w);
+             INSERT INTO posts SELECT :w * 1000 + n, :w FROM generate_series(1, 600) n;
+             INSERT INTO post_tags SELECT id, :w FROM posts WHERE workspace_id = :w;
+             INSERT INTO comments SELECT id, part, id FROM posts, generate_series(0, 1) part WHERE workspace_id = :w;
+             INSERT INTO votes SELECT id, part FROM comments WHERE id / 1000 = :w; {more_rows}"
+        ),
+        &(by_column("posts tags")
+            + "post_tags = [{ via = 'posts' }, { via = 'tags' }]\ncomments = { via = 'posts' }\nvotes = { via = 'comments' }"),
+    )
+    .await;
+    world.db.run("ANALYZE").await;
+    world.config.limits = "batch_rows = 400".into();
+    world
+}
+
+/// Purges, and returns what each batch removed, as the tallies saw it.
+async fn batches(world: &World) -> Vec<(usize, String)> {
+    world.run(&["migrate"]).await.succeeded();
+    world
+        .db
+        .run(
+            "CREATE TABLE tenant_purge.seen (tx xid8, resource text, removed bigint);
+             CREATE FUNCTION harness.see() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                 INSERT INTO tenant_purge.seen VALUES (pg_current_xact_id(), NEW.resource, NEW.removed - coalesce(OLD.removed, 0));
+                 RETURN NULL;
+             END $$;
+             CREATE TRIGGER see AFTER INSERT OR UPDATE ON tenant_purge.tallies FOR EACH ROW EXECUTE FUNCTION harness.see();
+             ALTER TABLE tenant_purge.tallies ENABLE ALWAYS TRIGGER see",
+        )
+        .await;
+    world.purges_cleanly().await;
+    let sql =
+        "SELECT sum(removed) || ':' || string_agg(resource, ' ' ORDER BY resource) FROM tenant_purge.seen GROUP BY tx";
+    let split = |line: &String| line.split_once(':').map(|(rows, tables)| (rows.parse().unwrap(), tables.to_owned()));
+    world.db.texts(sql).await.iter().filter_map(split).collect()
+}
+
+#[tokio::test]
+async fn children_go_in_their_parents_batches_which_stay_bounded() {
+    let batches = batches(&forum("").await).await;
+    assert!(batches.len() > 8 && batches.iter().all(|(rows, _)| *rows <= 400), "{batches:?}");
+    assert!(batches.iter().all(|(_, tables)| tables.contains("votes") == tables.contains("posts")), "{batches:?}");
+}
+
+#[tokio::test]
+async fn a_parent_with_more_children_than_a_batch_holds_has_them_removed_first() {
+    let batches =
+        batches(&forum("INSERT INTO votes SELECT :w * 1000 + 300, 0 FROM generate_series(1, 3000)").await).await;
+    assert!(batches.iter().all(|(rows, _)| *rows <= 400), "{batches:?}");
+    assert!(batches.iter().any(|(_, tables)| tables == "votes"), "{batches:?}");
+}
+
+#[tokio::test]
+async fn a_child_that_is_a_neighbours_too_does_not_ride() {
+    for shared in ["(1300, 2)", "(2300, 1)"] {
+        let mut world = forum("").await;
+        world.db.change_neighbour(&format!("INSERT INTO post_tags VALUES {shared}")).await;
+        world.blocks("both to this tenant and to another").await;
+    }
+}
+
+#[tokio::test]
+async fn a_child_that_moves_to_a_neighbour_as_its_parent_goes_stays() {
+    let world = forum("").await;
+    let mover = world.db.begin("UPDATE votes SET comment_id = 2001 WHERE comment_id = 1300").await;
+    let purge = world.start_delete();
+    world.db.until_blocked().await;
+    mover.commit().await;
+    assert_eq!(purge.finish().await.succeeded()["removed"]["app"]["votes"], 1198);
+    world.db.assert_neighbour_whole().await;
+    assert_eq!(world.db.count("votes").await, 1202);
+}
