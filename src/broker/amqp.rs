@@ -1,11 +1,8 @@
 //! RabbitMQ.
 //!
 //! Publishing and consuming have a connection each, because under an alarm the broker stops
-//! reading from a publisher, acks included. A broken connection is simply replaced on next use;
-//! lapin's own recovery would not bring back a channel that the broker closed.
-
-use std::sync::Arc;
-use std::time::Duration;
+//! reading from a publisher, acks included. A broken connection is simply replaced on next use, at
+//! any node; lapin's own recovery would not bring back a channel that the broker closed.
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -19,34 +16,31 @@ use lapin::uri::AMQPUri;
 use lapin::{BasicProperties, Channel, Confirmation, Connection, ConnectionProperties};
 use tokio::sync::Mutex;
 
-use super::{Broker, Delivery, Verdict};
+use super::nodes::{Node, Nodes};
+use super::{Broker, Delivery, Verdict, version};
 use crate::config::{Name, Queues};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::message::Queue;
 
-const TIMEOUT: Duration = Duration::from_secs(10);
 const PERSISTENT: u8 = 2;
 const NORMAL_CLOSE: u16 = 200;
 
 pub struct RabbitMq {
-    uri: AMQPUri,
+    nodes: Nodes,
     deployment: Name,
     settings: Queues,
     queues: Vec<Queue>,
-    publisher: Mutex<Option<(Connection, Channel)>>,
-    consumer: Mutex<Option<Arc<Connection>>>,
+    publisher: Mutex<Option<(Node, (Connection, Channel))>>,
+    consumer: Mutex<Option<(Node, Connection)>>,
 }
 
 impl RabbitMq {
     pub async fn connect(url: &str, deployment: &Name, settings: &Queues, queues: &[Queue]) -> Result<Self> {
-        let mut uri: AMQPUri =
-            url.parse().map_err(|_| Fault::blocked("AMQP_URL is not a URL like amqp://user:password@host:5672/%2f"))?;
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".to_owned();
-        }
+        let nodes = Nodes::parse(url)?;
+        version::require(&nodes).await?;
         let (deployment, settings, queues) = (deployment.clone(), settings.clone(), queues.to_vec());
         let broker =
-            Self { uri, deployment, settings, queues, publisher: Mutex::default(), consumer: Mutex::default() };
+            Self { nodes, deployment, settings, queues, publisher: Mutex::default(), consumer: Mutex::default() };
         broker.publish(&[]).await?;
         Ok(broker)
     }
@@ -55,10 +49,9 @@ impl RabbitMq {
         self.settings.name(&self.deployment, queue)
     }
 
-    async fn dial(&self, purpose: &str) -> lapin::Result<Connection> {
+    async fn dial(&self, uri: AMQPUri, purpose: &str) -> lapin::Result<Connection> {
         let name = format!("tenant-purge {} {purpose}", self.deployment);
-        Connection::connect_uri(self.uri.clone(), ConnectionProperties::default().with_connection_name(name.into()))
-            .await
+        Connection::connect_uri(uri, ConnectionProperties::default().with_connection_name(name.into())).await
     }
 
     async fn declare(&self, channel: &Channel, queue: &Queue) -> lapin::Result<()> {
@@ -78,8 +71,8 @@ impl RabbitMq {
         channel.queue_declare(self.name(queue).into(), durable, arguments).await.map(drop)
     }
 
-    async fn open_publisher(&self) -> lapin::Result<(Connection, Channel)> {
-        let connection = self.dial("publisher").await?;
+    async fn open_publisher(&self, uri: AMQPUri) -> lapin::Result<(Connection, Channel)> {
+        let connection = self.dial(uri, "publisher").await?;
         let channel = connection.create_channel().await?;
         for queue in &self.queues {
             self.declare(&channel, queue).await?;
@@ -114,18 +107,6 @@ impl RabbitMq {
         let consumer = channel.basic_consume(name, "".into(), options, FieldTable::default()).await?;
         Ok((channel, consumer))
     }
-
-    async fn bounded<T>(&self, call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
-        let cause = match tokio::time::timeout(TIMEOUT, call).await {
-            Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "no answer within 10 seconds".to_owned(),
-        };
-        Err(Fault::passing(format!(
-            "cannot use RabbitMQ at {}:{}: {cause}",
-            self.uri.authority.host, self.uri.authority.port
-        )))
-    }
 }
 
 #[async_trait]
@@ -137,24 +118,26 @@ impl Broker for RabbitMq {
     async fn publish(&self, messages: &[(Queue, String)]) -> Result<()> {
         let mut slot = self.publisher.lock().await;
         // It goes back into the slot only after a success. A new one declares the queues again.
-        let (connection, channel) = match slot.take().filter(|(_, channel)| channel.status().connected()) {
+        let (node, (connection, channel)) = match slot.take().filter(|(_, (_, channel))| channel.status().connected()) {
             Some(open) => open,
-            None => self.bounded(self.open_publisher()).await?,
+            None => self.nodes.first(|uri| self.open_publisher(uri)).await?,
         };
-        if !self.bounded(self.send(&channel, messages)).await? {
+        if !self.nodes.bounded(node, self.send(&channel, messages)).await? {
             return Err(Fault::passing("RabbitMQ refused a message, or its queue is gone"));
         }
-        *slot = Some((connection, channel));
+        *slot = Some((node, (connection, channel)));
         Ok(())
     }
 
     async fn subscribe(&self, queue: &Queue) -> Result<BoxStream<'static, Delivery>> {
         let mut slot = self.consumer.lock().await;
-        let connection = match slot.clone().filter(|connection| connection.status().connected()) {
+        // Other subscriptions keep their connection open, even if it does not go back into the slot.
+        let (node, connection) = match slot.take().filter(|(_, connection)| connection.status().connected()) {
             Some(open) => open,
-            None => slot.insert(Arc::new(self.bounded(self.dial("consumer")).await?)).clone(),
+            None => self.nodes.first(|uri| self.dial(uri, "consumer")).await?,
         };
-        let (channel, consumer) = self.bounded(self.consume(&connection, queue)).await?;
+        let (channel, consumer) = self.nodes.bounded(node, self.consume(&connection, queue)).await?;
+        *slot = Some((node, connection));
         let deliver = move |lapin::message::Delivery { data, acker, .. }| {
             // The channel must stay open until its last delivery is settled.
             let channel = channel.clone();
@@ -177,9 +160,9 @@ impl Broker for RabbitMq {
     }
 
     async fn close(&self) {
-        let publisher = self.publisher.lock().await.take().map(|(connection, _)| Arc::new(connection));
-        for connection in publisher.into_iter().chain(self.consumer.lock().await.take()) {
-            self.bounded(connection.close(NORMAL_CLOSE, "stopping".into())).await.ok();
+        let publisher = self.publisher.lock().await.take().map(|(node, (connection, _))| (node, connection));
+        for (node, connection) in publisher.into_iter().chain(self.consumer.lock().await.take()) {
+            self.nodes.bounded(node, connection.close(NORMAL_CLOSE, "stopping".into())).await.ok();
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod amqp;
 mod in_process;
+mod nodes;
+mod version;
 
 use std::sync::Arc;
 
