@@ -21,7 +21,8 @@ install_servers() {
   esac
 }
 
-# Runs an installer into $cache/NAME, unless an earlier run finished there.
+# Runs an installer into $cache/NAME, unless an earlier run finished there. So when an installer's
+# packages change, NAME must change too.
 install_once() {
   local folder=$cache/$1
   [ -e "$folder.ready" ] && return
@@ -45,7 +46,7 @@ use_conda() {
 # Unpacks Debian's packages into $1, with all that they need and this machine lacks.
 unpack_debian() {
   if ! command -v apt-get >/dev/null; then
-    echo "This needs ${*:2}. Without apt-get, install micromamba for the servers, and Chromium with its driver." >&2
+    echo "This needs ${*:2}. Without apt-get, install micromamba, PgBouncer, and Chromium with its driver." >&2
     exit 2
   fi
   mkdir -p "$1"/apt/{lists,archives}/partial
@@ -77,6 +78,47 @@ install_browser() {
   export PATH="$cache/browser/bin:$PATH"
 }
 
+fetch_pgbouncer() {
+  unpack_debian "$1" pgbouncer
+  mkdir "$1/bin"
+  printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$1/usr/lib/$(uname -m)-linux-gnu" \
+    "$1/usr/sbin/pgbouncer" >"$1/bin/pgbouncer"
+  chmod +x "$1/bin/pgbouncer"
+}
+
+# conda-forge has none, so it is Debian's with either kind of servers.
+install_pgbouncer() {
+  command -v pgbouncer >/dev/null && return
+  install_once pgbouncer fetch_pgbouncer
+  export PATH="$cache/pgbouncer/bin:$PATH"
+}
+
+fetch_drivers() {
+  [ "$SERVERS" = conda ] || export PYTHONPATH=$cache/debian/usr/lib/python3/dist-packages
+  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --no-warn-conflicts --target "$1" \
+    --requirement "${top:?}/tests/chaos/requirements.txt" >&2
+}
+
+# Runs a driver of tests/chaos with the servers' own Python.
+drive() {
+  local name
+  name=drivers-$("$python" --version | cat - "$top/tests/chaos/requirements.txt" | cksum | cut -d ' ' -f 1)
+  install_once "$name" fetch_drivers
+  PYTHONPATH=$cache/$name "$python" -B -u "$@"
+}
+
+fetch_outdated() {
+  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+    postgresql=14 rabbitmq-server=3.9 >&2
+}
+
+# The last releases that are too old. Debian has them no more.
+install_outdated() {
+  command -v micromamba >/dev/null || { echo "This needs micromamba." >&2 && exit 2; }
+  install_once outdated fetch_outdated
+  export OUTDATED_PATH=$cache/outdated/lib/rabbitmq/sbin:$cache/outdated/bin
+}
+
 fetch_debian() {
   unpack_debian "$1" postgresql rabbitmq-server python3-pip curl
   # Debian's script has its own place written into it.
@@ -106,12 +148,13 @@ use_debian() {
 # Replaces this shell with moto, which stands in for AWS, on port $1.
 exec_moto() {
   [ "$SERVERS" = conda ] || export PYTHONPATH=$cache/debian/moto
-  exec "$python" -m moto.server --host 127.0.0.1 --port "$1"
+  exec "$python" -m moto.server --host 127.0.0.1 --port "$@"
 }
 
-# Replaces this shell with an S3 server on port $1 that keeps its data in $2.
+# Replaces this shell with an S3 server on port $1 that keeps its data in $2. With a folder of
+# certificates as $3, it speaks TLS.
 exec_s3() {
-  [ "$SERVERS" = conda ] || exec_moto "$1"
+  [ "$SERVERS" = conda ] || exec_moto "$1" ${3:+--ssl-cert "$3/public.crt" --ssl-key "$3/private.key"}
   MINIO_ROOT_USER=$AWS_ACCESS_KEY_ID MINIO_ROOT_PASSWORD=$AWS_SECRET_ACCESS_KEY MINIO_BROWSER=off \
-    MINIO_UPDATE=off exec minio server --quiet --address "127.0.0.1:$1" --certs-dir "$2.certs" "$2"
+    MINIO_UPDATE=off exec minio server --quiet --address "127.0.0.1:$1" --certs-dir "${3:-$2.certs}" "$2"
 }

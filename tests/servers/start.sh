@@ -1,7 +1,9 @@
 # shellcheck shell=bash
 # Starts the servers on free loopback ports, exports their addresses, and stops them on exit.
 
-pids=()
+scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+pids=() postgres_options=() rabbitmq_settings=()
+declare postgres_port amqp_port cluster_port epmd_port s3_port moto_port
 next_port=$((20000 + RANDOM % 10000))
 
 # Sets the variable named $1 to a port that nothing uses, below the range of outgoing connections.
@@ -33,25 +35,14 @@ await() {
 
 stop_servers() {
   # PostgreSQL's own pid gets SIGQUIT, since on SIGTERM it would wait for its clients.
-  kill -QUIT "$(head -n 1 "$scratch/postgres/postmaster.pid" 2>/dev/null)" 2>/dev/null || true
+  kill -QUIT "$(head -n 1 "$scratch/postgres/data/postmaster.pid" 2>/dev/null)" 2>/dev/null || true
   kill "${pids[@]}" 2>/dev/null || true
   wait "${pids[@]}" 2>/dev/null || true
   rm -rf "$scratch"
 }
 
 run_postgres() {
-  local as=()
-  mkdir "$scratch/postgres"
-  echo "$password" >"$scratch/password"
-  if [ "$(id -u)" = 0 ]; then
-    chown nobody "$scratch/postgres" "$scratch/password"
-    as=(setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups)
-  fi
-  cd "$scratch" || exit
-  "${as[@]}" initdb --pgdata postgres --username postgres --pwfile password --auth scram-sha-256 \
-    --encoding UTF8 --locale C --no-sync
-  exec "${as[@]}" postgres -D postgres -p "$postgres_port" -c listen_addresses=127.0.0.1 \
-    -c unix_socket_directories= -c max_connections=200 -c shared_buffers=1GB -c max_wal_size=8GB
+  exec "$scripts/postgres" "$scratch/postgres" "$postgres_port" "${postgres_options[@]}"
 }
 
 run_epmd() {
@@ -59,17 +50,7 @@ run_epmd() {
 }
 
 run_rabbitmq() {
-  local home=$scratch/rabbitmq
-  mkdir "$home"
-  printf '%s\n' "listeners.tcp.1 = 127.0.0.1:$amqp_port" "default_user = purge" \
-    "default_pass = $password" >"$home/rabbitmq.conf"
-  echo '[].' >"$home/plugins"
-  HOME=$home ERL_EPMD_PORT=$epmd_port ERL_EPMD_ADDRESS=127.0.0.1 RABBITMQ_NODENAME=purge@localhost \
-    RABBITMQ_DIST_PORT=$cluster_port RABBITMQ_CONFIG_FILE=$home/rabbitmq.conf \
-    RABBITMQ_CONF_ENV_FILE=$home/none RABBITMQ_ENABLED_PLUGINS_FILE=$home/plugins \
-    RABBITMQ_MNESIA_BASE=$home/data RABBITMQ_LOG_BASE=$home RABBITMQ_LOGS=- \
-    RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}' \
-    exec rabbitmq-server
+  exec "$scripts/rabbitmq" "$scratch/rabbitmq" "$amqp_port" "$cluster_port" "${rabbitmq_settings[@]}"
 }
 
 run_s3() {
@@ -80,23 +61,48 @@ run_moto() {
   exec_moto "$moto_port"
 }
 
-start_servers() {
-  local name postgres_port amqp_port cluster_port epmd_port s3_port moto_port password
+list_buckets() {
+  curl --silent --fail --noproxy '*' --aws-sigv4 "aws:amz:$AWS_REGION:s3" --user "purge:$SERVER_PASSWORD" \
+    --header 'x-amz-content-sha256: UNSIGNED-PAYLOAD' "${@:2}" "$1/"
+}
+
+# Chooses the folder, the ports and the password.
+prepare_servers() {
+  local name
   for name in postgres_port amqp_port cluster_port epmd_port s3_port moto_port; do take_port $name; done
-  password=$(od -An -N12 -tx1 /dev/urandom | tr -d ' ')
+  SERVER_PASSWORD=$(od -An -N12 -tx1 /dev/urandom | tr -d ' ')
   scratch=$(mktemp -d /tmp/tenant-purge.XXXXXX)
   chmod 711 "$scratch"
   trap stop_servers EXIT
   trap 'exit 130' INT TERM
 
+  export SERVER_PASSWORD ERL_EPMD_PORT=$epmd_port ERL_EPMD_ADDRESS=127.0.0.1
+  # Erlang's tools listen too, and would do so on every interface.
+  export RABBITMQ_CTL_ERL_ARGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}'
   unset AWS_PROFILE AWS_SESSION_TOKEN AWS_ENDPOINT_URL_S3 AWS_IGNORE_CONFIGURED_ENDPOINT_URLS
-  export DATABASE_URL=postgres://postgres:$password@127.0.0.1:$postgres_port/postgres
-  export AMQP_URL=amqp://purge:$password@127.0.0.1:$amqp_port/%2f
+  export DATABASE_URL=postgres://postgres:$SERVER_PASSWORD@127.0.0.1:$postgres_port/postgres
+  export AMQP_URL=amqp://purge:$SERVER_PASSWORD@127.0.0.1:$amqp_port/%2f
   export AWS_ENDPOINT_URL=http://127.0.0.1:$s3_port AWS_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true
-  export AWS_ACCESS_KEY_ID=purge AWS_SECRET_ACCESS_KEY=$password AWS_CONFIG_FILE=/dev/null
+  export AWS_ACCESS_KEY_ID=purge AWS_SECRET_ACCESS_KEY=$SERVER_PASSWORD AWS_CONFIG_FILE=/dev/null
   export AWS_ENDPOINT_URL_COGNITO_IDENTITY_PROVIDER=http://127.0.0.1:$moto_port
   export AWS_ENDPOINT_URL_SESV2=http://127.0.0.1:$moto_port
+}
 
+# For a driver that starts, and kills, its own PostgreSQL and RabbitMQ.
+start_s3_and_epmd() {
+  prepare_servers
+  launch epmd run_epmd
+  launch s3 run_s3
+  await epmd epmd -port "$epmd_port" -names
+  await s3 list_buckets "$AWS_ENDPOINT_URL"
+}
+
+start_servers() {
+  prepare_servers
+  start_prepared_servers
+}
+
+start_prepared_servers() {
   echo "Starting PostgreSQL, RabbitMQ, S3 and moto on loopback" >&2
   launch epmd run_epmd
   launch postgres run_postgres
@@ -104,8 +110,7 @@ start_servers() {
   launch moto run_moto
   launch rabbitmq run_rabbitmq
   await postgres psql "$DATABASE_URL" -c 'SELECT 1'
-  await s3 curl --silent --fail --noproxy '*' --aws-sigv4 "aws:amz:$AWS_REGION:s3" \
-    --user "purge:$password" --header 'x-amz-content-sha256: UNSIGNED-PAYLOAD' "$AWS_ENDPOINT_URL/"
+  await s3 list_buckets "$AWS_ENDPOINT_URL"
   await moto curl --silent --fail --noproxy '*' "$AWS_ENDPOINT_URL_SESV2/moto-api/data.json"
   await rabbitmq grep -q 'Server startup complete' "$scratch/rabbitmq.log"
 }

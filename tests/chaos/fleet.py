@@ -1,0 +1,43 @@
+"""The workers. One that is killed is replaced, as a supervisor would do."""
+
+import itertools
+import signal
+import threading
+import time
+
+from product import Product
+
+
+class Fleet:
+    def __init__(self, product: Product, size: int) -> None:
+        self.product, self.size, self.lock = product, size, threading.Lock()
+        self.names = (f"worker-{number}" for number in itertools.count(1))
+        self.workers = {name: product.serve(name) for name in itertools.islice(self.names, size)}
+        self.died_serving: list[str] = []
+
+    def serving(self) -> list[str]:
+        with self.lock:
+            return [name for name, worker in self.workers.items() if worker.is_alive() and worker.has_said("serving")]
+
+    def mend(self) -> None:
+        """A worker that finds a server away as it starts exits. One that has started must not."""
+        with self.lock:
+            for name, worker in list(self.workers.items()):
+                if not worker.is_alive():
+                    del self.workers[name]
+                    self.died_serving += [name] if worker.has_said("serving") else []
+            for name in itertools.islice(self.names, self.size - len(self.workers)):
+                self.workers[name] = self.product.serve(name)
+
+    def kill(self, name: str) -> bool:
+        with self.lock:
+            if worker := self.workers.pop(name, None):
+                worker.end()
+            return worker is not None
+
+    def freeze(self, name: str, seconds: float) -> bool:
+        if worker := self.workers.get(name):
+            worker.send(signal.SIGSTOP)
+            time.sleep(seconds)
+            worker.send(signal.SIGCONT)
+        return worker is not None

@@ -1,0 +1,93 @@
+"""A TCP proxy that cuts connections, at any moment or just as PostgreSQL is sent a COMMIT."""
+
+import asyncio
+import contextlib
+import re
+import threading
+from dataclasses import dataclass, field
+
+from stage import free_port
+
+COMMIT = b"COMMIT\0"
+# In what the client sends: a statement that removes the application's rows.
+REMOVAL = re.compile(rb'DELETE FROM (?!"?tenant_purge)')
+# In what the server sends: the tag of a statement that has changed a row.
+CHANGE = re.compile(rb"(INSERT 0|UPDATE|DELETE) [1-9]\d*\0")
+IDLE = b"Z\0\0\0\5I"
+
+
+@dataclass
+class Trap:
+    """Waits for the COMMIT of a batch, or else of any other transaction that has written."""
+
+    for_batch: bool
+    lets_it_land: bool
+    sprung: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass(eq=False)
+class Link:
+    client: asyncio.StreamWriter
+    server: asyncio.StreamWriter
+    has_removed: bool = False
+    has_written: bool = False
+
+
+class Wire:
+    def __init__(self, target: int) -> None:
+        self.target, self.port = target, free_port()
+        self.links: set[Link] = set()
+        self.traps: list[Trap] = []
+        self.loop = asyncio.new_event_loop()
+        self.listener = self.loop.run_until_complete(asyncio.start_server(self.relay, "127.0.0.1", self.port))
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+    def cut(self) -> bool:
+        """Returns whether there was a connection."""
+
+        async def abort() -> bool:
+            for link in self.links:
+                link.client.transport.abort()
+            return bool(self.links)
+
+        return asyncio.run_coroutine_threadsafe(abort(), self.loop).result()
+
+    def cut_at_commit(self, trap: Trap, seconds: float) -> bool:
+        """Returns whether such a COMMIT came."""
+        self.loop.call_soon_threadsafe(self.traps.append, trap)
+        trap.sprung.wait(seconds)
+        self.loop.call_soon_threadsafe(self.traps.remove, trap)
+        return trap.sprung.is_set()
+
+    async def relay(self, from_client: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
+        with contextlib.closing(client), contextlib.suppress(OSError):
+            from_server, server = await asyncio.open_connection("127.0.0.1", self.target)
+            self.links.add(link := Link(client, server))
+            await asyncio.gather(self.upward(from_client, link), self.downward(from_server, link))
+            self.links.remove(link)
+
+    async def upward(self, reader: asyncio.StreamReader, link: Link) -> None:
+        with contextlib.closing(link.server), contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                link.has_removed |= bool(REMOVAL.search(data))
+                trap = self.trap_for(link) if COMMIT in data else None
+                if trap is None or trap.lets_it_land:
+                    link.server.write(data)
+                if trap is not None:
+                    link.client.transport.abort()
+                    trap.sprung.set()
+                    return
+                await link.server.drain()
+
+    async def downward(self, reader: asyncio.StreamReader, link: Link) -> None:
+        with contextlib.closing(link.client), contextlib.suppress(OSError):
+            while (data := await reader.read(65536)) and not link.client.is_closing():
+                link.has_written |= bool(CHANGE.search(data))
+                if IDLE in data:
+                    link.has_removed = link.has_written = False
+                link.client.write(data)
+                await link.client.drain()
+
+    def trap_for(self, link: Link) -> Trap | None:
+        armed = [trap for trap in self.traps if not trap.sprung.is_set() and (link.has_written or link.has_removed)]
+        return next((trap for trap in armed if trap.for_batch == link.has_removed), None)
