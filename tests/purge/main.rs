@@ -1,6 +1,7 @@
 //! Runs the binary against real servers, which `./dev test` starts. One test binary, since linking is slow.
 
 mod commands;
+mod connections;
 mod operators;
 mod outside;
 mod postgres;
