@@ -1,5 +1,6 @@
 //! Headless Chromium, driven through chromedriver.
 
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
@@ -27,6 +28,7 @@ impl Browser {
             std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port(),
             tempfile::tempdir().unwrap(),
         );
+        let is_root = home.path().metadata().unwrap().uid() == 0;
         let mut command = Command::new("chromedriver");
         command.arg(format!("--port={port}")).env("HOME", home.path()).stdout(Stdio::null()).stderr(Stdio::null());
         let driver = command.process_group(0).spawn().expect("chromedriver is on PATH under ./dev test");
@@ -36,12 +38,13 @@ impl Browser {
 
         let binary =
             std::env::split_paths(&server("PATH")).map(|folder| folder.join("chromium")).find(|path| path.exists());
-        // The browser visits only our own pages, and can resolve no name. Its sandbox needs a
-        // helper that only an installation as root has.
-        let flags = "headless no-sandbox disable-gpu disable-quic no-first-run disable-background-networking \
+        // The browser visits only our own pages, and can resolve no name.
+        let flags = "headless disable-gpu disable-quic no-first-run disable-background-networking \
                      disable-component-update disable-sync disable-dev-shm-usage no-proxy-server";
         let mut args: Vec<String> = flags.split_whitespace().map(|flag| format!("--{flag}")).collect();
         args.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
+        // Chromium will not start as root with its sandbox on.
+        args.extend(is_root.then(|| "--no-sandbox".into()));
         let options = json!({ "goog:chromeOptions": { "binary": binary, "args": args }, "goog:loggingPrefs": { "browser": "SEVERE" } });
         let opened = browser.post("", json!({ "capabilities": { "alwaysMatch": options } })).await;
         browser.session.url += &format!("/{}", opened["sessionId"].as_str().unwrap());
