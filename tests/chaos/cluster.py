@@ -56,7 +56,7 @@ def main(stage: Stage, freezes: bool) -> None:
     left = rows_left()
     stage.check(0 < left < rows, f"{lost.node} {'froze' if freezes else 'was killed'} with {left} of {rows} rows left")
     went_on = within(120, lambda: rows_left() < left)
-    stage.check(went_on, f"removal went on {time.monotonic() - lost_at:.1f} s later")
+    stage.check(went_on, f"removal went on within {time.monotonic() - lost_at:.1f} s")
     within(120, lambda: session.rows(SETTLED))
 
     saas.check_purges(stage, product)
