@@ -6,8 +6,8 @@ CREATE TABLE notes (id bigint PRIMARY KEY, contact_id bigint NOT NULL REFERENCES
 -- Has no foreign key, and so needs saved keys.
 CREATE TABLE visits (id bigint PRIMARY KEY, contact_id bigint NOT NULL);
 CREATE TABLE users (id bigint PRIMARY KEY);
-CREATE TABLE memberships (
-    id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, user_id bigint NOT NULL REFERENCES users);
+CREATE TABLE memberships (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces,
+                          user_id bigint NOT NULL REFERENCES users);
 CREATE TABLE uploads (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, storage_key text);
 CREATE INDEX ON contacts (workspace_id);
 CREATE INDEX ON notes (contact_id);

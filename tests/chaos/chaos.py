@@ -154,7 +154,7 @@ def main(stage: Stage, seed: int, seconds: float) -> None:
     longest = max(times, default=float("inf"))
     stage.check(
         longest <= LONGEST_TAKEOVER,
-        f"work went on at most {longest:.2f} s after each of {len(times)} timed kills; {LONGEST_TAKEOVER} s are allowed",
+        f"work went on within {longest:.2f} s of each of {len(times)} timed kills; the limit is {LONGEST_TAKEOVER}",
     )
 
 

@@ -98,7 +98,7 @@ class Stage:
 @contextlib.contextmanager
 def stage() -> Iterator[Stage]:
     """Exits with 1 if a check has failed. The logs and the data are then kept."""
-    for number in signal.SIGTERM, signal.SIGHUP:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: sys.exit(130))
     # Not under TMPDIR, which the user that PostgreSQL runs as may be unable to enter.
     folder = Path(tempfile.mkdtemp(prefix="tenant-purge.", dir="/tmp"))

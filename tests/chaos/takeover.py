@@ -13,9 +13,10 @@ JOURNAL = """
     END $$;
     CREATE TRIGGER note_taking AFTER UPDATE ON tenant_purge.lanes FOR EACH ROW
     WHEN (OLD.state <> 'taken' AND NEW.state = 'taken') EXECUTE FUNCTION tenant_purge.note_taking()"""
+# One that was taken earlier may be left over from a storm, with a lease that is about to end.
 HELD = """
     SELECT worker, job_id, lane, seq FROM tenant_purge.lanes JOIN tenant_purge.takings USING (job_id, lane, seq)
-    WHERE state = 'taken'"""
+    WHERE state = 'taken' AND at > now() - interval '1 second'"""
 # A job also ends if another of its lanes runs out of attempts meanwhile.
 WENT_ON = """
     SELECT extract(epoch FROM least(ended_at, (
