@@ -3,8 +3,10 @@
 
 # Makes $1.key and $1.crt for the name $2.
 certify() {
-  openssl req -config /dev/null -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
-    -keyout "$CERTIFICATES/$1.key" -out "$CERTIFICATES/$1.crt" -subj "/CN=$2" "${@:3}"
+  local said
+  said=$(openssl req -config /dev/null -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
+    -keyout "$CERTIFICATES/$1.key" -out "$CERTIFICATES/$1.crt" -subj "/CN=$2" "${@:3}" 2>&1) ||
+    { echo "$said" >&2 && exit 2; }
 }
 
 make_certificates() {
