@@ -19,7 +19,7 @@ use tokio::sync::Mutex;
 use super::nodes::{Node, Nodes};
 use super::{Broker, Delivery, Verdict, version};
 use crate::config::{Name, Queues};
-use crate::domain::fault::{Fault, Result};
+use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::message::Queue;
 
 const PERSISTENT: u8 = 2;
@@ -136,7 +136,8 @@ impl Broker for RabbitMq {
             Some(open) => open,
             None => self.nodes.first(|uri| self.dial(uri, "consumer")).await?,
         };
-        let (channel, consumer) = self.nodes.bounded(node, self.consume(&connection, queue)).await?;
+        let (channel, consumer) =
+            self.nodes.bounded(node, self.consume(&connection, queue)).await.within(self.name(queue))?;
         *slot = Some((node, connection));
         let deliver = move |lapin::message::Delivery { data, acker, .. }| {
             // The channel must stay open until its last delivery is settled.
