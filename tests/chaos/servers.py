@@ -67,7 +67,7 @@ class RabbitMq:
         self.start()
 
     def start(self) -> None:
-        places = [SCRIPTS / "rabbitmq", self.stage.folder / self.name, self.port, self.cluster_port]
+        places = [SCRIPTS / "rabbitmq", self.name, self.stage.folder / self.name, self.port, self.cluster_port]
         self.process = self.stage.start(self.name, [*map(str, places), *self.settings], {"PATH": self.path})
 
     def wait(self) -> None:

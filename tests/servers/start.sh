@@ -50,7 +50,7 @@ run_epmd() {
 }
 
 run_rabbitmq() {
-  exec "$scripts/rabbitmq" "$scratch/rabbitmq" "$amqp_port" "$cluster_port" "${rabbitmq_settings[@]}"
+  exec "$scripts/rabbitmq" purge "$scratch/rabbitmq" "$amqp_port" "$cluster_port" "${rabbitmq_settings[@]}"
 }
 
 run_s3() {
