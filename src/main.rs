@@ -17,6 +17,11 @@ mod store;
 mod webhook;
 mod worker;
 
+// A binary has no library for these to link against.
+#[cfg(test)]
+#[path = "../tests/simulation/mod.rs"]
+mod simulation;
+
 #[tokio::main]
 async fn main() -> std::process::ExitCode {
     // With more than one provider compiled in, rustls would panic at the first connection.

@@ -1,0 +1,21 @@
+-- The database with the tenant table. Tenant 1 is purged, and tenant 2 is its neighbour.
+CREATE TABLE workspaces (id int PRIMARY KEY, status varchar(20) NOT NULL DEFAULT 'active', created_on date NOT NULL);
+
+-- Three rows to a page, so that a few of them are enough for several lanes.
+CREATE TABLE contacts (id int PRIMARY KEY, workspace_id int NOT NULL REFERENCES workspaces, padding char(200) DEFAULT '')
+WITH (fillfactor = 10);
+
+-- With no foreign key, so that the keys of its parents are saved.
+CREATE TABLE notes (contact_id int NOT NULL, padding char(200) DEFAULT '') WITH (fillfactor = 10);
+
+-- A cascade would take the neighbour's mention of one of the tenant's contacts.
+CREATE TABLE mentions (workspace_id int NOT NULL, contact_id int NOT NULL REFERENCES contacts ON DELETE CASCADE);
+
+-- A contact's id is a thousand times its tenant's key, and a little more.
+CREATE FUNCTION simulation.fill(size int) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO workspaces (id, created_on) VALUES (1, '2020-01-01'), (2, '2020-01-02');
+    INSERT INTO contacts (id, workspace_id) SELECT w * 1000 + n, w FROM generate_series(1, size) n, generate_series(1, 2) w ORDER BY n, w;
+    INSERT INTO notes (contact_id) SELECT id FROM contacts WHERE id % 2 = 1 ORDER BY id % 1000, id;
+    INSERT INTO mentions VALUES (1, 1001), (2, 2001);
+END $$;

@@ -1,0 +1,153 @@
+//! What a worker, an operator or the application may set out to do, each by the real handler.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+
+use crate::database;
+use crate::domain::fault::Result;
+use crate::domain::message::{Message, Queue};
+use crate::domain::request::{Decision, Standing, State, Terms};
+use crate::domain::tenant::TenantKey;
+use crate::operator::reapply::Reapplication;
+use crate::operator::request::{self, Lookup};
+use crate::operator::{brakes, retry, standing};
+use crate::purge::{Deployment, boundary, consequence, debts, lane, reconcile, recount, restores};
+use crate::store::outbox;
+
+const TENANT: &str = "1";
+const KEY: TenantKey = TenantKey::Int4(1);
+
+#[derive(Clone)]
+pub struct Letter {
+    pub message: Message,
+    /// It is on the dead-letter queue.
+    pub is_dead: bool,
+}
+
+/// The messages that are published and not yet acknowledged or in a worker's hands.
+pub type Broker = RefCell<Vec<Letter>>;
+
+#[derive(Clone, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Errand {
+    Deliver(Letter),
+    Relay,
+    Watch,
+    Reconcile,
+    PayDebts,
+    Recount,
+    CompareLedger,
+    Resend,
+    /// What a process does before it takes any message.
+    StartUp,
+    Request {
+        has_grace: bool,
+    },
+    Cancel,
+    Hold,
+    Release,
+    Pause,
+    Resume,
+    Retry,
+    Reapply,
+    Revoke,
+    AskStanding,
+    /// The application adds a contact with this id.
+    WriteLate(i32),
+    RemoveBlocker,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Answer {
+    Done,
+    Taken,
+    Ignored,
+    Cancelled,
+    TooLate,
+    Standing(Standing),
+}
+
+impl Errand {
+    pub fn name(&self) -> &'static str {
+        self.into()
+    }
+
+    pub async fn run(self, deployment: &Deployment, broker: &Broker) -> Result<Answer> {
+        let decision = &Decision { by: "an operator".into(), reason: "the seed says so".into() };
+        match &self {
+            Self::Deliver(Letter { message, is_dead: false }) => {
+                let is_taken = lane::handle(deployment, message).await?;
+                return Ok(if is_taken { Answer::Taken } else { Answer::Ignored });
+            }
+            Self::Deliver(Letter { message, .. }) => {
+                consequence::handle(deployment, message.write().as_bytes()).await?
+            }
+            Self::Relay => relay(deployment, broker).await?,
+            Self::Watch => _ = boundary::cross_due(deployment, None).await?,
+            Self::Reconcile => _ = reconcile::once(deployment).await?,
+            Self::PayDebts => _ = debts::pay_due(deployment, None).await?,
+            Self::Recount => _ = recount::once(deployment).await?,
+            Self::CompareLedger => _ = restores::Watch::default().once(deployment).await?,
+            Self::Resend => reconcile::resend(deployment, None).await?,
+            Self::StartUp => restores::catch_up_on_running(deployment).await?,
+            Self::Request { has_grace } => {
+                let row = Lookup::of(deployment, TENANT).await?.row.ok_or_else(|| deployment.tenants.unknown(&KEY))?;
+                let after = Duration::from_secs(if *has_grace { 1800 } else { 0 });
+                request::schedule(deployment, &row, decision, Terms { after, ..Terms::default() }).await?;
+            }
+            Self::Cancel => {
+                let is_cancelled = request::cancel(deployment, &KEY, decision).await?.state == State::Cancelled;
+                return Ok(if is_cancelled { Answer::Cancelled } else { Answer::TooLate });
+            }
+            Self::Hold | Self::Release => {
+                let lookup = Lookup::of(deployment, TENANT).await?;
+                brakes::set_hold(deployment, &lookup, matches!(self, Self::Hold), decision).await?;
+            }
+            Self::Pause | Self::Resume => brakes::set_pause(deployment, matches!(self, Self::Pause), decision).await?,
+            Self::Retry => _ = retry::retry(deployment, &KEY, &deployment.full_plan().await?, &[], decision).await?,
+            Self::Reapply => {
+                Reapplication::prepare(deployment, &[], Some(decision.clone())).await?.reports().count().await;
+            }
+            Self::Revoke => _ = standing::revoke(deployment, TENANT, decision).await?,
+            Self::AskStanding => return Ok(Answer::Standing(standing::standing(deployment, TENANT).await?.1)),
+            Self::WriteLate(id) => write(deployment, &format!("INSERT INTO contacts VALUES ({id}, 1)")).await?,
+            Self::RemoveBlocker => {
+                write(deployment, "DELETE FROM mentions WHERE workspace_id = 2 AND contact_id = 1001").await?
+            }
+        }
+        Ok(Answer::Done)
+    }
+}
+
+impl fmt::Display for Errand {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Deliver(Letter { is_dead: true, .. }) => out.write_str("deliver a dead letter"),
+            Self::Deliver(Letter { message, .. }) => write!(out, "deliver {} to lane {}", message.step, message.lane),
+            other => out.write_str(other.name()),
+        }
+    }
+}
+
+/// As `worker::relay` does, for a broker that is a list.
+async fn relay(deployment: &Deployment, broker: &Broker) -> Result<()> {
+    let mut tx = deployment.begin().await?;
+    let read = |due: outbox::Outgoing| Letter {
+        message: Message::read(due.body.as_bytes()).unwrap(),
+        is_dead: due.queue == Queue::DeadLetter.to_string(),
+    };
+    let mut letters: Vec<Letter> = outbox::claim(&mut tx, None, &[], None).await?.into_iter().map(read).collect();
+    letters.sort_by_key(|letter| (letter.message.lane, letter.message.seq));
+    broker.borrow_mut().extend(letters);
+    Ok(tx.commit().await?)
+}
+
+/// In a transaction, so that a write that has waited for a lock still commits in a step of its own.
+async fn write(deployment: &Deployment, sql: &str) -> Result<()> {
+    let mut tx = deployment.control.begin().await?;
+    database::run(&mut tx, sql).await?;
+    Ok(tx.commit().await?)
+}

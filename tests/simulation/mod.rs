@@ -1,0 +1,103 @@
+//! A seeded simulation of the real handlers, against PostgreSQL and a folder ledger.
+//!
+//! A seed chooses a tenant's size and the limits (`setting`), and then each move (`schedule`):
+//! messages are lost, repeated, delayed and reordered, handlers die, freeze or meet errors at any
+//! statement (`driver`, `wire`), and operators decide and restore in between. After every move the
+//! design's rules are checked (`rules`). Once the faults stop, the purge must settle.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `SIMULATION_SEEDS` | A range such as `0..10000`, or one seed, whose moves are then printed |
+//! | `SIMULATION_SHARE` | `1/2` and `2/2` divide the range between two processes |
+//!
+//! A seed replays, with one exception: a batch ends early once it has run for long by the real
+//! clock, which a busy machine can bring about.
+
+mod driver;
+mod errand;
+mod record;
+mod rules;
+mod schedule;
+mod setting;
+mod sight;
+mod stores;
+mod wire;
+mod world;
+
+use std::io::Write;
+
+use fastrand::Rng;
+
+use self::errand::Broker;
+use self::record::Record;
+use self::schedule::Schedule;
+use self::setting::{Deployments, Setting};
+use self::stores::Stores;
+use self::wire::Wire;
+use self::world::World;
+use crate::domain::text::digest;
+
+const QUICK_SHARE: &str = "0..100";
+const VACUUM_EVERY: usize = 100;
+const MOST_FAILURES: usize = 10;
+
+fn seeds() -> Vec<u64> {
+    let read = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
+    let (range, share) = (read("SIMULATION_SEEDS", QUICK_SHARE), read("SIMULATION_SHARE", "1/1"));
+    let number = |text: &str| text.parse::<u64>().expect("write seeds as 7 or 0..1000, and a share as 1/2");
+    let range =
+        range.split_once("..").map_or_else(|| number(&range)..number(&range) + 1, |(a, b)| number(a)..number(b));
+    let (part, parts) = share.split_once('/').map_or((0, 0), |(part, parts)| (number(part), number(parts)));
+    assert!((1..=parts).contains(&part) && !range.is_empty(), "SIMULATION_SEEDS and SIMULATION_SHARE leave no seed");
+    range.filter(|seed| seed % parts == part - 1).collect()
+}
+
+/// Past the test harness, which shows nothing of a test that passes.
+fn print(text: impl std::fmt::Display) {
+    writeln!(std::io::stderr(), "{text}").ok();
+}
+
+async fn simulate(seeds: &[u64]) -> Vec<String> {
+    let server = std::env::var("DATABASE_URL").expect("DATABASE_URL is not set; run the tests with ./dev test");
+    let server = server.parse().unwrap();
+    let (mut wire, mut stores) = (Wire::to(&server).await, Stores::create(&server).await);
+    let mut deployments = Deployments::install(&mut wire, &mut stores).await;
+    let (mut record, mut failures, mut all_moves) = (Record::default(), Vec::new(), String::new());
+    for (done, &seed) in seeds.iter().enumerate() {
+        if done % VACUUM_EVERY == VACUUM_EVERY - 1 {
+            stores.vacuum().await;
+        }
+        let (mut rng, broker) = (Rng::with_seed(seed), Broker::default());
+        let setting = Setting::draw(&mut rng);
+        record.begin(format!("seed {seed}: {setting:?}"));
+        stores.refill(setting.size, setting.uses_crm, setting.has_blocker).await;
+        let world = World::new(deployments.set_up(&setting), &mut wire, &mut stores, &broker, &mut record).await;
+        let mut schedule = Schedule::new(rng, world);
+        let verdict = schedule.play().await;
+        schedule.world.kill_all().await;
+        drop(schedule);
+
+        let trace = record.trace.join("\n");
+        if seeds.len() == 1 || (verdict.is_err() && failures.is_empty()) || std::env::var("TMPTRACE").is_ok() {
+            print(&trace);
+        }
+        all_moves = digest(all_moves + &trace);
+        record.count("schedules");
+        *record.counts.entry("moves".into()).or_default() += record.trace.len() as u64 - 1;
+        failures.extend(verdict.err().map(|rule| format!("SIMULATION_SEEDS={seed}: {rule}")));
+        if failures.len() == MOST_FAILURES {
+            break;
+        }
+    }
+    record.counts.iter().for_each(|(what, count)| print(format!("{count:>8}  {what}")));
+    print(format!("digest of all moves: {all_moves}"));
+    stores.remove(&server).await;
+    failures
+}
+
+#[test]
+fn the_rules_hold_whatever_fails_and_the_purge_settles_afterwards() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build().unwrap();
+    let failures = runtime.block_on(simulate(&seeds()));
+    assert!(failures.is_empty(), "rules were broken:\n{}", failures.join("\n"));
+}

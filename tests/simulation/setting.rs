@@ -1,0 +1,112 @@
+//! The deployment that a schedule runs in, and what of it the seed chooses.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::driver::complete;
+use super::stores::Stores;
+use super::wire::Wire;
+use crate::config::{Config, Kind, Source};
+use crate::database::Database;
+use crate::operator::install;
+use crate::participants::Participant;
+use crate::participants::postgres::{Postgres, Surroundings};
+use crate::purge::Deployment;
+
+/// The clock moves by seconds or by hours. Every delay with jitter ends between the two, so that
+/// the jitter decides nothing.
+const HEAD: &str = r#"
+deployment = "simulation"
+[tenants]
+table = "workspaces"
+key = "id"
+fingerprint = ["created_on"]
+on_deleting = "UPDATE workspaces SET status = 'deleting' WHERE id = $1"
+[ledger]
+url = "ledger"
+[limits]
+retry_delay = "5m"
+lease = "2m"
+lost_after = "2m"
+"#;
+
+const APP_TABLES: &str = r#"
+contacts = { column = "workspace_id" }
+notes = { via = "contacts", on = { contact_id = "id" } }
+mentions = { column = "workspace_id" }
+"#;
+
+const CRM_TABLES: &str = r#"visits = { column = "workspace_id" }"#;
+
+#[derive(Debug)]
+pub struct Setting {
+    /// Contacts for each tenant.
+    pub size: i32,
+    pub uses_crm: bool,
+    pub has_blocker: bool,
+    batch_rows: u32,
+    lanes: u32,
+    attempts: u32,
+    rounds: u32,
+}
+
+impl Setting {
+    pub fn draw(rng: &mut Rng) -> Self {
+        let (size, batch_rows, lanes) = match rng.u8(0..8) {
+            0..4 => (rng.i32(1..=3), 100, 2),
+            4 => (rng.i32(2..=4), rng.u32(2..=4), 1),
+            _ => (rng.i32(6..=7), 3, rng.u32(2..=3)),
+        };
+        let (uses_crm, has_blocker) = (rng.u8(0..5) == 0, rng.u8(0..8) == 0);
+        Self { size, uses_crm, has_blocker, batch_rows, lanes, attempts: rng.u32(1..=4), rounds: rng.u32(1..=3) }
+    }
+}
+
+/// Connected once, since connecting costs more than a schedule does.
+pub struct Deployments {
+    alone: Deployment,
+    with_crm: Deployment,
+}
+
+impl Deployments {
+    pub async fn install(wire: &mut Wire, stores: &mut Stores) -> Self {
+        let section = |name: &str, database: &str, tables: &str| {
+            // These timeouts run by the real clock, and a frozen worker would set them off.
+            format!(
+                "[[participants]]\nname = '{name}'\nkind = 'postgres'\nurl = '{}'\n\
+                 settings = {{ lock_timeout = '0', statement_timeout = '0' }}\n[participants.tables]\n{tables}\n",
+                wire.url(database)
+            )
+        };
+        let (app, crm) = (section("app", &stores.app.name, APP_TABLES), section("crm", &stores.crm.name, CRM_TABLES));
+        let control = Database::new(&wire.url(&stores.app.name), "the control database").unwrap();
+        let mut connect = async |sections: &str| {
+            let config = Config::parse(&Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}"))).unwrap();
+            let deployment = complete(wire, Deployment::connect(config, control.clone())).await.unwrap();
+            complete(wire, install::migrate(&deployment)).await.unwrap();
+            deployment
+        };
+        let deployments = Self { alone: connect(&app).await, with_crm: connect(&format!("{crm}{app}")).await };
+        stores.remember_as_blank().await;
+        deployments
+    }
+
+    /// The participants are made anew on their old connections, so that they remember no earlier schedule.
+    pub fn set_up(&mut self, setting: &Setting) -> &Deployment {
+        let deployment = if setting.uses_crm { &mut self.with_crm } else { &mut self.alone };
+        let limits = &mut deployment.config.limits;
+        [limits.batch_rows, limits.lanes, limits.attempts, limits.rounds] =
+            [setting.batch_rows, setting.lanes, setting.attempts, setting.rounds].map(|n| NonZeroU32::new(n).unwrap());
+        let Deployment { config, control, tenants, databases, participants, .. } = deployment;
+        let around = Surroundings { control, tenants, deployment: &config.deployment.0, limits: &config.limits };
+        participants.clear();
+        for ((name, postgres), section) in databases.iter_mut().zip(config.participants.iter().rev()) {
+            let Kind::Postgres(own) = &section.kind else { unreachable!() };
+            *postgres = Arc::new(Postgres::new(own.clone(), postgres.database.clone(), postgres.is_home, &around));
+            participants.push((name.clone(), postgres.clone() as Arc<dyn Participant>));
+        }
+        deployment
+    }
+}

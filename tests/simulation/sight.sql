@@ -1,0 +1,30 @@
+-- All that the rules look at in the control database, in one snapshot.
+SELECT json_build_object(
+    'rows', json_build_object(
+        'app/workspaces', (SELECT count(*) FROM workspaces WHERE id = 1),
+        'app/contacts', (SELECT count(*) FROM contacts WHERE workspace_id = 1),
+        'app/notes', (SELECT count(*) FROM notes WHERE contact_id < 2000),
+        'app/mentions', (SELECT count(*) FROM mentions WHERE workspace_id = 1)),
+    'neighbour', concat(
+        (SELECT w FROM workspaces w WHERE id = 2),
+        ARRAY(SELECT id FROM contacts WHERE workspace_id = 2 ORDER BY 1),
+        ARRAY(SELECT contact_id FROM notes WHERE contact_id > 2000 ORDER BY 1),
+        ARRAY(SELECT contact_id FROM mentions WHERE workspace_id = 2 AND contact_id > 2000)),
+    'has_blocker', EXISTS (SELECT FROM mentions WHERE workspace_id = 2 AND contact_id < 2000),
+    'status', (SELECT status FROM workspaces WHERE id = 1),
+    'is_deleting', EXISTS (SELECT FROM tenant_purge.tenants WHERE tenant = '1' AND standing = 'deleting'),
+    'is_paused', (SELECT pause IS NOT NULL FROM tenant_purge.settings),
+    'scraps', (SELECT count(*) FROM tenant_purge.saved_keys) + (SELECT count(*) FROM tenant_purge.tallies),
+    -- Each of these is an array of its fields, which is quicker to read than an object.
+    'requests', ARRAY(
+        SELECT json_build_array(id, state, job_id, totals, due_at <= now(), extract(epoch FROM greatest(due_at, recheck_at) - now()))
+        FROM tenant_purge.requests ORDER BY number),
+    'jobs', ARRAY(
+        SELECT json_build_array(id, request_id, state, position -> 'round', failure -> 'summary') FROM tenant_purge.jobs ORDER BY id),
+    'lanes', ARRAY(
+        SELECT json_build_array(job_id, lane, seq, state, extract(epoch FROM overdue_at - now())) FROM tenant_purge.lanes ORDER BY lane),
+    'outbox', ARRAY(SELECT json_build_array(seq, extract(epoch FROM due_at - now())) FROM tenant_purge.outbox),
+    'owed', ARRAY(
+        SELECT json_build_array(id, debt -> 'entry', extract(epoch FROM due_at - now())) FROM tenant_purge.owed ORDER BY id),
+    'entries', ARRAY(SELECT json_build_array(kind, request_id, at) FROM tenant_purge.entries ORDER BY at)
+)::text
