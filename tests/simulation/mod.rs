@@ -15,6 +15,7 @@
 
 mod driver;
 mod errand;
+mod protocol;
 mod record;
 mod rules;
 mod schedule;
@@ -31,7 +32,7 @@ use fastrand::Rng;
 use self::errand::Broker;
 use self::record::Record;
 use self::schedule::Schedule;
-use self::setting::{Deployments, Setting};
+use self::setting::{Processes, Setting};
 use self::stores::Stores;
 use self::wire::Wire;
 use self::world::World;
@@ -61,7 +62,7 @@ async fn simulate(seeds: &[u64]) -> Vec<String> {
     let server = std::env::var("DATABASE_URL").expect("DATABASE_URL is not set; run the tests with ./dev test");
     let server = server.parse().unwrap();
     let (mut wire, mut stores) = (Wire::to(&server).await, Stores::create(&server).await);
-    let mut deployments = Deployments::install(&mut wire, &mut stores).await;
+    let mut processes = Processes::install(&mut wire, &mut stores).await;
     let (mut record, mut failures, mut all_moves) = (Record::default(), Vec::new(), String::new());
     for (done, &seed) in seeds.iter().enumerate() {
         if done % VACUUM_EVERY == VACUUM_EVERY - 1 {
@@ -71,7 +72,7 @@ async fn simulate(seeds: &[u64]) -> Vec<String> {
         let setting = Setting::draw(&mut rng);
         record.begin(format!("seed {seed}: {setting:?}"));
         stores.refill(setting.size, setting.uses_crm, setting.has_blocker).await;
-        let world = World::new(deployments.set_up(&setting), &mut wire, &mut stores, &broker, &mut record).await;
+        let world = World::new(processes.set_up(&setting), &mut wire, &mut stores, &broker, &mut record).await;
         let mut schedule = Schedule::new(rng, world);
         let verdict = schedule.play().await;
         schedule.world.kill_all().await;

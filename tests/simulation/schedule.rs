@@ -7,7 +7,9 @@ use super::driver::{Blow, Place};
 use super::errand::{Errand, Letter};
 use super::rules::Verdict;
 use super::world::World;
+use crate::domain::entry::Kind;
 use crate::domain::request::State;
+use crate::domain::step::Step;
 
 /// Several times what the longest schedule needs once its faults have stopped.
 const MOST_CALM_MOVES: usize = 600;
@@ -94,7 +96,7 @@ impl<'a> Schedule<'a> {
         match (end.has_rows(), end.requests.last()) {
             (false, _) if end.jobs.iter().any(|job| job.failure.is_some()) => "ending: completed after a failure",
             (false, _) => "ending: completed",
-            (true, _) if end.ledger.iter().any(|entry| entry.kind == crate::domain::entry::Kind::Revoked) => {
+            (true, _) if end.ledger.iter().any(|entry| entry.kind == Kind::Revoked) => {
                 "ending: restored, and the deletion revoked"
             }
             (true, Some(_)) => "ending: cancelled",
@@ -117,8 +119,9 @@ impl<'a> Schedule<'a> {
         let mut moves: Vec<(u32, Move)> = (0..queued).map(|at| (8, Move::Deliver(at))).collect();
         let mut errands: Vec<Errand> = due.into_iter().map(|(_, errand)| errand).collect();
         errands.dedup_by_key(|errand| errand.name());
-        // A second handler on the same errand would mostly queue up behind the first.
-        let weight = |errand: &Errand| if self.is_halted(errand) { 1 } else { 8 };
+        // A second handler on the same errand would mostly queue up behind the first, or skip what it has locked.
+        let weight =
+            |errand: &Errand| if self.is_halted(errand) || self.world.futile == Some(errand.name()) { 1 } else { 8 };
         moves.extend(errands.into_iter().map(|errand| (weight(&errand), Move::Start(errand))));
         if moves.iter().all(|(weight, _)| *weight < 8) {
             if let Some(soonest) = later.iter().map(|(seconds, _)| *seconds).reduce(f64::min) {
@@ -233,6 +236,11 @@ impl<'a> Schedule<'a> {
         let fault = match pick(rng, &upsets).expect("some are always possible") {
             Upset::Strike => {
                 let next = pick(rng, moves).expect("it is not settled");
+                // Half of all moves are relays, which have few statements to strike at.
+                if matches!(next, Move::Start(Errand::Relay) | Move::Wait(_) | Move::MendLedger) && rng.u8(0..4) > 0 {
+                    self.upsets_left += 1;
+                    return self.make(next, None).await;
+                }
                 return self.strike(next).await;
             }
             Upset::Interfere(errand) => {
@@ -242,11 +250,8 @@ impl<'a> Schedule<'a> {
             }
             Upset::Restore => {
                 self.world.record.count("fault: a restore");
-                if self.world.sight.has_rows() || rng.bool() {
-                    self.upsets_left += u32::from(rng.bool());
-                } else {
-                    self.upsets_left = self.upsets_left.min(1);
-                }
+                // What follows a restore is where the upsets are best spent, but each may cost a whole purge.
+                self.upsets_left = rng.u32(0..=2);
                 return self.world.restore(rng.bool()).await;
             }
             Upset::Lose => {
@@ -265,7 +270,7 @@ impl<'a> Schedule<'a> {
                 match rng.u8(0..3) {
                     0 => letter.is_dead = !letter.is_dead,
                     1 => letter.message.seq += 1000,
-                    _ => letter.message.step = crate::domain::step::Step::Finalize,
+                    _ => letter.message.step = Step::Finalize,
                 }
                 broker.borrow_mut().insert(0, letter);
                 "a message is forged"

@@ -15,6 +15,9 @@ use crate::participants::Participant;
 use crate::participants::postgres::{Postgres, Surroundings};
 use crate::purge::Deployment;
 
+/// Fewer than a pool has connections.
+const PROCESSES: usize = 6;
+
 /// The clock moves by seconds or by hours. Every delay with jitter ends between the two, so that
 /// the jitter decides nothing.
 const HEAD: &str = r#"
@@ -64,49 +67,60 @@ impl Setting {
     }
 }
 
-/// Connected once, since connecting costs more than a schedule does.
-pub struct Deployments {
-    alone: Deployment,
-    with_crm: Deployment,
+/// Each handler that is under way has a process to itself, with that process's caches and locks.
+/// All are connected once and share their pools, since connecting costs more than a schedule does.
+pub struct Processes {
+    alone: Vec<Deployment>,
+    with_crm: Vec<Deployment>,
+    /// In removal order.
+    pools: [Database; 2],
 }
 
-impl Deployments {
+impl Processes {
     pub async fn install(wire: &mut Wire, stores: &mut Stores) -> Self {
-        let section = |name: &str, database: &str, tables: &str| {
-            // These timeouts run by the real clock, and a frozen worker would set them off.
-            format!(
-                "[[participants]]\nname = '{name}'\nkind = 'postgres'\nurl = '{}'\n\
-                 settings = {{ lock_timeout = '0', statement_timeout = '0' }}\n[participants.tables]\n{tables}\n",
-                wire.url(database)
-            )
-        };
-        let (app, crm) = (section("app", &stores.app.name, APP_TABLES), section("crm", &stores.crm.name, CRM_TABLES));
-        let control = Database::new(&wire.url(&stores.app.name), "the control database").unwrap();
+        let urls = [&stores.app, &stores.crm].map(|store| wire.url(&store.name));
+        let pools = urls.each_ref().map(|url| Database::new(url, "the proxy's address").unwrap());
+        let (app, crm) = (section("app", &urls[0], APP_TABLES), section("crm", &urls[1], CRM_TABLES));
         let mut connect = async |sections: &str| {
-            let config = Config::parse(&Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}"))).unwrap();
-            let deployment = complete(wire, Deployment::connect(config, control.clone())).await.unwrap();
-            complete(wire, install::migrate(&deployment)).await.unwrap();
-            deployment
+            let (source, mut all) = (Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}")), Vec::new());
+            for _ in 0..PROCESSES {
+                let connecting = Deployment::connect(Config::parse(&source).unwrap(), pools[0].clone());
+                all.push(complete(wire, connecting).await.unwrap());
+            }
+            complete(wire, install::migrate(&all[0])).await.unwrap();
+            all
         };
-        let deployments = Self { alone: connect(&app).await, with_crm: connect(&format!("{crm}{app}")).await };
+        let (alone, with_crm) = (connect(&app).await, connect(&format!("{crm}{app}")).await);
         stores.remember_as_blank().await;
-        deployments
+        Self { alone, with_crm, pools }
     }
 
-    /// The participants are made anew on their old connections, so that they remember no earlier schedule.
-    pub fn set_up(&mut self, setting: &Setting) -> &Deployment {
-        let deployment = if setting.uses_crm { &mut self.with_crm } else { &mut self.alone };
-        let limits = &mut deployment.config.limits;
-        [limits.batch_rows, limits.lanes, limits.attempts, limits.rounds] =
-            [setting.batch_rows, setting.lanes, setting.attempts, setting.rounds].map(|n| NonZeroU32::new(n).unwrap());
-        let Deployment { config, control, tenants, databases, participants, .. } = deployment;
-        let around = Surroundings { control, tenants, deployment: &config.deployment.0, limits: &config.limits };
-        participants.clear();
-        for ((name, postgres), section) in databases.iter_mut().zip(config.participants.iter().rev()) {
-            let Kind::Postgres(own) = &section.kind else { unreachable!() };
-            *postgres = Arc::new(Postgres::new(own.clone(), postgres.database.clone(), postgres.is_home, &around));
-            participants.push((name.clone(), postgres.clone() as Arc<dyn Participant>));
-        }
-        deployment
+    pub fn set_up(&mut self, setting: &Setting) -> &[Deployment] {
+        let processes = if setting.uses_crm { &mut self.with_crm } else { &mut self.alone };
+        processes.iter_mut().for_each(|process| renew(process, setting, &self.pools));
+        processes
+    }
+}
+
+/// The timeouts run by the real clock, and a frozen worker would set them off.
+fn section(name: &str, url: &str, tables: &str) -> String {
+    format!(
+        "[[participants]]\nname = '{name}'\nkind = 'postgres'\nurl = '{url}'\n\
+         settings = {{ lock_timeout = '0', statement_timeout = '0' }}\n[participants.tables]\n{tables}\n"
+    )
+}
+
+/// The participants are made anew, so that they remember no earlier schedule.
+fn renew(process: &mut Deployment, setting: &Setting, pools: &[Database]) {
+    let limits = &mut process.config.limits;
+    [limits.batch_rows, limits.lanes, limits.attempts, limits.rounds] =
+        [setting.batch_rows, setting.lanes, setting.attempts, setting.rounds].map(|n| NonZeroU32::new(n).unwrap());
+    let Deployment { config, control, tenants, databases, participants, .. } = process;
+    let around = Surroundings { control, tenants, deployment: &config.deployment.0, limits: &config.limits };
+    participants.clear();
+    for (((name, postgres), section), pool) in databases.iter_mut().zip(config.participants.iter().rev()).zip(pools) {
+        let Kind::Postgres(own) = &section.kind else { unreachable!() };
+        *postgres = Arc::new(Postgres::new(own.clone(), pool.clone(), postgres.is_home, &around));
+        participants.push((name.clone(), postgres.clone() as Arc<dyn Participant>));
     }
 }

@@ -14,7 +14,7 @@ use crate::domain::request::State;
 pub type Rows = BTreeMap<String, u64>;
 
 /// Each `due_in` is in seconds.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Sight {
     /// The tenant's.
     pub rows: Rows,
@@ -40,7 +40,7 @@ pub struct Sight {
     pub is_ledger_down: bool,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Request {
     pub id: Uuid,
     pub state: State,
@@ -60,7 +60,7 @@ pub struct Job {
     pub failure: Option<String>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Lane {
     pub job: Uuid,
     pub number: i32,
@@ -69,13 +69,13 @@ pub struct Lane {
     pub overdue_in: f64,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Outgoing {
     pub seq: i64,
     pub due_in: f64,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Debt {
     pub id: Uuid,
     pub entry: Option<Entry>,

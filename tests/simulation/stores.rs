@@ -14,6 +14,14 @@ use crate::domain::entry::{TENANTS, folder_of};
 const MARK: &str = "ledger/deployment.json";
 const MARK_ASIDE: &str = "deployment.json";
 
+/// The first brings in the clock, and the others save time.
+const SETTINGS: [&str; 4] = [
+    "search_path = simulation, pg_catalog, public",
+    "synchronous_commit = off",
+    "jit = off",
+    "plan_cache_mode = force_generic_plan",
+];
+
 const CRM_SIGHT: &str = "
     SELECT (SELECT count(*) FROM visits WHERE workspace_id = 1),
            ARRAY(SELECT number FROM visits WHERE workspace_id = 2 ORDER BY 1)::text,
@@ -31,7 +39,7 @@ impl Store {
         let name = format!("simulation_{}", Uuid::new_v4().simple());
         let mut admin = PgConnection::connect(server.as_str()).await.unwrap();
         run(&mut admin, &format!("CREATE DATABASE {name}")).await;
-        for setting in ["search_path = simulation, pg_catalog, public", "synchronous_commit = off", "jit = off"] {
+        for setting in SETTINGS {
             run(&mut admin, &format!("ALTER DATABASE {name} SET {setting}")).await;
         }
         let mut url = server.clone();
@@ -39,7 +47,7 @@ impl Store {
         let mut connection = PgConnection::connect(url.as_str()).await.unwrap();
         run(&mut connection, include_str!("clock.sql")).await;
         run(&mut connection, &format!("SET search_path = public; {schema}; RESET search_path")).await;
-        run(&mut connection, "SET session_replication_role = replica; SET plan_cache_mode = force_generic_plan").await;
+        run(&mut connection, "SET session_replication_role = replica").await;
         Self { name, connection, blank: String::new() }
     }
 

@@ -18,11 +18,12 @@ pub struct Handler<'a> {
     pub id: Owner,
     pub errand: Errand,
     future: LocalBoxFuture<'a, Result<Answer>>,
+    process: usize,
     licence: Licence,
 }
 
 pub struct World<'a> {
-    deployment: &'a Deployment,
+    processes: &'a [Deployment],
     wire: &'a mut Wire,
     pub stores: &'a mut Stores,
     pub broker: &'a Broker,
@@ -31,26 +32,34 @@ pub struct World<'a> {
     /// Frozen, or behind a lock. The oldest first.
     pub halted: Vec<Handler<'a>>,
     pub memory: Memory,
+    /// The errand of the last move, if that changed nothing.
+    pub futile: Option<&'static str>,
     backup: Option<(Backup, Memory)>,
     started: usize,
 }
 
 impl<'a> World<'a> {
     pub async fn new(
-        deployment: &'a Deployment,
+        processes: &'a [Deployment],
         wire: &'a mut Wire,
         stores: &'a mut Stores,
         broker: &'a Broker,
         record: &'a mut Record,
     ) -> Self {
         let (sight, halted, memory) = (stores.look().await, Vec::new(), Memory::default());
-        Self { deployment, wire, stores, broker, record, sight, halted, memory, backup: None, started: 0 }
+        Self { processes, wire, stores, broker, record, sight, halted, memory, futile: None, backup: None, started: 0 }
     }
 
     pub async fn start(&mut self, errand: Errand, fault: Option<(Place, Blow)>) -> Verdict {
+        if self.halted.len() == self.processes.len() {
+            self.kill_one().await;
+        }
+        let is_free = |process: &usize| self.halted.iter().all(|handler| handler.process != *process);
+        let process = (0..self.processes.len()).find(is_free).expect("one is free");
         self.started += 1;
-        let future = errand.clone().run(self.deployment, self.broker).boxed_local();
-        self.advance(Handler { id: self.started, errand, future, licence: Licence::default() }, fault, true).await
+        let future = errand.clone().run(&self.processes[process], self.broker).boxed_local();
+        let handler = Handler { id: self.started, errand, future, process, licence: Licence::default() };
+        self.advance(handler, fault, true).await
     }
 
     pub async fn wake(&mut self, at: usize, fault: Option<(Place, Blow)>) -> Verdict {
@@ -100,6 +109,7 @@ impl<'a> World<'a> {
         let after = self.stores.look().await;
         let before = std::mem::replace(&mut self.sight, after);
         self.record.note(line, &self.sight);
+        self.futile = (before == self.sight).then(|| errand.name());
         self.record.count_changes(&before, &self.sight, &errand);
         let answer = if let Halt::Done(Ok(answer)) = &halt { Some(answer) } else { None };
         let step = Step { before: &before, after: &self.sight, errand: &errand, answer, is_whole: is_new };
@@ -123,16 +133,23 @@ impl<'a> World<'a> {
         }
     }
 
+    async fn kill_one(&mut self) {
+        let oldest = self.wakeable().await[0];
+        let handler = self.halted.remove(oldest);
+        self.record.note(format!("#{} is killed", handler.id), &self.sight);
+        self.kill(handler).await;
+    }
+
     pub async fn kill_all(&mut self) {
-        while let Some(at) = self.wakeable().await.first() {
-            let handler = self.halted.remove(*at);
-            self.kill(handler).await;
+        while !self.halted.is_empty() {
+            self.kill_one().await;
         }
     }
 
     /// After a move that is the simulation's own, and that the rules therefore do not judge.
     pub async fn look_again(&mut self, line: impl Into<String>) {
         self.sight = self.stores.look().await;
+        self.futile = None;
         self.record.note(line.into(), &self.sight);
     }
 

@@ -1,0 +1,158 @@
+//! The two ends of a connection, and as much of PostgreSQL's protocol as tells statements apart.
+
+use std::collections::HashMap;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+/// How long an answer may take before the caller is given the chance to ask why.
+const PATIENCE: Duration = Duration::from_millis(1);
+const AUTHENTICATION_OK: &[u8] = b"R\0\0\0\x08\0\0\0\0";
+
+/// The messages up to one after which the client expects an answer.
+pub struct Request {
+    pub bytes: Vec<u8>,
+    /// What they execute, if anything.
+    pub sql: Option<String>,
+}
+
+pub struct Client {
+    stream: TcpStream,
+    unread: Vec<u8>,
+    prepared: HashMap<String, String>,
+    pub has_left: bool,
+}
+
+impl Client {
+    pub fn new(stream: TcpStream) -> Self {
+        stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
+        Self { stream, unread: Vec::new(), prepared: HashMap::new(), has_left: false }
+    }
+
+    pub fn listen(&mut self, buffer: &mut [u8]) {
+        match self.stream.read(buffer) {
+            Ok(length @ 1..) => self.unread.extend_from_slice(&buffer[..length]),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            _ => self.has_left = true,
+        }
+    }
+
+    /// The first message, which alone has no kind.
+    pub fn greeting(&mut self) -> Option<Vec<u8>> {
+        let length = number(self.unread.get(..4)?) as usize;
+        (length <= self.unread.len()).then(|| self.take(length))
+    }
+
+    pub fn request(&mut self) -> Option<Request> {
+        let (mut end, mut sql) = (0, None);
+        loop {
+            let (kind, body) = message(&self.unread[end..])?;
+            end += 5 + body.len();
+            match kind {
+                b'P' => _ = self.prepared.insert(text(body).0.to_owned(), text(text(body).1).0.to_owned()),
+                b'B' => sql = self.prepared.get(text(text(body).1).0).cloned(),
+                b'Q' => sql = Some(text(body).0.to_owned()),
+                _ => {}
+            }
+            if matches!(kind, b'Q' | b'S' | b'p' | b'X') {
+                return Some(Request { bytes: self.take(end), sql });
+            }
+        }
+    }
+
+    /// If it has gone, the next `listen` finds that.
+    pub fn tell(&mut self, bytes: &[u8]) {
+        self.stream.write_all(bytes).ok();
+    }
+
+    fn take(&mut self, length: usize) -> Vec<u8> {
+        let rest = self.unread.split_off(length);
+        std::mem::replace(&mut self.unread, rest)
+    }
+}
+
+pub struct Server {
+    stream: TcpStream,
+    unread: Vec<u8>,
+    buffer: Vec<u8>,
+    pub backend: i32,
+    /// As ReadyForQuery last gave it.
+    status: u8,
+    /// What the client said first.
+    pub greeting: Vec<u8>,
+    /// The answer to signing in, kept until the connection is used.
+    pub welcome: Option<Vec<u8>>,
+}
+
+impl Server {
+    pub fn greet(url: &url::Url, greeting: Vec<u8>) -> Self {
+        let mut stream = TcpStream::connect(&*url.socket_addrs(|| Some(5432)).unwrap()).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.set_nodelay(true)).unwrap();
+        stream.write_all(&greeting).unwrap();
+        Self { stream, unread: Vec::new(), buffer: vec![0; 1 << 16], backend: 0, status: b'I', greeting, welcome: None }
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) {
+        self.welcome = None;
+        self.stream.write_all(bytes).unwrap();
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        self.status != b'I'
+    }
+
+    pub fn ready(&self) -> [u8; 6] {
+        [b'Z', 0, 0, 0, 5, self.status]
+    }
+
+    /// For what no row lock can hold up.
+    pub fn await_answer(&mut self) -> Vec<u8> {
+        std::iter::repeat_with(|| self.answer()).flatten().next().expect("it never ends")
+    }
+
+    /// None if it takes a while.
+    pub fn answer(&mut self) -> Option<Vec<u8>> {
+        let (mut at, mut signed_in_at) = (0, None);
+        loop {
+            while let Some((kind, body)) = message(&self.unread[at..]) {
+                match kind {
+                    b'K' => self.backend = number(body),
+                    b'Z' => self.status = body[0],
+                    b'R' if self.unread[at..].starts_with(AUTHENTICATION_OK) => signed_in_at = Some(at),
+                    _ => {}
+                }
+                at += 5 + body.len();
+                let asks_for_a_password = kind == b'R' && !matches!(number(body), 0 | 12);
+                if kind == b'Z' || asks_for_a_password {
+                    self.welcome = signed_in_at.map(|at| self.unread[at..].to_vec());
+                    return Some(std::mem::take(&mut self.unread));
+                }
+            }
+            match self.stream.read(&mut self.buffer) {
+                Ok(length @ 1..) => self.unread.extend_from_slice(&self.buffer[..length]),
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => return None,
+                _ => panic!("PostgreSQL closed a connection: {}", String::from_utf8_lossy(&self.unread)),
+            }
+        }
+    }
+}
+
+pub fn query(sql: &str) -> Vec<u8> {
+    [b"Q", &(sql.len() as i32 + 5).to_be_bytes()[..], sql.as_bytes(), b"\0"].concat()
+}
+
+fn number(bytes: &[u8]) -> i32 {
+    i32::from_be_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
+}
+
+/// The kind and body of the first message, if all of it is there.
+fn message(bytes: &[u8]) -> Option<(u8, &[u8])> {
+    let length = number(bytes.get(1..5)?) as usize;
+    Some((bytes[0], bytes.get(5..1 + length)?))
+}
+
+/// The text before the first NUL, and the bytes after it.
+fn text(bytes: &[u8]) -> (&str, &[u8]) {
+    let text = std::ffi::CStr::from_bytes_until_nul(bytes).unwrap();
+    (text.to_str().unwrap(), &bytes[text.count_bytes() + 1..])
+}
