@@ -2,6 +2,7 @@
 
 mod authority;
 mod failure;
+mod formats;
 mod messages;
 mod order;
 mod recovery;

@@ -1,0 +1,282 @@
+//! What the first release stored stays readable, and what a later one stored is refused.
+//! `tests/fixtures/record` made the fixture, and says which tenant is in which state.
+
+use std::path::{Path, PathBuf};
+
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use crate::support::api::{Api, metric};
+use crate::support::stub::Stub;
+use crate::support::{Process, Run, World, eventually};
+
+/// The application's rows, each with its tenant.
+const ROWS: &str = "
+    SELECT id, w::text FROM workspaces w UNION ALL SELECT workspace_id, c::text FROM contacts c
+    UNION ALL SELECT contact_id / 100, n::text FROM notes n UNION ALL SELECT workspace_id, v::text FROM visits v";
+
+/// The recording machine's clock may have been ahead of ours.
+const MAKE_DUE: &str = "
+    UPDATE tenant_purge.lanes SET due_at = least(due_at, now()), overdue_at = least(overdue_at, now());
+    UPDATE tenant_purge.outbox SET due_at = least(due_at, now()); UPDATE tenant_purge.owed SET due_at = least(due_at, now())";
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/0.1.0").join(name)
+}
+
+fn text(name: &str) -> String {
+    std::fs::read_to_string(fixture(name)).unwrap()
+}
+
+/// Whether `new` has all that `old` has, apart from advice, whose wording may change.
+fn keeps(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(_), Value::Object(old)) => {
+            old.iter().all(|(name, value)| matches!(name.as_str(), "next" | "waiting") || keeps(&new[name], value))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| keeps(new, old))
+        }
+        _ => new == old,
+    }
+}
+
+#[track_caller]
+fn assert_all_kept(new: &[Value], old: &[Value]) {
+    assert!(!old.is_empty() && new.len() == old.len(), "{old:?} became {new:?}");
+    for old in old {
+        assert!(new.iter().any(|new| keeps(new, old)), "{old} is not among {new:?}");
+    }
+}
+
+struct FirstRelease {
+    world: World,
+    receiver: Stub,
+    /// The rows of all tenants but the first.
+    neighbours: Vec<String>,
+}
+
+impl FirstRelease {
+    /// As a backup that is restored to another server.
+    async fn restored() -> Self {
+        let mut world = World::bare(&text("database.sql"), "", "").await;
+        world.db.run(MAKE_DUE).await;
+        let mut copy = tokio::process::Command::new("cp");
+        assert!(copy.arg("-r").arg(fixture(".")).arg(world.path(".")).status().await.unwrap().success());
+        let receiver = Stub::new(|_, _| Some(StatusCode::NO_CONTENT.into_response())).await;
+        world.env.push(("RECEIVER_URL", receiver.url.clone()));
+        let neighbours = world.db.texts(&format!("SELECT row FROM ({ROWS}) r(w, row) WHERE w <> 1 ORDER BY 1")).await;
+        Self { world, receiver, neighbours }
+    }
+
+    /// As if it had been written in this very database, where its cursors still name tables.
+    async fn in_place() -> Self {
+        let old = Self::restored().await;
+        let url: url::Url = old.world.db.url(old.world.role).parse().unwrap();
+        let address = format!("{}:{}{}", url.host_str().unwrap(), url.port().unwrap(), url.path());
+        let oids = text("oids.json");
+        let sql = format!(
+            "UPDATE tenant_purge.identity
+             SET system_identifier = (pg_control_system()).system_identifier, addresses = '{{{address}}}';
+             UPDATE tenant_purge.lanes SET progress = jsonb_set(progress, '{{cursor, pass, Rows, 0}}', to_jsonb(key::regclass::int8))
+             FROM jsonb_each('{oids}') WHERE progress #> '{{cursor, pass, Rows, 0}}' = value"
+        );
+        old.world.db.run(&sql).await;
+        old
+    }
+
+    async fn upgraded() -> Self {
+        let old = Self::in_place().await;
+        old.run("migrate").await.succeeded();
+        old
+    }
+
+    fn start(&self, call: &str) -> Process {
+        self.world.start_raw(&call.split(' ').chain(["--json"]).collect::<Vec<_>>())
+    }
+
+    async fn run(&self, call: &str) -> Run {
+        self.start(call).finish().await
+    }
+
+    async fn decide(&self, call: &str) -> Run {
+        self.run(&format!("{call} --reason test")).await
+    }
+
+    async fn rows(&self) -> Vec<String> {
+        self.world.db.texts(&format!("SELECT row FROM ({ROWS}) r(w, row) ORDER BY 1")).await
+    }
+
+    /// Each table of our own schema, with its rows.
+    async fn stored(&self) -> Vec<(String, Vec<Value>)> {
+        let tables = "SELECT tablename::text FROM pg_tables WHERE schemaname = 'tenant_purge' ORDER BY 1";
+        let mut all = Vec::new();
+        for table in self.world.db.texts(tables).await {
+            let rows = format!("SELECT to_jsonb(whole)::text FROM tenant_purge.{table} whole ORDER BY 1");
+            all.push((table, self.world.db.texts(&rows).await.iter().map(|row| row.parse().unwrap()).collect()));
+        }
+        all
+    }
+
+    async fn put_in_outbox(&self, body: &str) {
+        let sql = format!(
+            "INSERT INTO tenant_purge.outbox (seq, job_id, queue, body, due_at)
+             VALUES (-nextval('tenant_purge.message_numbers'), gen_random_uuid(), 'verifier', '{body}', now())"
+        );
+        self.world.db.run(&sql).await;
+    }
+
+    /// Waits until a running `serve` has finished the purge and paid all debts.
+    async fn until_settled(&self) {
+        let settled = "SELECT FROM tenant_purge.requests
+                       WHERE tenant = '1' AND state <> 'executing' AND NOT EXISTS (SELECT FROM tenant_purge.owed)";
+        self.world.db.until(settled).await;
+    }
+
+    /// The totals include what the first release had removed.
+    async fn assert_finished(&self) {
+        let status = self.run("status 1").await.succeeded();
+        assert_eq!(status["state"], "completed", "{status}");
+        assert_eq!(status["removed"], json!({ "app": { "contacts": 28, "notes": 3, "visits": 6, "workspaces": 1 } }));
+        assert_eq!(self.rows().await, self.neighbours);
+    }
+}
+
+#[tokio::test]
+async fn migrating_keeps_every_row_and_every_answer_of_the_first_release() {
+    let old = FirstRelease::in_place().await;
+    let before = old.stored().await;
+    old.run("migrate").await.succeeded();
+    let after = old.stored().await;
+    for (table, rows) in &before {
+        let (_, now) = after.iter().find(|(name, _)| name == table).unwrap_or_else(|| panic!("{table} is gone"));
+        // A history of migrations grows at its end.
+        let now = now.iter().filter(|row| !table.ends_with("migrations") || row["version"] == 1);
+        assert_all_kept(&now.cloned().collect::<Vec<_>>(), rows);
+    }
+
+    for (call, recorded) in [("status", "status.jsonl"), ("dlq list", "dlq.jsonl")] {
+        let recorded: Vec<Value> = text(recorded).lines().map(|line| line.parse().unwrap()).collect();
+        assert_all_kept(&old.run(call).await.lines(), &recorded);
+    }
+    let entries = old.world.ledger();
+    for kind in ["intent", "completed", "cancelled", "held", "released", "revoked"] {
+        assert!(entries.iter().any(|entry| entry["kind"] == kind), "the fixture has no {kind} entry");
+    }
+    assert_all_kept(&old.run("ledger list").await.lines(), &entries);
+
+    let standings = "deleting active scheduled active deleting deleting deleted scheduled deleted active";
+    for (tenant, standing) in (1..).zip(standings.split(' ')) {
+        assert_eq!(old.run(&format!("standing {tenant}")).await.succeeded()["standing"], standing, "{tenant}");
+        assert_eq!(old.world.db.texts(&format!("SELECT tenant_purge.standing('{tenant}')")).await, [standing]);
+    }
+    let mut server = old.start("serve --roles api");
+    let api = Api::new(&server.ready().await, text("token").trim());
+    assert_eq!(api.get("/v1/restored").await.1["items"][0]["tenant"], "9");
+    old.world.db.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn the_first_releases_purges_are_finished_and_its_debts_are_paid() {
+    let old = FirstRelease::upgraded().await;
+    let owed = "SELECT id::text FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('notice', 'flush')";
+    let owed = old.world.db.texts(owed).await;
+    old.decide("resume").await.succeeded();
+    let mut worker = old.start("serve");
+    let serving = worker.ready().await;
+    old.until_settled().await;
+    old.assert_finished().await;
+
+    let calls = [old.receiver.calls("/notices"), old.receiver.calls("/flush")].concat();
+    assert!(!owed.is_empty() && owed.iter().all(|id| calls.iter().any(|call| call.headers["webhook-id"] == **id)));
+    for (tenant, kind) in [("1", "completed"), ("4", "held"), ("7", "completed")] {
+        assert!(old.world.ledger().iter().any(|entry| entry["tenant"] == tenant && entry["kind"] == kind));
+    }
+    assert_eq!(old.world.db.count("tenant_purge.saved_keys").await, 0);
+
+    let ignored = async || metric(&serving, "tenant_purge_messages_total{outcome=\"ignored\"}").await;
+    let (earlier, messages) = (ignored().await, text("messages.jsonl"));
+    for message in messages.lines() {
+        old.put_in_outbox(message).await;
+    }
+    eventually("each step's message to be read", async || (ignored().await >= earlier + 4).then_some(())).await;
+    assert_eq!(old.run("dlq list").await.lines().len(), 4);
+    worker.stop().await.succeeded();
+
+    old.world.db.run("UPDATE visits SET contact_id = NULL WHERE contact_id = 501").await;
+    let others = format!("SELECT row FROM ({ROWS}) r(w, row) WHERE w NOT IN (5, 6) ORDER BY 1");
+    let others = old.world.db.texts(&others).await;
+    for tenant in [5, 6] {
+        let removed = &old.decide(&format!("retry {tenant}")).await.succeeded()["removed"];
+        assert_eq!(*removed, json!({ "app": { "contacts": 1, "notes": 1, "workspaces": 1 } }));
+    }
+    assert_eq!(old.rows().await, others);
+}
+
+#[tokio::test]
+async fn a_backup_of_the_first_release_is_adopted_and_its_purge_finished() {
+    let old = FirstRelease::restored().await;
+    old.run("migrate").await.refused("adopt --as original");
+    old.decide("adopt --as original").await.succeeded();
+    old.run("migrate").await.succeeded();
+    old.decide("resume").await.succeeded();
+    old.decide("delete 1 --yes").await.succeeded();
+    old.assert_finished().await;
+}
+
+#[tokio::test]
+async fn a_newer_schema_or_ledger_mark_is_refused_and_nothing_is_changed() {
+    let old = FirstRelease::upgraded().await;
+    old.decide("resume").await.succeeded();
+    let refuses = async |words: &str| {
+        let before = (old.stored().await, old.world.ledger());
+        for call in ["migrate", "serve", "delete 1 --yes --reason test", "reapply --apply", "retry 6 --reason test"] {
+            old.run(call).await.refused(words);
+        }
+        assert!((old.stored().await, old.world.ledger()) == before, "something was written");
+        old.world.db.assert_untouched().await;
+    };
+    for history in ["tenant_purge.control_migrations", "tenant_purge.local_migrations"] {
+        old.world.db.run(&format!("INSERT INTO {history} VALUES (9999, 'later', now(), true, '', 0)")).await;
+        refuses("has version 9999, from a newer release").await;
+        old.world.db.run(&format!("DELETE FROM {history} WHERE version = 9999")).await;
+    }
+    let (mark, newer) = (old.world.path("ledger/deployment.json"), r#"{ "version": 99, "deployment": "fixture" }"#);
+    std::fs::write(&mark, newer).unwrap();
+    refuses("has format 99, from a newer release").await;
+    assert_eq!(std::fs::read_to_string(mark).unwrap(), newer);
+}
+
+#[tokio::test]
+async fn a_newer_ledger_entry_keeps_its_tenant_from_being_purged() {
+    let old = FirstRelease::upgraded().await;
+    old.decide("resume").await.succeeded();
+    old.decide("release 4").await.succeeded();
+    let folders = std::fs::read_dir(old.world.path("ledger/tenants")).unwrap().map(|folder| folder.unwrap().path());
+    let mut folders = folders.filter(|folder| folder.file_stem().unwrap() == "4");
+    let (file, newer) = (folders.next().unwrap().join("later.kept.json"), r#"{ "version": 99, "kind": "kept" }"#);
+    std::fs::write(&file, newer).unwrap();
+
+    let words = "has format 99, from a newer release";
+    assert!(old.decide("delete 4 --yes").await.exited(1)["waiting"].as_str().unwrap().contains(words));
+    old.run("standing 4").await.refused(words);
+    let report = old.run("reapply --apply --tenant 4").await.exited(1);
+    assert!(report["outcome"] == "unreadable" && report["detail"].as_str().unwrap().contains(words), "{report}");
+    let listed = old.run("ledger show 4").await;
+    assert!(listed.code == 1 && listed.lines().iter().any(|entry| entry["kind"] == "unreadable"), "{listed:?}");
+    assert_eq!(std::fs::read_to_string(file).unwrap(), newer);
+    old.world.db.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_newer_message_is_set_aside_by_name_and_its_lane_is_revived() {
+    let old = FirstRelease::upgraded().await;
+    old.decide("resume").await.succeeded();
+    old.world.db.run(r#"UPDATE tenant_purge.outbox SET body = replace(body, '"version":1', '"version":99')"#).await;
+    let _worker = old.start("serve");
+    old.until_settled().await;
+    old.assert_finished().await;
+    let letter = old.run("dlq list").await.lines().remove(0);
+    assert!(letter["kind"] == "unreadable" && letter["summary"].as_str().unwrap().contains("format 99"), "{letter}");
+}
