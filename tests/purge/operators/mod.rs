@@ -5,4 +5,5 @@ pub mod application;
 mod brakes;
 mod console;
 pub mod receipts;
+mod limits;
 mod restores;
