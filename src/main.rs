@@ -19,6 +19,9 @@ mod worker;
 
 // A binary has no library for these to link against.
 #[cfg(test)]
+#[path = "../tests/properties/mod.rs"]
+mod properties;
+#[cfg(test)]
 #[path = "../tests/simulation/mod.rs"]
 mod simulation;
 

@@ -1,0 +1,54 @@
+//! Properties of the parsers that are our own, each tried on a fixed range of seeds.
+
+mod configuration;
+mod keys;
+mod ledger_paths;
+mod messages;
+mod prefixes;
+mod terminal;
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use fastrand::Rng;
+
+/// What quoting, splitting and slicing go wrong on.
+const AWKWARD: [&str; 28] = [
+    "a", "B", "7", "0", "-", "_", ".", "..", "/", "\\", ":", "@", " ", "\n", "\t", "\0", "\u{1b}", "\u{85}", "'", "\"",
+    "$", "{", "}", "%", "é", "ß", "\u{202e}", "🦀",
+];
+
+fn for_seeds(count: u64, mut property: impl FnMut(&mut Rng)) {
+    for seed in 0..count {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| property(&mut Rng::with_seed(seed)))) {
+            eprintln!("the seed was {seed}");
+            resume_unwind(panic);
+        }
+    }
+}
+
+fn one_of<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
+    items[rng.usize(..items.len())]
+}
+
+/// Up to `most` of the pieces, in a row.
+fn text_of(rng: &mut Rng, pieces: &[&str], most: usize) -> String {
+    (0..rng.usize(..=most)).map(|_| one_of(rng, pieces)).collect()
+}
+
+fn awkward(rng: &mut Rng, most: usize) -> String {
+    text_of(rng, &AWKWARD, most)
+}
+
+/// Drops, replaces or repeats a few characters somewhere.
+fn garble(rng: &mut Rng, text: &str) -> String {
+    let mut characters: Vec<char> = text.chars().collect();
+    let start = rng.usize(..=characters.len());
+    let end = (start + rng.usize(..6)).min(characters.len());
+    let instead: Vec<char> = match rng.u8(..3) {
+        0 => Vec::new(),
+        1 => awkward(rng, 3).chars().collect(),
+        _ => characters[start..end].repeat(2),
+    };
+    characters.splice(start..end, instead);
+    characters.into_iter().collect()
+}
