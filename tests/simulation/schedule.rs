@@ -13,8 +13,12 @@ use crate::domain::step::Step;
 
 /// Several times what the longest schedule needs once its faults have stopped.
 const MOST_CALM_MOVES: usize = 600;
+/// In seconds.
 const MOMENT: i64 = 6;
 const HOUR: i64 = 3600;
+/// Weights of moves. Time passes only while none is due.
+const DUE: u32 = 8;
+const SELDOM: u32 = 1;
 
 #[derive(Clone)]
 enum Move {
@@ -116,21 +120,23 @@ impl<'a> Schedule<'a> {
             .chain(sight.in_state(State::Scheduled).map(|request| (request.due_in, Errand::Watch)))
             .chain(revivable.map(|lane| (lane.overdue_in, Errand::Reconcile)));
         let (due, later): (Vec<_>, Vec<_>) = timers.partition(|(seconds, _)| *seconds <= 0.0);
-        let mut moves: Vec<(u32, Move)> = (0..queued).map(|at| (8, Move::Deliver(at))).collect();
+        let mut moves: Vec<(u32, Move)> = (0..queued).map(|at| (DUE, Move::Deliver(at))).collect();
         let mut errands: Vec<Errand> = due.into_iter().map(|(_, errand)| errand).collect();
         errands.dedup_by_key(|errand| errand.name());
         // A second handler on the same errand would mostly queue up behind the first, or skip what it has locked.
-        let weight =
-            |errand: &Errand| if self.is_halted(errand) || self.world.futile == Some(errand.name()) { 1 } else { 8 };
+        let weight = |errand: &Errand| {
+            if self.is_halted(errand) || self.world.futile == Some(errand.name()) { SELDOM } else { DUE }
+        };
         moves.extend(errands.into_iter().map(|errand| (weight(&errand), Move::Start(errand))));
-        if moves.iter().all(|(weight, _)| *weight < 8) {
+        let wake = |at: usize| (if self.world.halted[at].is_frozen { SELDOM } else { 2 * DUE }, Move::Wake(at));
+        moves.extend(wakeable.into_iter().map(wake));
+        if moves.iter().all(|(weight, _)| *weight < DUE) {
             if let Some(soonest) = later.iter().map(|(seconds, _)| *seconds).reduce(f64::min) {
                 moves.push((6, Move::Wait(if soonest < MOMENT as f64 { MOMENT } else { HOUR })));
             } else if failed_job.is_some() {
                 moves.extend([(6, Move::Wait(HOUR)), (6, Move::Start(Errand::Reconcile))]);
             }
         }
-        moves.extend(wakeable.into_iter().map(|at| (1, Move::Wake(at))));
         moves.extend(sight.is_ledger_down.then_some((2, Move::MendLedger)));
         let is_failed = sight.in_state(State::Failed).is_some();
         let remedies = [
@@ -316,7 +322,30 @@ impl<'a> Schedule<'a> {
             (1..5, blow) => (Place::Commit(self.rng.usize(..commits)), blow),
             (_, blow) => (Place::Statement(self.rng.usize(..statements)), blow),
         };
-        self.make(next, Some(fault)).await
+        self.make(next, Some(fault)).await?;
+        match self.world.halted.last().map(|handler| handler.errand.clone()) {
+            Some(frozen) if fault.1 == Blow::FreezesBefore && self.rng.bool() => self.race(frozen).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// By chance alone, few decisions would fall between a handler's check and its commit.
+    async fn race(&mut self, frozen: Errand) -> Verdict {
+        use Errand::*;
+        let rivals = match frozen {
+            Watch | Reapply if self.world.sight.is_doomed() => vec![Revoke, Revoke, Cancel, Hold, Reapply, Watch],
+            Watch => vec![Cancel, Cancel, Hold, Hold, Pause, Watch],
+            Cancel | Hold | Revoke => vec![Watch, Reapply],
+            Deliver(_) => vec![Hold, Hold, Pause, WriteLate(1800 + self.delivered.len() as i32 % 100), frozen],
+            other => vec![other],
+        };
+        let rival = self.rng.choice(rivals).expect("there is one");
+        self.world.record.count(format!("interference: {}", rival.name()));
+        self.world.start(rival, None).await?;
+        match self.world.wakeable().await.last().filter(|_| self.rng.bool()) {
+            Some(at) => self.world.wake(*at, None).await,
+            None => Ok(()),
+        }
     }
 }
 

@@ -17,6 +17,8 @@ use crate::purge::Deployment;
 pub struct Handler<'a> {
     pub id: Owner,
     pub errand: Errand,
+    /// As against having only waited for a lock.
+    pub is_frozen: bool,
     future: LocalBoxFuture<'a, Result<Answer>>,
     process: usize,
     licence: Licence,
@@ -58,7 +60,8 @@ impl<'a> World<'a> {
         let process = (0..self.processes.len()).find(is_free).expect("one is free");
         self.started += 1;
         let future = errand.clone().run(&self.processes[process], self.broker).boxed_local();
-        let handler = Handler { id: self.started, errand, future, process, licence: Licence::default() };
+        let handler =
+            Handler { id: self.started, errand, is_frozen: false, future, process, licence: Licence::default() };
         self.advance(handler, fault, true).await
     }
 
@@ -100,6 +103,7 @@ impl<'a> World<'a> {
         }
         let (errand, mut licence) = (handler.errand.clone(), std::mem::take(&mut handler.licence));
         let is_halted = matches!(halt, Halt::Frozen | Halt::Blocked);
+        handler.is_frozen = matches!(halt, Halt::Frozen);
         match halt {
             Halt::Frozen | Halt::Blocked => self.halted.push(handler),
             Halt::Dead => self.kill(handler).await,
