@@ -50,6 +50,8 @@ fn an_entry_reads_back_with_the_path_that_it_was_written_to() {
             requested_at: rng.bool().then_some(at),
             at,
             removed: Default::default(),
+            retention: None,
+            receipt: None,
         };
         let read: Entry = serde_json::from_slice(&serde_json::to_vec(&entry).unwrap()).unwrap();
         assert_eq!((&read, read.path()), (&entry, entry.path()));

@@ -79,7 +79,7 @@ async fn simulate(seeds: &[u64]) -> Vec<String> {
         drop(schedule);
 
         let trace = record.trace.join("\n");
-        if seeds.len() == 1 || (verdict.is_err() && failures.is_empty()) || std::env::var("TMPTRACE").is_ok() {
+        if seeds.len() == 1 || (verdict.is_err() && failures.is_empty()) {
             print(&trace);
         }
         all_moves = digest(all_moves + &trace);

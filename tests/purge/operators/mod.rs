@@ -4,6 +4,6 @@ mod api;
 pub mod application;
 mod brakes;
 mod console;
-pub mod receipts;
 mod limits;
+pub mod receipts;
 mod restores;
