@@ -1,5 +1,4 @@
 use anyhow::Result;
-use serde_json::json;
 
 use super::Exit;
 use super::output::Output;
@@ -15,7 +14,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
-    let (key, standing) = standing(deployment, &args.tenant).await?;
-    out.print(&json!({ "tenant": key.to_string(), "standing": standing }), [standing.to_string()]);
+    let gate = standing(deployment, &args.tenant).await?;
+    out.print(&gate, [gate.standing.to_string()]);
     Ok(Exit::Success)
 }

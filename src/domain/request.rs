@@ -62,6 +62,11 @@ impl Decision {
         }
         Ok(Self { by, reason: reason.to_owned() })
     }
+
+    /// For an event that must say what was decided about.
+    pub fn about(&self, what: &str) -> Self {
+        Self { by: self.by.clone(), reason: format!("{what}: {}", self.reason) }
+    }
 }
 
 #[derive(Clone, Copy, Default)]

@@ -17,7 +17,7 @@ pub async fn get(deployment: &Deployment, id: i64) -> Result<DeadLetter> {
 pub async fn discard(deployment: &Deployment, id: i64, decision: &Decision) -> Result<DeadLetter> {
     let (letter, mut tx) = (get(deployment, id).await?, deployment.begin().await?);
     dead_letters::discard(&mut tx, id).await?;
-    let about = Decision { by: decision.by.clone(), reason: format!("dead letter {id}: {}", decision.reason) };
+    let about = decision.about(&format!("dead letter {id}"));
     events::decided(&mut tx, letter.tenant.as_deref(), None, "discarded", &about).await?;
     tx.commit().await?;
     Ok(letter)

@@ -64,7 +64,7 @@ pub async fn retry(
         {
             requests::forget_totals(&mut tx, request.id, name).await?;
         }
-        let waiver = Decision { by: decision.by.clone(), reason: format!("{name}: {}", decision.reason) };
+        let waiver = decision.about(name);
         events::decided(&mut tx, None, Some(request.id), "waived", &waiver).await?;
     }
     // Done stays done only under the same rules, and while all before it is done too.

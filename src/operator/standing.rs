@@ -1,5 +1,6 @@
 //! The standing gate, and lifting it for a tenant that was deleted by mistake.
 
+use serde::Serialize;
 use sqlx::PgConnection;
 
 use crate::domain::entry::{Entry, Kind};
@@ -10,6 +11,12 @@ use crate::domain::tenant::TenantKey;
 use crate::purge::{Deployment, debts, decisions, gate, retention};
 use crate::store::{entries, events, requests, standings};
 
+#[derive(Serialize, utoipa::ToSchema)]
+pub struct Gate {
+    pub tenant: String,
+    pub standing: Standing,
+}
+
 /// The key as its row spells it, if it has one.
 pub async fn spell(deployment: &Deployment, tx: &mut PgConnection, typed: &str) -> Result<TenantKey> {
     let key = deployment.tenants.parse(typed)?;
@@ -18,7 +25,7 @@ pub async fn spell(deployment: &Deployment, tx: &mut PgConnection, typed: &str) 
 
 /// While the ledger cannot be read, this fails rather than let a restored tenant in, unless the
 /// database alone has reason to refuse.
-pub async fn standing(deployment: &Deployment, typed: &str) -> Result<(TenantKey, Standing)> {
+pub async fn standing(deployment: &Deployment, typed: &str) -> Result<Gate> {
     let is_installed = deployment.is_installed().await?;
     let key = spell(deployment, &mut *deployment.control.begin().await?, typed).await?;
     let from_ledger = match !is_installed && !deployment.ledger.is_marked().await? {
@@ -30,7 +37,7 @@ pub async fn standing(deployment: &Deployment, typed: &str) -> Result<(TenantKey
         if is_installed { entries::history(&mut tx, &key.to_string()).await? } else { History::default() };
     let unread = from_ledger.map(|found| history.0.extend(found.0)).err();
     match (gate::standing(deployment, &mut tx, &key, &history, is_installed).await?, unread) {
-        (Some(standing @ (Standing::Deleting | Standing::Deleted)), _) | (Some(standing), None) => Ok((key, standing)),
+        (Some(standing @ (Standing::Deleting | Standing::Deleted)), _) | (Some(standing), None) => Ok(Gate { tenant: key.to_string(), standing }),
         (_, Some(fault)) => Err(Fault::passing(fault.summary)),
         (None, None) => Err(deployment.tenants.unknown(&key)),
     }

@@ -23,7 +23,7 @@ pub async fn create(deployment: &Deployment, name: &str, scopes: &[Scope], decis
     if !tokens::insert(&mut tx, &digest(&secret), name, scopes, &decision.by).await? {
         return Err(Fault::blocked(format!("there is a token named {name} already")));
     }
-    let about = Decision { by: decision.by.clone(), reason: format!("{name} ({}): {}", list(scopes), decision.reason) };
+    let about = decision.about(&format!("{name} ({})", list(scopes)));
     events::decided(&mut tx, None, None, "token_created", &about).await?;
     tx.commit().await?;
     Ok(secret)
@@ -34,7 +34,7 @@ pub async fn revoke(deployment: &Deployment, name: &str, decision: &Decision) ->
     if !is_name(name) || !tokens::revoke(&mut tx, Some(name)).await? {
         return Err(Fault::blocked(format!("there is no token named {name}")).not_found());
     }
-    let about = Decision { by: decision.by.clone(), reason: format!("{name}: {}", decision.reason) };
+    let about = decision.about(name);
     events::decided(&mut tx, None, None, "token_revoked", &about).await?;
     Ok(tx.commit().await?)
 }

@@ -112,7 +112,7 @@ impl Errand {
                 Reapplication::prepare(deployment, &[], Some(decision.clone())).await?.reports().count().await;
             }
             Self::Revoke => _ = standing::revoke(deployment, TENANT, decision).await?,
-            Self::AskStanding => return Ok(Answer::Standing(standing::standing(deployment, TENANT).await?.1)),
+            Self::AskStanding => return Ok(Answer::Standing(standing::standing(deployment, TENANT).await?.standing)),
             Self::WriteLate(id) => write(deployment, &format!("INSERT INTO contacts VALUES ({id}, 1)")).await?,
             Self::RemoveBlocker => {
                 write(deployment, "DELETE FROM mentions WHERE workspace_id = 2 AND contact_id = 1001").await?

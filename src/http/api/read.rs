@@ -2,14 +2,12 @@
 
 use axum::Json;
 use axum::extract::State;
-use serde::Serialize;
-use utoipa::ToSchema;
 
 use super::{Answer, App, Gatekeeper, Operator, Page, Paging, Path, Query, Reader};
 use crate::domain::entry::Entry;
-use crate::domain::request::Standing;
 use crate::operator;
 use crate::operator::request::{Lookup, no_request};
+use crate::operator::standing::Gate;
 use crate::operator::status::{self, Status};
 use crate::receipt::Receipt;
 use crate::store::dead_letters::DeadLetter;
@@ -18,17 +16,10 @@ use crate::store::events::Event;
 use crate::store::tokens::Token;
 use crate::store::{self, entries, requests};
 
-#[derive(Serialize, ToSchema)]
-pub struct Gate {
-    tenant: String,
-    standing: Standing,
-}
-
 /// A tenant's standing, by the database and the ledger
 #[utoipa::path(get, path = "/v1/tenants/{tenant}/standing", params(("tenant" = String, Path)), security(("token" = ["standing"])), responses((status = 200, body = Gate)))]
 pub async fn standing(_: Gatekeeper, State(app): State<App>, Path(tenant): Path<String>) -> Answer<Gate> {
-    let (key, standing) = operator::standing::standing(&app, &tenant).await?;
-    Ok(Json(Gate { tenant: key.to_string(), standing }))
+    Ok(Json(operator::standing::standing(&app, &tenant).await?))
 }
 
 /// All purges, the newest first
