@@ -73,9 +73,12 @@ pub async fn migrate(deployment: &Deployment) -> Result<bool> {
     Ok(changed)
 }
 
-/// Returns how many inherited requests were voided.
+/// Returns how many inherited requests were voided. A backup may be of an earlier release, and `migrate`
+/// refuses it until it is adopted, so this brings the schemas up to date.
 pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decision) -> Result<usize> {
-    schema::require(&deployment.control, Part::Control).await?;
+    if schema::version(&deployment.control, Part::Control).await? != Version::Older {
+        schema::require(&deployment.control, Part::Control).await?;
+    }
     let mut adoptees = Vec::new();
     for (database, mut addresses) in databases(deployment) {
         let Some(known) = recorded(database).await? else { continue };
@@ -111,9 +114,11 @@ pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decis
         Adoption::Original => deployment.ledger.require().await?,
         Adoption::Copy => deployment.ledger.claim().await.within("a copy needs a ledger of its own")?,
     }
+    schema::install(&deployment.control, Part::Control).await?;
     let mut voided = 0;
     // The control database last, since it is what lets workers start.
     for (database, addresses) in adoptees.into_iter().rev() {
+        schema::install(database, Part::Local).await?;
         let mut tx = database.begin().await?;
         identity::record(&mut tx, deployment.name(), &addresses).await?;
         if adoption == Adoption::Copy {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::model::{Claim, LARGE_OBJECTS, Model, TableId, objects_list};
+use super::model::{Claim, LARGE_OBJECTS, Model, Reference, TableId, objects_list};
 use super::removal::{QUERIES_AT_ONCE, Work};
 use super::sql::{Aim, Sql, key_in};
 use super::{COUNT_TIMEOUT, Postgres, wording};
@@ -136,7 +136,8 @@ impl Postgres {
                 ));
             }
             let inbound = model.tables[table].inbound.iter().map(|id| &model.references[*id]);
-            for reference in inbound.filter(|r| !r.confined && r.set_null.is_empty() && !model.is_left_to_postgres(r)) {
+            let may_stay = |r: &Reference| !r.confined || model.doubtful_ends().any(|end| std::ptr::eq(end, r));
+            for reference in inbound.filter(|r| may_stay(r) && r.set_null.is_empty() && !model.is_left_to_postgres(r)) {
                 suspects.push((
                     name(reference.child),
                     sql.strangers(reference),

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use super::Postgres;
-use super::model::Model;
+use super::model::{Claim, Model, TableId};
 use super::sql::{Aim, Sql};
+use crate::config::Replacement;
 use crate::domain::fault::Result;
 use crate::domain::tenant::Subject;
+use crate::domain::text::list;
 use crate::participants::{Finding, Kept};
 
 impl Postgres {
@@ -67,6 +69,7 @@ impl Postgres {
                 findings.push(Finding::error("retention", model.describe_loose_end(to, &rows)));
             }
         }
+        findings.extend((0..model.tables.len()).filter_map(|table| collision(model, table)));
         let label = self.tenants.config.label.as_ref().filter(|label| **label != self.tenants.config.key);
         if let Some((root, label)) = model.root.zip(label)
             && model.ties_to_root(Duration::ZERO).next().is_some()
@@ -79,4 +82,25 @@ impl Postgres {
         }
         Ok(findings)
     }
+}
+
+/// A unique index over nothing but the tenant column and columns that get one value in every row.
+fn collision(model: &Model, id: TableId) -> Option<Finding> {
+    let (table, is_root) = (&model.tables[id], model.root == Some(id));
+    let fixed = table.strip.iter().filter_map(|(name, value)| match value {
+        Some(Replacement::Text(text)) if !(is_root && text.contains("{tenant}")) => Some(name.as_str()),
+        _ => None,
+    });
+    let fixed: Vec<&str> = fixed.collect();
+    let by_column = table.claims.iter().filter(|claim| !is_root && matches!(claim, Claim::Column { .. }));
+    let tenant: Vec<&str> = by_column.flat_map(|claim| model.lookup_columns(claim)).collect();
+    let relation = model.relation(id);
+    (relation.is_unique(&[&fixed[..], &tenant[..]].concat()) && !relation.is_unique(&tenant)).then(|| {
+        let message = format!(
+            "`set` gives every row of {} the same {}, which a unique index allows once; use {{ sql = \"'erased-' || id\" }}",
+            table.name,
+            list(&fixed)
+        );
+        Finding::error("retention", message)
+    })
 }

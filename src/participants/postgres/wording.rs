@@ -28,9 +28,10 @@ fn ends<'a>(model: &'a Model, reference: &Reference) -> (&'a str, &'a str) {
 
 pub fn strangers(model: &Model, reference: &Reference, rows: &str) -> String {
     let (child, parent) = ends(model, reference);
-    if model.tables[reference.child].rule.retain.is_some() {
-        let subject = format!("{child} has {rows} of another tenant, or retained, pointing");
-        return model.describe_loose_end(reference, &subject) + ", or repoint them";
+    if model.tables[reference.child].rule.retain.is_some() && !model.is_stripped(reference) {
+        let whose =
+            if reference.confined { "to retain" } else { "to retain, or that its rule does not give to this tenant" };
+        return model.describe_loose_end(reference, &format!("{child} has {rows} {whose}, pointing"));
     }
     let nullable = reference.pairs.iter().rev().find(|pair| !pair.child.not_null);
     let or_rule = nullable.map(|pair| format!(", or add set_null = [\"{}\"]", pair.child.name));

@@ -182,6 +182,8 @@ async fn check_refuses_what_could_not_stand_or_would_lose_track_of_the_tenant() 
             "for = '6y', where = { id = 101 }",
             "could say which rows are retained, or which are the tenant's",
         ),
+        ("{ sql = \"'slip ' || id\" }", "'erased'", "a unique index allows once"),
+        ("for = '6y'", "for = '6y', where = 'EXISTS (SELECT FROM contacts)'", "`where` reads contacts"),
         ("for = '6y'", "for = '6m'", "`months` or `min`"),
         (", for = '6y'", "", "`retain` needs `for`"),
     ] {
@@ -212,4 +214,48 @@ async fn a_retained_row_that_points_at_one_that_goes_or_that_will_not_be_strippe
         )
         .await;
     world.blocks("rows of payslips do not have the values").await;
+}
+
+/// Fee 1 is on an issued invoice, 2 on a draft, and 3 on none. All are for a subscription that has ended.
+async fn fees(subscriptions: &str, fees: &str) -> World {
+    let tables = format!(
+        "invoices = {{ column = 'workspace_id', retain = 'tax law', for = '10y', where = 'issued' }}
+         subscriptions = {{ column = 'workspace_id'{subscriptions} }}
+         fees = [{{ via = 'invoices' }}, {{ via = 'subscriptions' }}, {{ retain = 'tax law', for = '10y'{fees} }}]"
+    );
+    World::new(
+        "CREATE TABLE invoices (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, issued boolean);
+         CREATE TABLE subscriptions (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, ended boolean);
+         CREATE TABLE fees (id bigint, invoice_id bigint REFERENCES invoices, subscription_id bigint REFERENCES subscriptions)",
+        "INSERT INTO invoices VALUES (:w1, :w, true), (:w2, :w, false);
+         INSERT INTO subscriptions VALUES (:w, :w, true);
+         INSERT INTO fees VALUES (:w1, :w1, :w), (:w2, :w2, :w), (:w3, NULL, :w)",
+        &tables,
+    )
+    .await
+}
+
+#[tokio::test]
+async fn a_row_with_one_parent_that_stays_and_one_that_goes_blocks_and_is_foreseen() {
+    for subscriptions in ["", ", retain = 'tax law', for = '10y', where = 'NOT ended'"] {
+        let world = fees(subscriptions, ", where = 'invoice_id IS NOT NULL'").await;
+        assert!(world.run(&["check"]).await.stdout.contains("fees would retain 2 rows"));
+        assert!(world.run(&["plan", "1"]).await.stdout.contains("fees has 1 row to retain"));
+        world.blocks("fees_subscription_id_fkey").await;
+        assert_eq!(world.db.count("fees WHERE id = 11").await, 1);
+    }
+}
+
+#[tokio::test]
+async fn a_retained_row_may_let_go_of_one_link_if_another_keeps_it_the_tenants() {
+    let world = fees("", ", set_null = ['subscription_id']").await;
+    let status = world.delete().await.succeeded();
+    assert_eq!(status["removed"]["app"], json!({ "fees": 2, "invoices": 1, "subscriptions": 1 }));
+    assert_eq!(world.db.texts("SELECT f::text FROM fees f WHERE id < 20").await, ["(11,11,)"]);
+    world.db.assert_neighbour_whole().await;
+    years_pass(&world, 11).await;
+    world.delete().await.succeeded();
+    world.db.assert_only_neighbour().await;
+
+    fees("", ", set_null = ['subscription_id', 'invoice_id']").await.refuses("tells whose a row is").await;
 }

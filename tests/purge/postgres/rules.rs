@@ -38,6 +38,30 @@ async fn polymorphic_links_match_and_any_of_lists_find_just_the_tenants_rows() {
     .await;
 }
 
+/// The manual's recipe for Active Storage. A post's file has a preview, and that has a variant.
+#[tokio::test]
+async fn attachments_of_the_tenants_own_attachments_go_too_unless_their_file_is_shared() {
+    purges(
+        "CREATE TABLE posts (id bigint PRIMARY KEY, workspace_id bigint);
+         CREATE TABLE blobs (id bigint PRIMARY KEY);
+         CREATE TABLE attachments (record_type text, record_id bigint, blob_id bigint NOT NULL REFERENCES blobs);
+         CREATE TABLE variants (id bigint PRIMARY KEY, blob_id bigint NOT NULL REFERENCES blobs);
+         INSERT INTO blobs VALUES (1), (2); INSERT INTO variants VALUES (1, 1); INSERT INTO attachments VALUES ('Variant', 1, 2)",
+        "INSERT INTO posts VALUES (:w1, :w);
+         INSERT INTO blobs VALUES (:w1), (:w2), (:w3), (:w4);
+         INSERT INTO variants VALUES (:w1, :w2);
+         INSERT INTO attachments VALUES ('Post', :w1, :w1), ('Blob', :w1, :w2), ('Variant', :w1, :w3), ('Workspace', :w, :w4), ('Post', :w1, 1)",
+        r#"posts = { column = "workspace_id" }
+           blobs = { referenced_by = "attachments" }
+           variants = { via = "blobs" }
+           attachments = [{ via = "posts", on = { record_id = "id" }, where = { record_type = "Post" } },
+                          { via = "blobs", on = { record_id = "id" }, where = { record_type = "Blob" } },
+                          { via = "variants", on = { record_id = "id" }, where = { record_type = "Variant" } },
+                          { column = "record_id", where = { record_type = "Workspace" } }]"#,
+    )
+    .await;
+}
+
 const BODIES: &str = "
     CREATE TABLE bodies (id int PRIMARY KEY);
     CREATE TABLE documents (workspace_id bigint, body_id int REFERENCES bodies);

@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use petgraph::algo::kosaraju_scc;
-
-use super::order::graph;
-use super::{Claim, Filter, Model, Pair, ReferenceId, TableId};
+use super::order::{children_first, graph};
+use super::{Claim, Filter, Model, Pair, Reference, ReferenceId, TableId};
 use crate::config::Link;
 use crate::domain::text::{list, nearest};
 use crate::participants::postgres::catalog::Column;
@@ -65,7 +63,7 @@ impl Model {
             Link::Column { column, filter } => {
                 filter.keys().try_for_each(|name| self.column(table, name).map(drop))?;
                 let column = self.column(table, column)?;
-                let enforced = self.check_tenant_column(table, &column)?;
+                let enforced = self.check_tenant_column(table, &column, filter)?;
                 Ok(vec![Claim::Column { column, filter: filter.clone(), enforced }])
             }
             Link::Via { parent, on, filter } => {
@@ -91,8 +89,12 @@ impl Model {
 
     /// A column that is known to hold something else would select other tenants' rows. Returns
     /// whether a foreign key ties it to the tenant's row.
-    fn check_tenant_column(&self, table: TableId, column: &Column) -> Outcome<bool> {
-        let keys = self.tables[table].outbound.iter().map(|id| &self.references[*id]);
+    fn check_tenant_column(&self, table: TableId, column: &Column, filter: &Filter) -> Outcome<bool> {
+        let is_for_other_rows = |key: &&Reference| {
+            key.filter.iter().any(|(name, value)| filter.get(name).is_some_and(|ours| ours != value))
+        };
+        let keys =
+            self.tables[table].outbound.iter().map(|id| &self.references[*id]).filter(|key| !is_for_other_rows(key));
         let mut enforced = self.root == Some(table);
         for key in keys.filter(|key| key.child_columns() == [&column.name] && self.root != Some(table)) {
             let (parent, target) = (&self.tables[key.parent], &key.pairs[0].parent.name);
@@ -166,19 +168,46 @@ impl Model {
         }
     }
 
+    /// A table may belong to the rows that it gives to the tenant, as an attachment does to a file whose
+    /// preview it is. No statement can ask that of live rows, but each removal tells of the next.
+    pub(super) fn open_circles(&mut self) {
+        for circle in self.dependency_groups().into_iter().filter(|group| group.len() > 1) {
+            let referrers =
+                circle.iter().flat_map(|table| &self.tables[*table].claims).filter_map(|claim| match claim {
+                    Claim::Referred(id) => Some(self.references[*id].child),
+                    _ => None,
+                });
+            for table in referrers.filter(|table| circle.contains(table)).collect::<Vec<_>>() {
+                let closes = |claim: &Claim| {
+                    let Claim::Via(id, _) = claim else { return false };
+                    self.references[*id].key.is_none() && circle.contains(&self.references[*id].parent)
+                };
+                let (closing, others): (Vec<Claim>, Vec<Claim>) =
+                    self.tables[table].claims.iter().cloned().partition(closes);
+                if !others.iter().all(Claim::uses_saved_keys) {
+                    closing.iter().filter_map(Claim::reference).for_each(|id| self.references[id].trails = true);
+                    self.tables[table].claims = others;
+                }
+            }
+        }
+    }
+
+    /// Each table comes after those that it depends on, and with those that depend on each other.
+    fn dependency_groups(&self) -> Vec<Vec<TableId>> {
+        let edges = (0..self.tables.len()).flat_map(|table| self.sources(table).map(move |source| (source, table)));
+        children_first(&graph(self.tables.len(), edges))
+    }
+
     pub(super) fn trace_dependencies(&mut self) {
-        let edges: Vec<(TableId, TableId)> =
-            (0..self.tables.len()).flat_map(|table| self.sources(table).map(move |source| (table, source))).collect();
         let mut size = vec![(0, 0); self.tables.len()];
-        // Each table comes after those that it depends on.
-        for group in kosaraju_scc(&graph(self.tables.len(), edges)) {
-            let table = group[0].index();
+        for group in self.dependency_groups() {
+            let table = group[0];
             let sources: Vec<TableId> = self.sources(table).collect();
             let own = self.tables[table].claims.iter().filter(|claim| claim.reference().is_none()).count();
             let paths = own + sources.iter().map(|source| size[*source].0).sum::<usize>();
             let hops = sources.iter().map(|source| size[*source].1 + 1).max().unwrap_or(0);
             let problem = if group.len() > 1 || sources.contains(&table) {
-                let names = list(group.iter().map(|node| &self.tables[node.index()].name));
+                let names = list(group.iter().map(|table| &self.tables[*table].name));
                 format!("the rules of {names} lead in a circle; each must lead to a tenant column")
             } else if paths > MAX_PATHS || hops > MAX_HOPS {
                 format!("its rule leads to a tenant column by more than {MAX_PATHS} paths or {MAX_HOPS} hops")
@@ -191,7 +220,7 @@ impl Model {
                 continue;
             };
             self.wrong_rule(table, problem);
-            group.iter().for_each(|node| self.tables[node.index()].claims.clear());
+            group.iter().for_each(|table| self.tables[*table].claims.clear());
         }
     }
 

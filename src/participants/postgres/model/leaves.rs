@@ -54,8 +54,8 @@ impl Model {
             own.triggers.iter().filter(|trigger| trigger.on_delete).chain(above.into_iter().filter(|_| through != oid));
         let all: Vec<&Trigger> = all.collect();
 
-        let inbound: Vec<usize> =
-            table.inbound.iter().copied().filter(|id| self.covers(&self.references[*id], oid)).collect();
+        let may_hold = |id: &usize| !self.references[*id].trails && self.covers(&self.references[*id], oid);
+        let inbound: Vec<usize> = table.inbound.iter().copied().filter(may_hold).collect();
         let references = || inbound.iter().map(|id| &self.references[*id]);
         let silent = self.catalog.may_skip_triggers
             && all.iter().all(|trigger| is_skipped(trigger))

@@ -134,6 +134,8 @@ pub struct Reference {
     pub cut: Vec<String>,
     /// What the tenant's own row refers to in this way can only go together with it.
     pub pins: bool,
+    /// A declared link that would close a circle of rules. Its rows go after their parents, by saved keys alone.
+    pub trails: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -219,6 +221,7 @@ impl Model {
         model.adopt_parent(tenants);
         model.add_foreign_keys();
         model.add_claims();
+        model.open_circles();
         model.trace_dependencies();
         model.treat_references(tenants);
         model.sort();

@@ -77,29 +77,27 @@ impl Model {
     pub(super) fn tables_read_by_matches(&self) -> Vec<(TableId, TableId)> {
         let mut pairs = Vec::new();
         for (reader, table) in self.tables.iter().enumerate() {
-            for sql in table
-                .claims
-                .iter()
-                .filter_map(|claim| if let Claim::Match(sql) = claim { Some(sql.to_lowercase()) } else { None })
-            {
-                let outside_strings = sql.split('\'').step_by(2);
-                let words: BTreeSet<&str> =
-                    outside_strings.flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != '_')).collect();
-                let is_read = |other: &TableId| {
-                    *other != reader
-                        && self.root != Some(*other)
-                        && self.is_purged(*other)
-                        && words.contains(self.relation(*other).bare_name.to_lowercase().as_str())
-                };
-                pairs.extend(
-                    (0..self.tables.len())
-                        .filter(|_| words.contains("from"))
-                        .filter(is_read)
-                        .map(|read| (reader, read)),
-                );
+            for claim in &table.claims {
+                let Claim::Match(sql) = claim else { continue };
+                pairs.extend(self.tables_read(reader, sql).into_iter().map(|read| (reader, read)));
             }
         }
         pairs
+    }
+
+    /// The other purged tables that a subquery in the `reader`'s rule names, but for the tenant table.
+    pub(super) fn tables_read(&self, reader: TableId, sql: &str) -> Vec<TableId> {
+        let sql = sql.to_lowercase();
+        let outside_strings = sql.split('\'').step_by(2);
+        let words: BTreeSet<&str> =
+            outside_strings.flat_map(|part| part.split(|c: char| !c.is_alphanumeric() && c != '_')).collect();
+        let is_read = |other: &TableId| {
+            *other != reader
+                && self.root != Some(*other)
+                && self.is_purged(*other)
+                && words.contains(self.relation(*other).bare_name.to_lowercase().as_str())
+        };
+        (0..self.tables.len()).filter(|_| words.contains("from")).filter(is_read).collect()
     }
 
     fn mark_pins(&mut self) {

@@ -9,6 +9,11 @@ impl Model {
         self.tables[table].depends_on.iter().chain([&table]).any(|table| self.tables[*table].is_by_reference())
     }
 
+    /// Whether removing its rows makes others the tenant's, in tables that have been passed.
+    pub fn is_trailed(&self, table: TableId) -> bool {
+        self.tables[table].inbound.iter().any(|id| self.references[*id].trails)
+    }
+
     /// Whether any rows may have to wait for the tenant's own.
     pub fn pins_any(&self) -> bool {
         self.references.iter().any(|reference| reference.pins)

@@ -63,6 +63,7 @@ impl Model {
             set_null,
             cut,
             pins: false,
+            trails: false,
         });
         self.tables[child].outbound.push(id);
         self.tables[parent].inbound.push(id);
@@ -88,7 +89,7 @@ impl Model {
             self.require_sight_of_names(id);
         }
         for id in 0..self.references.len() {
-            self.references[id].confined = self.is_confined(&self.references[id]);
+            self.references[id].confined = self.references[id].trails || self.is_confined(&self.references[id]);
             self.require_sight(id);
             // For now, all that could be cut. Sorting leaves only what must be.
             let reference = &self.references[id];
@@ -144,14 +145,19 @@ impl Model {
         } else if self.root == Some(id) && tenants.is_some_and(|tenants| tenants.fingerprint.contains(&column.name)) {
             Err("tells whose a row is")
         } else {
-            self.may_change(id, name)
+            self.may_change(id, name, &table.claims)
         }
     }
 
-    /// Changing a column must not lose track of whose a row is, nor spread to other rows.
-    pub(super) fn may_change(&self, id: TableId, name: &str) -> Result<(), &'static str> {
+    /// Changing a column must not lose track of whose a row is by these `claims`, nor spread to other rows.
+    pub(super) fn may_change<'c>(
+        &self,
+        id: TableId,
+        name: &str,
+        claims: impl IntoIterator<Item = &'c Claim>,
+    ) -> Result<(), &'static str> {
         let table = &self.tables[id];
-        let owns = table.claims.iter().any(|claim| match claim {
+        let owns = claims.into_iter().any(|claim| match claim {
             Claim::Column { column, filter, .. } => column.name == name || filter.contains_key(name),
             Claim::Via(id, filter) => self.references[*id].child_columns().contains(&name) || filter.contains_key(name),
             Claim::Match(sql) => sql.to_lowercase().contains(&name.to_lowercase()),

@@ -27,17 +27,32 @@ impl Model {
         reference.child_columns().iter().any(|column| strip.get(*column).is_some_and(Option::is_none))
     }
 
+    /// The claims by which a row is still the tenant's once it is stripped and the saved keys are forgotten.
+    pub fn lasting_claims(&self, id: TableId) -> impl Iterator<Item = &Claim> {
+        self.tables[id].claims.iter().filter(|claim| match claim {
+            Claim::Via(by, _) => !self.is_stripped(&self.references[*by]),
+            other => !other.uses_saved_keys(),
+        })
+    }
+
+    /// The links to `via` parents of which only some are retained. A row goes with such a parent.
+    pub fn deciding_links(&self, id: TableId) -> impl Iterator<Item = &Reference> {
+        let links = self.lasting_claims(id).filter_map(|claim| match claim {
+            Claim::Via(by, _) => Some(&self.references[*by]),
+            _ => None,
+        });
+        links.filter(|to| self.tables[to.parent].rule.retain.is_some() && self.retains_only_some(to.parent))
+    }
+
     fn retains_only_some(&self, id: TableId) -> bool {
         let table = &self.tables[id];
-        let follows = |claim: &Claim| match claim {
-            Claim::Via(by, _) => {
-                self.tables[self.references[*by].parent].rule.retain.is_some()
-                    && self.retains_only_some(self.references[*by].parent)
-            }
-            other => matches!(other, Claim::Referred(_)),
-        };
         table.rule.retain.iter().any(|retain| retain.condition.is_some() || !retain.filter.is_empty())
-            || table.claims.iter().any(follows)
+            || table.is_by_reference()
+            || table
+                .claims
+                .iter()
+                .any(|claim| matches!(claim, Claim::Via(by, _) if self.is_stripped(&self.references[*by])))
+            || self.deciding_links(id).next().is_some()
     }
 
     /// The references from retained rows to tables of which rows go sooner.
@@ -46,15 +61,16 @@ impl Model {
             self.references.iter().filter_map(|to| Some((to, self.tables[to.child].rule.retain.as_ref()?)));
         from_retained.filter(|(to, retain)| {
             let outlasts = self.outlasts(to.parent, retain.period);
-            let is_followed = self.tables[to.child].claims.iter().chain(&self.tables[to.parent].claims).any(|claim| {
-                matches!(claim, Claim::Via(id, _) | Claim::Referred(id) if std::ptr::eq(*to, &self.references[*id]))
-            });
+            let is_this = |other: &Reference| std::ptr::eq(*to, other);
+            let is_followed = matches!(self.deciding_links(to.child).collect::<Vec<_>>()[..], [only] if is_this(only))
+                || (self.tables[to.parent].claims.iter())
+                    .any(|claim| matches!(claim, Claim::Referred(id) if is_this(&self.references[*id])));
             let has_own_condition =
                 self.tables[to.parent].rule.retain.iter().any(|own| own.condition.is_some() || !own.filter.is_empty());
             let is_safe = outlasts
                 && (!self.retains_only_some(to.parent)
                     || (is_followed && !(has_own_condition && self.tables[to.parent].is_by_reference())));
-            !is_safe && !self.is_stripped(to) && self.root != Some(to.parent)
+            !is_safe && !to.trails && !self.is_stripped(to) && self.root != Some(to.parent)
         })
     }
 
@@ -110,7 +126,7 @@ impl Model {
         let nullable = to.pairs.iter().find(|pair| !pair.child.not_null);
         let or_strip = nullable.map(|pair| format!(", or add {} to `set_null` beside `retain`", pair.child.name));
         format!(
-            "{subject} through {} to rows of {} that would go sooner; retain those for as long{}",
+            "{subject} through {} to rows of {} that would go sooner; retain those for as long, leave these out with `where`{}",
             to.name,
             self.tables[to.parent].name,
             or_strip.unwrap_or_default()
@@ -119,6 +135,11 @@ impl Model {
 
     fn check_strip(&self, id: TableId, fingerprint: &[String]) -> Result<(), String> {
         let table = &self.tables[id];
+        // One link may be let go if another keeps the row the tenant's.
+        let has_spare = !table.rule.remove_shared
+            && self.lasting_claims(id).any(|claim| matches!(claim, Claim::Column { .. } | Claim::Via(..)));
+        let needed: Vec<Claim> =
+            if has_spare { self.lasting_claims(id).cloned().collect() } else { table.claims.clone() };
         for (name, value) in &table.strip {
             let column = self.column(id, name)?;
             let selects = table.rule.retain.iter().any(|retain| {
@@ -127,7 +148,7 @@ impl Model {
             let has_key = self.catalog.keys.iter().any(|key| {
                 self.table_of[&key.child] == id && self.catalog.pairs(key).iter().any(|(child, _)| child.name == *name)
             });
-            let why = match self.may_change(id, name) {
+            let why = match self.may_change(id, name, &needed) {
                 _ if fingerprint.contains(name) => {
                     "is part of the fingerprint, by which a restored tenant is recognised"
                 }
@@ -147,6 +168,11 @@ impl Model {
     /// Beside a link, a table of values usually says whose a row is. Only a foreign key rules that out.
     fn check_where(&self, id: TableId, retain: &Retain) -> Result<(), String> {
         retain.filter.keys().try_for_each(|name| self.column(id, name).map(drop))?;
+        let mut read = retain.condition.iter().flat_map(|sql| self.tables_read(id, sql));
+        if let Some(sooner) = read.find(|read| !self.outlasts(*read, retain.period)) {
+            let sooner = &self.tables[sooner].name;
+            return Err(format!("`where` reads {sooner}, whose rows go sooner, and would then answer otherwise"));
+        }
         let table = &self.tables[id];
         let is_enforced = |claim: &Claim, link: &Link| match (claim, link) {
             (Claim::Column { column, enforced, .. }, Link::Column { column: name, .. }) => {

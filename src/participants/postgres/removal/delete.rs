@@ -52,7 +52,7 @@ impl Work<'_> {
             }
             let stirred =
                 !silent && (!leaf.triggers.is_empty() || self.model.tables[leaf.table].rule.skip_delete_triggers);
-            self.tally(leaf.table, places.len(), lists, stirred);
+            self.tally(leaf.table, places.len(), lists, stirred || self.model.is_trailed(leaf.table));
             triggers_ran |= stirred;
         }
         Ok(triggers_ran)

@@ -69,8 +69,9 @@ impl Sql<'_> {
     fn unshared(&self, row: &Row) -> String {
         let references = self.model.tables[row.table].inbound.iter().map(|id| &self.model.references[*id]);
         let with_a_say = references.filter(|reference| {
-            let follows =
-                reference.child == row.table || self.model.tables[reference.child].depends_on.contains(&row.table);
+            let follows = reference.trails
+                || reference.child == row.table
+                || self.model.tables[reference.child].depends_on.contains(&row.table);
             // Only another tenant keeps the parent. Any other row that refers to it blocks.
             let may_keep = self.model.parent != Some(row.table) || self.model.root == Some(reference.child);
             !follows && may_keep && reference.set_null.is_empty()

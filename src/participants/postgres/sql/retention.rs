@@ -49,8 +49,9 @@ impl Sql<'_> {
         all([self.claimed(row, claim, parents), self.wanted(row)])
     }
 
-    /// Never NULL. A row goes with a `via` parent of which only some are retained, and a row that is
-    /// the tenant's by reference stays only for the sake of a retained one.
+    /// Never NULL. A row goes with a `via` parent of which only some are retained, unless another such
+    /// parent stays: then it stays too, and blocks. A row that is the tenant's by reference stays only
+    /// for the sake of a retained one.
     fn retained(&self, row: &Row) -> String {
         self.retained_for(row, &[])
     }
@@ -74,22 +75,26 @@ impl Sql<'_> {
         let Some(retain) = model.retention(row.table, self.served) else { return "false".to_owned() };
         let own = all(retain.condition.iter().map(|sql| format!("({sql}\n)")).chain([filtered(row, &retain.filter)]));
         let mut conditions = vec![if own == "true" { own } else { format!("({own}) IS TRUE") }];
-        let (mut referrers, mut is_claimed_otherwise) = (Vec::new(), false);
-        for claim in &table.claims {
-            match claim {
-                Claim::Referred(id) => referrers.push(kept_by(&model.references[*id])),
-                Claim::Via(id, _) if model.outlasts(model.references[*id].parent, retain.period) => {
-                    let reference = &model.references[*id];
-                    if ask(&self.row(reference.parent, Some(row))) != "true" {
-                        let goes = |parent: &Row| format!("NOT {}", ask(parent));
-                        conditions.push(format!("NOT {}", self.has_parent(row, reference, goes)));
-                    }
-                }
-                _ => {}
+        let links: Vec<&Reference> =
+            model.deciding_links(row.table).filter(|to| model.outlasts(to.parent, retain.period)).collect();
+        let goes = |parent: &Row| format!("NOT {}", ask(parent));
+        let none_goes = all(links.iter().map(|to| format!("NOT {}", self.has_parent(row, to, goes))));
+        conditions.push(match links.len() {
+            0 | 1 => none_goes,
+            _ => any([none_goes].into_iter().chain(links.iter().map(|to| self.has_parent(row, to, ask)))),
+        });
+        let lasting: Vec<&Claim> = model.lasting_claims(row.table).collect();
+        let referrer = |claim: &Claim| if let Claim::Referred(id) = claim { Some(*id) } else { None };
+        match lasting.iter().map(|claim| referrer(claim)).collect::<Option<Vec<_>>>() {
+            Some(referrers) => conditions.push(any(referrers.into_iter().map(|id| kept_by(&model.references[id])))),
+            // No later purge would find a row that only a passing claim gives to its tenant.
+            None if lasting.len() < table.claims.len() => {
+                let ours = lasting.iter().map(|claim| self.claimed(row, claim, Parents::Free));
+                let anothers = self.rival_by(row, |claim| lasting.iter().any(|own| std::ptr::eq(*own, *claim)));
+                conditions.push(format!("({}) IS TRUE", any(ours.chain([anothers]))));
             }
-            is_claimed_otherwise |= !matches!(claim, Claim::Referred(_) | Claim::Released(_));
+            None => {}
         }
-        conditions.extend((!is_claimed_otherwise).then(|| any(referrers)));
         match all(conditions) {
             plain if plain == "true" || plain == "false" => plain,
             condition => format!("({condition})"),
