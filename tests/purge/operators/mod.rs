@@ -5,5 +5,5 @@ pub mod application;
 mod brakes;
 mod console;
 mod limits;
-pub mod receipts;
+mod receipts;
 mod restores;

@@ -1,30 +1,9 @@
-use std::io::Write;
-use std::process::{Command, Stdio};
-
 use serde_json::{Value, json};
 
 use crate::support::api::Api;
+use crate::support::keys::Keys;
 use crate::support::{Database, Process, Queue, Run};
 use crate::workflow::{crm, with_a_blocker};
-
-/// Made as the manual says.
-pub struct Keys {
-    pub private: String,
-    pub public: String,
-}
-
-impl Keys {
-    pub fn new() -> Self {
-        let openssl = |args: &[&str], input: &str| {
-            let mut child =
-                Command::new("openssl").args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-            child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
-            String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap()
-        };
-        let private = openssl(&["genpkey", "-algorithm", "ed25519"], "");
-        Self { public: openssl(&["pkey", "-pubout"], &private), private }
-    }
-}
 
 /// In an empty folder, with no database.
 async fn verify(receipt: &str, public_key: &str) -> Run {

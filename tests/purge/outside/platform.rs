@@ -10,9 +10,9 @@ use tokio::process::Command;
 use super::SECRET;
 use super::tagged::{cognito, ses};
 use crate::operators::application::application_role;
-use crate::operators::receipts::Keys;
 use crate::postgres::retention::years_pass;
 use crate::support::bucket::Bucket;
+use crate::support::keys::Keys;
 use crate::support::{Queue, Role, World, server};
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/platform");

@@ -4,6 +4,7 @@ pub mod api;
 pub mod browser;
 pub mod bucket;
 pub mod database;
+pub mod keys;
 pub mod process;
 pub mod proxy;
 pub mod stub;

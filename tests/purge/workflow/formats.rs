@@ -1,13 +1,14 @@
-//! What the first release stored stays readable, and what a later one stored is refused.
-//! `tests/fixtures/record` made the fixture, and says which tenant is in which state.
+//! What each release stored stays readable, and what a later one stored is refused.
+//! `tests/fixtures/record` made the fixtures, and says which tenant is in which state.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
 use crate::support::api::{Api, metric};
+use crate::support::keys::Keys;
 use crate::support::stub::Stub;
 use crate::support::{Process, Run, World, eventually};
 
@@ -21,13 +22,8 @@ const MAKE_DUE: &str = "
     UPDATE tenant_purge.lanes SET due_at = least(due_at, now()), overdue_at = least(overdue_at, now());
     UPDATE tenant_purge.outbox SET due_at = least(due_at, now()); UPDATE tenant_purge.owed SET due_at = least(due_at, now())";
 
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/0.1.0").join(name)
-}
-
-fn text(name: &str) -> String {
-    std::fs::read_to_string(fixture(name)).unwrap()
-}
+const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
+const LATEST: &str = RELEASES[RELEASES.len() - 1];
 
 /// Whether `new` has all that `old` has, apart from advice, whose wording may change.
 fn keeps(new: &Value, old: &Value) -> bool {
@@ -50,46 +46,54 @@ fn assert_all_kept(new: &[Value], old: &[Value]) {
     }
 }
 
-struct FirstRelease {
+struct Release {
     world: World,
     receiver: Stub,
     /// The rows of all tenants but the first.
     neighbours: Vec<String>,
 }
 
-impl FirstRelease {
+impl Release {
     /// As a backup that is restored to another server.
-    async fn restored() -> Self {
-        let mut world = World::bare(&text("database.sql"), "", "").await;
+    async fn restored(version: &str) -> Self {
+        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(version);
+        let mut world = World::bare(&std::fs::read_to_string(fixture.join("database.sql")).unwrap(), "", "").await;
         world.db.run(MAKE_DUE).await;
         let mut copy = tokio::process::Command::new("cp");
-        assert!(copy.arg("-r").arg(fixture(".")).arg(world.path(".")).status().await.unwrap().success());
+        assert!(copy.arg("-r").arg(fixture.join(".")).arg(world.path(".")).status().await.unwrap().success());
         let receiver = Stub::new(|_, _| Some(StatusCode::NO_CONTENT.into_response())).await;
-        world.env.push(("RECEIVER_URL", receiver.url.clone()));
+        // Not the key that signed the fixture's receipts, which is gone.
+        world.env.extend([("RECEIVER_URL", receiver.url.clone()), ("SIGNING_KEY", Keys::new().private)]);
         let neighbours = world.db.texts(&format!("SELECT row FROM ({ROWS}) r(w, row) WHERE w <> 1 ORDER BY 1")).await;
         Self { world, receiver, neighbours }
     }
 
     /// As if it had been written in this very database, where its cursors still name tables.
-    async fn in_place() -> Self {
-        let old = Self::restored().await;
+    async fn in_place(version: &str) -> Self {
+        let old = Self::restored(version).await;
         let url: url::Url = old.world.db.url(old.world.role).parse().unwrap();
         let address = format!("{}:{}{}", url.host_str().unwrap(), url.port().unwrap(), url.path());
-        let oids = text("oids.json");
+        let oids = old.text("oids.json");
         let sql = format!(
-            "UPDATE tenant_purge.identity
-             SET system_identifier = (pg_control_system()).system_identifier, addresses = '{{{address}}}';
-             UPDATE tenant_purge.lanes SET progress = jsonb_set(progress, '{{cursor, pass, Rows, 0}}', to_jsonb(key::regclass::int8))
-             FROM jsonb_each('{oids}') WHERE progress #> '{{cursor, pass, Rows, 0}}' = value"
+            r#"UPDATE tenant_purge.identity
+               SET system_identifier = (pg_control_system()).system_identifier, addresses = '{{{address}}}';
+               DO $$ DECLARE t record; BEGIN FOR t IN SELECT * FROM jsonb_each_text('{oids}') LOOP
+                   UPDATE tenant_purge.lanes
+                   SET progress = replace(progress::text, '"Rows": [' || t.value || ',', '"Rows": [' || t.key::regclass::int8 || ',')::jsonb;
+               END LOOP; END $$"#
         );
         old.world.db.run(&sql).await;
         old
     }
 
-    async fn upgraded() -> Self {
-        let old = Self::in_place().await;
+    async fn upgraded(version: &str) -> Self {
+        let old = Self::in_place(version).await;
         old.run("migrate").await.succeeded();
         old
+    }
+
+    fn text(&self, name: &str) -> String {
+        std::fs::read_to_string(self.world.path(name)).unwrap()
     }
 
     fn start(&self, call: &str) -> Process {
@@ -134,7 +138,7 @@ impl FirstRelease {
         self.world.db.until(settled).await;
     }
 
-    /// The totals include what the first release had removed.
+    /// The totals include what the recorded release had removed.
     async fn assert_finished(&self) {
         let status = self.run("status 1").await.succeeded();
         assert_eq!(status["state"], "completed", "{status}");
@@ -144,20 +148,25 @@ impl FirstRelease {
 }
 
 #[tokio::test]
-async fn migrating_keeps_every_row_and_every_answer_of_the_first_release() {
-    let old = FirstRelease::in_place().await;
+async fn migrating_keeps_every_row_and_every_answer_of_each_release() {
+    for version in RELEASES {
+        keeps_every_row_and_answer(Release::in_place(version).await).await;
+    }
+}
+
+async fn keeps_every_row_and_answer(old: Release) {
     let before = old.stored().await;
     old.run("migrate").await.succeeded();
     let after = old.stored().await;
     for (table, rows) in &before {
         let (_, now) = after.iter().find(|(name, _)| name == table).unwrap_or_else(|| panic!("{table} is gone"));
         // A history of migrations grows at its end.
-        let now = now.iter().filter(|row| !table.ends_with("migrations") || row["version"] == 1);
+        let now = now.iter().filter(|row| !table.ends_with("migrations") || rows.contains(row));
         assert_all_kept(&now.cloned().collect::<Vec<_>>(), rows);
     }
 
     for (call, recorded) in [("status", "status.jsonl"), ("dlq list", "dlq.jsonl")] {
-        let recorded: Vec<Value> = text(recorded).lines().map(|line| line.parse().unwrap()).collect();
+        let recorded: Vec<Value> = old.text(recorded).lines().map(|line| line.parse().unwrap()).collect();
         assert_all_kept(&old.run(call).await.lines(), &recorded);
     }
     let entries = old.world.ledger();
@@ -172,14 +181,19 @@ async fn migrating_keeps_every_row_and_every_answer_of_the_first_release() {
         assert_eq!(old.world.db.texts(&format!("SELECT tenant_purge.standing('{tenant}')")).await, [standing]);
     }
     let mut server = old.start("serve --roles api");
-    let api = Api::new(&server.ready().await, text("token").trim());
+    let api = Api::new(&server.ready().await, old.text("token").trim());
     assert_eq!(api.get("/v1/restored").await.1["items"][0]["tenant"], "9");
     old.world.db.assert_untouched().await;
 }
 
 #[tokio::test]
-async fn the_first_releases_purges_are_finished_and_its_debts_are_paid() {
-    let old = FirstRelease::upgraded().await;
+async fn each_releases_purges_are_finished_and_its_debts_are_paid() {
+    for version in RELEASES {
+        finishes_and_pays(Release::upgraded(version).await).await;
+    }
+}
+
+async fn finishes_and_pays(old: Release) {
     let owed = "SELECT id::text FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('notice', 'flush')";
     let owed = old.world.db.texts(owed).await;
     old.decide("resume").await.succeeded();
@@ -196,7 +210,7 @@ async fn the_first_releases_purges_are_finished_and_its_debts_are_paid() {
     assert_eq!(old.world.db.count("tenant_purge.saved_keys").await, 0);
 
     let ignored = async || metric(&serving, "tenant_purge_messages_total{outcome=\"ignored\"}").await;
-    let (earlier, messages) = (ignored().await, text("messages.jsonl"));
+    let (earlier, messages) = (ignored().await, old.text("messages.jsonl"));
     for message in messages.lines() {
         old.put_in_outbox(message).await;
     }
@@ -215,19 +229,37 @@ async fn the_first_releases_purges_are_finished_and_its_debts_are_paid() {
 }
 
 #[tokio::test]
-async fn a_backup_of_the_first_release_is_adopted_and_its_purge_finished() {
-    let old = FirstRelease::restored().await;
-    old.run("migrate").await.refused("adopt --as original");
-    old.decide("adopt --as original").await.succeeded();
-    old.run("migrate").await.succeeded();
+async fn a_backup_of_each_release_is_adopted_and_its_purge_finished() {
+    for version in RELEASES {
+        let old = Release::restored(version).await;
+        old.run("migrate").await.refused("adopt --as original");
+        old.decide("adopt --as original").await.succeeded();
+        old.run("migrate").await.succeeded();
+        old.decide("resume").await.succeeded();
+        old.decide("delete 1 --yes").await.succeeded();
+        old.assert_finished().await;
+    }
+}
+
+#[tokio::test]
+async fn the_second_releases_receipt_retention_and_cancel_in_sql_still_hold() {
+    let old = Release::upgraded("0.2.0").await;
+    assert_eq!(old.run("receipt 11").await.succeeded(), old.text("receipt.json").parse::<Value>().unwrap());
+    old.run("receipt --verify receipt.json --public-key public.pem").await.succeeded();
+    assert_eq!(old.run("reapply --tenant 11").await.succeeded()["outcome"], "still_deleted");
+
     old.decide("resume").await.succeeded();
-    old.decide("delete 1 --yes").await.succeeded();
+    let _worker = old.start("serve");
+    old.until_settled().await;
     old.assert_finished().await;
+    assert!(old.world.ledger().iter().any(|entry| entry["tenant"] == "12" && entry["kind"] == "cancelled"));
+    let invoices = old.world.db.texts("SELECT i::text FROM invoices i ORDER BY workspace_id").await;
+    assert_eq!(invoices, ["(2,\"a neighbour\",200)", "(11,,1100)"]);
 }
 
 #[tokio::test]
 async fn a_newer_schema_or_ledger_mark_is_refused_and_nothing_is_changed() {
-    let old = FirstRelease::upgraded().await;
+    let old = Release::upgraded(LATEST).await;
     old.decide("resume").await.succeeded();
     let refuses = async |words: &str| {
         let before = (old.stored().await, old.world.ledger());
@@ -250,7 +282,7 @@ async fn a_newer_schema_or_ledger_mark_is_refused_and_nothing_is_changed() {
 
 #[tokio::test]
 async fn a_newer_ledger_entry_keeps_its_tenant_from_being_purged() {
-    let old = FirstRelease::upgraded().await;
+    let old = Release::upgraded(LATEST).await;
     old.decide("resume").await.succeeded();
     old.decide("release 4").await.succeeded();
     let folders = std::fs::read_dir(old.world.path("ledger/tenants")).unwrap().map(|folder| folder.unwrap().path());
@@ -271,7 +303,7 @@ async fn a_newer_ledger_entry_keeps_its_tenant_from_being_purged() {
 
 #[tokio::test]
 async fn a_newer_message_is_set_aside_by_name_and_its_lane_is_revived() {
-    let old = FirstRelease::upgraded().await;
+    let old = Release::upgraded(LATEST).await;
     old.decide("resume").await.succeeded();
     old.world.db.run(r#"UPDATE tenant_purge.outbox SET body = replace(body, '"version":1', '"version":99')"#).await;
     let _worker = old.start("serve");
