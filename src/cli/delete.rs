@@ -39,8 +39,7 @@ pub struct Args {
 pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Result<Exit> {
     // All that can be wrong with the call is found before anything is requested.
     let decision = args.reason.decision(&deployment).await?;
-    let lookups = stream::iter(&args.tenants).map(|typed| Lookup::of(&deployment, typed)).buffered(AT_ONCE);
-    let (mut lookups, mut seen): (Vec<Lookup>, _) = (lookups.try_collect().await?, HashSet::new());
+    let (mut lookups, mut seen) = (Lookup::all(&deployment, &args.tenants).await?, HashSet::new());
     lookups.retain(|lookup| seen.insert(lookup.key.to_string()));
     for lookup in &mut lookups {
         if lookup.request.as_ref().is_some_and(|request| request.expires_at.is_some_and(|at| at <= chrono::Utc::now()))

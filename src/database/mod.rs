@@ -30,6 +30,8 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 
     SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off; SET LOCAL idle_in_transaction_session_timeout = '30s'; \
     SET LOCAL plan_cache_mode = force_generic_plan";
 pub const PLANNED: &str = "SET LOCAL plan_cache_mode TO DEFAULT";
+/// Takes back `begin_lightly`. All earlier commits are then on disk too.
+pub const DURABLY: &str = "SET LOCAL synchronous_commit TO DEFAULT";
 
 #[derive(Clone)]
 pub struct Database {

@@ -11,7 +11,7 @@ use crate::domain::text::argument;
 use crate::purge::{Deployment, debts, decisions, notices};
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
-use crate::store::tenant_table::Tenant;
+use crate::store::tenant_table::{Tenant, TenantTable};
 use crate::store::{entries, events, standings};
 
 /// What is known under a key that someone typed.
@@ -25,20 +25,31 @@ pub struct Lookup {
 impl Lookup {
     /// Fails for a key that has no row, no request and no entry. Works before `migrate`, too.
     pub async fn of(deployment: &Deployment, typed: &str) -> Result<Self> {
-        let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(typed)?);
+        Ok(Self::all(deployment, &[typed]).await?.remove(0))
+    }
+
+    pub async fn all(deployment: &Deployment, typed: &[impl AsRef<str>]) -> Result<Vec<Self>> {
         let is_installed = deployment.is_installed().await?;
-        let mut tx = deployment.control.begin().await?;
-        let row = tenants.find(&mut tx, &key).await?;
+        let (mut tx, mut all) = (deployment.control.begin().await?, Vec::new());
+        for typed in typed {
+            all.push(Self::read(&deployment.tenants, &mut tx, typed.as_ref(), is_installed).await?);
+        }
+        Ok(all)
+    }
+
+    async fn read(tenants: &TenantTable, tx: &mut PgConnection, typed: &str, is_installed: bool) -> Result<Self> {
+        let key = tenants.parse(typed)?;
+        let row = tenants.find(tx, &key).await?;
         let key = row.as_ref().map_or(key, |row| row.key.clone());
-        let mut request = if is_installed { requests::latest(&mut tx, &key.to_string()).await? } else { None };
+        let mut request = if is_installed { requests::latest(tx, &key.to_string()).await? } else { None };
         if let Some(closed) = request.as_ref().filter(|request| !request.state.is_open())
-            && tenants.likeness(&mut tx, &key, &closed.fingerprint).await? == Likeness::Different
+            && tenants.likeness(tx, &key, &closed.fingerprint).await? == Likeness::Different
         {
             request = None;
         }
         let is_known = row.is_some()
             || request.is_some()
-            || (is_installed && !entries::history(&mut tx, &key.to_string()).await?.0.is_empty());
+            || (is_installed && !entries::history(tx, &key.to_string()).await?.0.is_empty());
         match is_known {
             true => Ok(Self { key, row, request }),
             false => Err(tenants.unknown(&key)),

@@ -37,7 +37,9 @@ pub async fn standing(deployment: &Deployment, typed: &str) -> Result<Gate> {
         if is_installed { entries::history(&mut tx, &key.to_string()).await? } else { History::default() };
     let unread = from_ledger.map(|found| history.0.extend(found.0)).err();
     match (gate::standing(deployment, &mut tx, &key, &history, is_installed).await?, unread) {
-        (Some(standing @ (Standing::Deleting | Standing::Deleted)), _) | (Some(standing), None) => Ok(Gate { tenant: key.to_string(), standing }),
+        (Some(standing @ (Standing::Deleting | Standing::Deleted)), _) | (Some(standing), None) => {
+            Ok(Gate { tenant: key.to_string(), standing })
+        }
         (_, Some(fault)) => Err(Fault::passing(fault.summary)),
         (None, None) => Err(deployment.tenants.unknown(&key)),
     }

@@ -110,11 +110,14 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
     }
     let may_owe = matches!(turn.outcome, Outcome::Ended(Ending::Prepared)) && deployment.receivers.flush.is_some();
     let rest = if let Outcome::More { wait, .. } = turn.outcome { wait } else { Duration::ZERO };
-    // A step that has ended can be done again, unless it alone knew what it removed.
-    let is_repeatable = matches!(turn.outcome, Outcome::Ended(Ending::Prepared | Ending::Removed))
-        && turn.removed.iter().all(|(_, removed)| matches!(removed, Removed::SoFar(_)));
-    let is_repeatable =
-        is_repeatable || matches!(&turn.outcome, Outcome::Ended(Ending::Verified { left }) if left.is_empty());
+    // If a crash loses this commit the work is done again, so it must not be all that knows what was removed.
+    let is_repeatable = turn.removed.iter().all(|(_, removed)| matches!(removed, Removed::SoFar(_)))
+        && match &turn.outcome {
+            Outcome::More { .. } | Outcome::Split { .. } | Outcome::Joined { .. } => true,
+            Outcome::Ended(Ending::Prepared | Ending::Removed) => true,
+            Outcome::Ended(Ending::Verified { left }) => left.is_empty(),
+            _ => false,
+        };
     let mut tx =
         if is_repeatable { deployment.control.begin_lightly().await? } else { deployment.control.begin().await? };
     let own = lock_own_lane(&mut tx, lane).await?;

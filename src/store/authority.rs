@@ -53,8 +53,8 @@ impl Authority {
 
     /// Enters this job in a participant's database. If the request is there already, this worker may
     /// be late, or the control database restored, so that is asked again once the row is locked.
-    /// After an error the caller must roll back.
-    pub async fn grant(&self, connection: &mut PgConnection, control: &Database) -> Result<()> {
+    /// Returns whether the request is new there. After an error the caller must roll back.
+    pub async fn grant(&self, connection: &mut PgConnection, control: &Database) -> Result<bool> {
         let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, $3, true)
                    ON CONFLICT (request_id) DO UPDATE SET job_number = $3, open = true RETURNING xmax = 0";
         let query = sqlx::query_scalar(sql).bind(self.request.id).bind(&self.request.tenant).bind(self.job_number);
@@ -65,7 +65,7 @@ impl Authority {
                 return Err(Fault::superseded());
             }
         }
-        Ok(())
+        Ok(is_new)
     }
 
     /// Keeps the authority from ending before the caller's transaction does.

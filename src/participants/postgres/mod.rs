@@ -26,7 +26,7 @@ use self::removal::cursor::Cursor;
 use self::removal::{Trouble, Work};
 use super::{Batch, Finding, Inventory, Next, Participant, Preview, Rest, read_cursor, write_cursor};
 use crate::config::{self, Limits};
-use crate::database::Database;
+use crate::database::{self, Database, Transaction};
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
@@ -91,8 +91,13 @@ impl Postgres {
         }
     }
 
+    /// Beside the control schema, a crash that loses a batch loses all that was recorded of it too.
+    async fn begin_batch(&self) -> Result<Transaction> {
+        if self.is_home { self.database.begin_lightly().await } else { self.database.begin().await }
+    }
+
     async fn try_batch(&self, authority: &Authority, model: &Model, mut cursor: Cursor) -> Result<Batch, Trouble> {
-        let (mut tx, subject, began) = (self.database.begin().await?, authority.subject(), Instant::now());
+        let (mut tx, subject, began) = (self.begin_batch().await?, authority.subject(), Instant::now());
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
         authority.hold(&mut tx).await?;
         let must_wait = self.capped(&mut tx).await?.is_some();
@@ -107,6 +112,10 @@ impl Postgres {
             pace::spend(&mut tx, size as f64 / f64::from(cap.get())).await?;
         }
         let rest = strain.into_iter().chain(self.capped(&mut tx).await?).max_by_key(|rest| rest.wait);
+        // Objects may go next, so all rows must be gone for good.
+        if self.is_home && !cursor.is_forked() && matches!(next, Next::Done) {
+            database::run(&mut tx, database::DURABLY).await?;
+        }
         tx.commit().await?;
         tracing::debug!(rows = size, ms = began.elapsed().as_millis(), "batch");
         Ok(Batch {
@@ -199,14 +208,16 @@ impl Participant for Postgres {
     }
 
     async fn prepare(&self, authority: &Authority) -> Result<()> {
-        schema::require(&self.database, Part::Local).await?;
+        if !self.is_home {
+            schema::require(&self.database, Part::Local).await?;
+        }
         let (model, subject) = (self.model().await?, authority.subject());
         self.require_clear_key(&model, &subject).await?;
-        self.require_owners(&model, &subject).await?;
         let mut tx = self.database.begin().await?;
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
-        authority.grant(&mut tx, &self.control).await?;
-        Ok(tx.commit().await?)
+        let is_new = authority.grant(&mut tx, &self.control).await?;
+        tx.commit().await?;
+        if is_new { Ok(()) } else { self.require_owners(&model, &subject).await }
     }
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
@@ -244,7 +255,7 @@ impl Participant for Postgres {
     async fn clean_up(&self, request: Uuid, tenant: &str) -> Result<()> {
         let mut after = Some(saved_keys::Place::default());
         while let Some(place) = after {
-            let mut tx = self.database.begin().await?;
+            let mut tx = self.begin_batch().await?;
             authority::close(&mut tx, request, tenant).await?;
             after = saved_keys::forget_some(&mut tx, request, &place).await?;
             if after.is_none() {

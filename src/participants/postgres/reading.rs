@@ -51,10 +51,10 @@ impl Postgres {
         }
     }
 
-    /// A model that agrees with the plan.
-    pub(super) async fn planned_model(&self, planned: &Manifest, fresh: bool) -> Result<Arc<Model>> {
-        let kept = self.reading.lock().await.clone();
-        if let Some(reading) = kept.filter(|reading| !fresh && reading.model.manifest == *planned) {
+    /// A model that agrees with the plan. A `recent` one is no older than a plan check's may be.
+    pub(super) async fn planned_model(&self, planned: &Manifest, recent: bool) -> Result<Arc<Model>> {
+        let kept = self.reading.lock().await.clone().filter(|reading| !recent || reading.at.elapsed() < SHARED_FOR);
+        if let Some(reading) = kept.filter(|reading| reading.model.manifest == *planned) {
             return Ok(reading.model);
         }
         let model = self.fresh_model().await?;

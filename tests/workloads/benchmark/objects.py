@@ -24,7 +24,7 @@ def put(path: str, body: str = "") -> None:
 
 def filled_bucket() -> Path:
     """Uploads two versions of one key, and copies MinIO's file for it, which takes seconds instead of minutes."""
-    bucket = Path(sql("postgres", "SHOW data_directory")).with_name("s3") / f"bench-{uuid.uuid4().hex}"
+    bucket = Path(sql("postgres", "SHOW data_directory")).parent.with_name("s3") / f"bench-{uuid.uuid4().hex}"
     put(bucket.name)
     put(f"{bucket.name}?versioning=", VERSIONING)
     for body in ("first", "second"):
@@ -47,7 +47,7 @@ def require_only_the_neighbour(bucket: Path) -> None:
 
 
 def s5cmd() -> str:
-    folder = Path(sql("postgres", "SHOW data_directory")).with_name("s5cmd")
+    folder = Path(sql("postgres", "SHOW data_directory")).parent.with_name("s5cmd")
     if not folder.exists():
         create = ["micromamba", "create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
         subprocess.run([*create, "--prefix", str(folder), "s5cmd"], check=True)

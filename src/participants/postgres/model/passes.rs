@@ -89,6 +89,22 @@ impl Model {
             && !self.relies_on_row_security
     }
 
+    /// Whether one DELETE removes every row that refers to deleted ones in this way, and so needs no count.
+    pub fn takes_along(&self, reference: &Reference) -> bool {
+        let child = &self.tables[reference.child];
+        child.rides
+            && child.claims.iter().any(|claim| self.is_whole_link(claim, reference))
+            && self.may_follow(reference)
+            && self.is_looked_up(reference)
+            && self.root != Some(reference.parent)
+            && reference.key.is_some_and(|key| child.leaves == [key.child])
+    }
+
+    /// Whether this claim gives every row that refers in this way to its parent's tenant.
+    pub fn is_whole_link(&self, claim: &Claim, reference: &Reference) -> bool {
+        matches!(claim, Claim::Via(id, filter) if filter.is_empty() && std::ptr::eq(reference, &self.references[*id]))
+    }
+
     fn goes_silently(&self, id: TableId) -> bool {
         let is_silent = |oid| self.leaves.get(oid).is_some_and(|leaf| leaf.quick && leaf.silent);
         let table = &self.tables[id];

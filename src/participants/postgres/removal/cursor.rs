@@ -39,6 +39,10 @@ impl Cursor {
         self.pass.is_none()
     }
 
+    pub fn is_forked(&self) -> bool {
+        self.forked
+    }
+
     pub(super) fn has_met_no_trouble(&self) -> bool {
         self.size.is_none_or(|size| size >= FIRST_SIZE)
     }

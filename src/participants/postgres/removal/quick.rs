@@ -3,7 +3,8 @@
 //! PostgreSQL's own check runs a query for each deleted row and key, which is nine tenths of the
 //! cost of a purge. This is as strict: a writer that holds a row makes our DELETE wait, and the
 //! check, being a later statement, then sees what it wrote. From then on no referrer can be added,
-//! so the tenant's own can be deleted in turn, and checked in the same way.
+//! so the tenant's own can be deleted in turn, and checked in the same way. Where a rule makes all
+//! referrers the tenant's, deleting them is that later statement.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -17,7 +18,7 @@ use super::session::Access;
 use super::{Attempt, Trouble, Work};
 use crate::database::{self, Query};
 use crate::participants::postgres::model::{Claim, Leaf, Reference};
-use crate::participants::postgres::sql::{Pick, Window, key_columns};
+use crate::participants::postgres::sql::{Pick, TOO_MANY, Window, key_columns};
 
 pub(super) enum Seed<'a> {
     Places(&'a [Place]),
@@ -48,6 +49,7 @@ impl<'a> Work<'a> {
     pub(super) async fn remove_quickly(&mut self, leaf: &'a Leaf, seed: Seed<'_>, room: usize) -> Attempt<Quick> {
         let outcome = match self.delete_and_check(leaf, seed, room).await {
             Err(Trouble::Sql(error)) if matches!(database::code(&error), "23503" | "23001") => Quick::NeedsCare,
+            Err(Trouble::Sql(error)) if database::code(&error) == TOO_MANY => Quick::Overloaded,
             other => other?,
         };
         match outcome {
@@ -81,7 +83,15 @@ impl<'a> Work<'a> {
         }
         let (mut open, mut room) = (VecDeque::from([first]), room - count);
         while let Some(deleted) = open.pop_front() {
-            for (key, referrers) in self.referrers_of(&deleted, room).await? {
+            let keys = self.model.checked_keys(deleted.leaf).into_iter().filter(|_| deleted.count > 0);
+            let (riding, others): (Vec<_>, Vec<_>) = keys.partition(|key| self.model.takes_along(key));
+            for key in riding {
+                let Some(gone) = self.follow(key, &deleted, deleted.hops, room, &mut open).await? else {
+                    return Ok(Quick::NeedsCare);
+                };
+                room -= gone;
+            }
+            for (key, referrers) in self.referrers_of(&deleted, others, room).await? {
                 let child = &self.model.tables[key.child];
                 let hops = deleted.hops + usize::from(!child.rides);
                 let is_few = child.rides || (referrers <= FEW_ROWS && hops <= FEW_HOPS);
@@ -91,25 +101,35 @@ impl<'a> Work<'a> {
                 if referrers > room {
                     return Ok(if child.rides { Quick::Overloaded } else { Quick::NeedsCare });
                 }
-                let mut followed = 0;
-                for leaf in child.leaves.iter().map(|oid| &self.model.leaves[oid]) {
-                    let delete = self.sql.delete_returning(leaf, Pick::Referring(key));
-                    let access = self.access_to_referrers(key);
-                    let delete = self.with_keys(delete, access, &deleted, &key.parent_columns())?;
-                    let Some(next) = self.delete_unchecked(leaf, delete, access, hops).await? else {
-                        return Ok(Quick::NeedsCare);
-                    };
-                    followed += next.count;
-                    open.push_back(next);
-                }
                 // The rest is a neighbour's, has moved, or lies in a partition that is new.
-                if followed != referrers {
+                if self.follow(key, &deleted, hops, room, &mut open).await? != Some(referrers) {
                     return Ok(Quick::NeedsCare);
                 }
                 room -= referrers;
             }
         }
         Ok(Quick::Gone(count))
+    }
+
+    /// Deletes the tenant's rows that refer to the deleted ones, and adds them to `open`. Returns how many,
+    /// or nothing if one is another tenant's too.
+    async fn follow(
+        &mut self,
+        key: &'a Reference,
+        deleted: &Deleted<'a>,
+        hops: usize,
+        room: usize,
+        open: &mut VecDeque<Deleted<'a>>,
+    ) -> Attempt<Option<usize>> {
+        let (model, access, mut followed) = (self.model, self.access_to_referrers(key), 0);
+        for leaf in model.tables[key.child].leaves.iter().map(|oid| &model.leaves[oid]) {
+            let delete = self.sql.delete_returning(leaf, Pick::Referring(key));
+            let delete = self.with_keys(delete, access, deleted, &key.parent_columns())?.bind(room as i64);
+            let Some(next) = self.delete_unchecked(leaf, delete, access, hops).await? else { return Ok(None) };
+            followed += next.count;
+            open.push_back(next);
+        }
+        Ok(Some(followed))
     }
 
     /// Returns nothing if a row is another tenant's too.
@@ -128,13 +148,17 @@ impl<'a> Work<'a> {
         Ok((!answer.try_get::<bool, _>(1)?).then_some(Deleted { leaf, count, answer, hops }))
     }
 
-    /// Each key through which rows still refer to the deleted ones, with how many, or more than `room`.
-    async fn referrers_of(&mut self, deleted: &Deleted<'a>, room: usize) -> Attempt<Vec<(&'a Reference, usize)>> {
-        let keys = self.model.checked_keys(deleted.leaf);
-        let columns = key_columns(&keys);
+    /// Each of these keys through which rows still refer to the deleted ones, with how many, or more than `room`.
+    async fn referrers_of(
+        &mut self,
+        deleted: &Deleted<'a>,
+        keys: Vec<&'a Reference>,
+        room: usize,
+    ) -> Attempt<Vec<(&'a Reference, usize)>> {
         let (looked_up, scanned): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| self.model.is_looked_up(key));
         let mut found = Vec::new();
-        for keys in looked_up.chunks(super::QUERIES_AT_ONCE).chain(scanned.chunks(1)).filter(|_| deleted.count > 0) {
+        for keys in looked_up.chunks(super::QUERIES_AT_ONCE).chain(scanned.chunks(1)) {
+            let columns = key_columns(keys);
             let (access, started) = (self.access_to_referrers(keys[0]), Instant::now());
             let count = self.with_keys(self.sql.count_referrers(keys, &columns), access, deleted, &columns)?;
             let counts = self.row(access, count.bind(room as i64 + 1)).await?;

@@ -12,9 +12,13 @@ pub enum Pick<'a> {
     /// Those whose addresses are in `$3`.
     Given,
     Within(&'a Window, &'a Claim),
-    /// Those that refer to deleted keys, with an array for each column from `$3` on.
+    /// Those that refer to deleted keys, with an array for each column from `$3` on. The next parameter
+    /// is how many there may be. At one more, the statement stops with `TOO_MANY`.
     Referring(&'a Reference),
 }
+
+/// Division by zero. A DELETE has no LIMIT, and nothing but an error stops one that has begun.
+pub const TOO_MANY: &str = "22012";
 
 /// Each column that these keys refer to, once.
 pub fn key_columns<'a>(keys: &[&'a Reference]) -> Vec<&'a str> {
@@ -29,12 +33,8 @@ impl Sql<'_> {
     /// `key_columns` of the leaf's checked keys as an array in text.
     pub fn delete_returning(&self, leaf: &Leaf, pick: Pick) -> String {
         let (row, table) = (self.row(leaf.table, None), &self.model.tables[leaf.table]);
-        let is_by_deleted_parent = |claim: &Claim| match (claim, pick) {
-            (Claim::Via(id, filter), Pick::Referring(key)) => {
-                filter.is_empty() && std::ptr::eq(key, &self.model.references[*id])
-            }
-            _ => false,
-        };
+        let is_by_deleted_parent =
+            |claim: &Claim| matches!(pick, Pick::Referring(key) if self.model.is_whole_link(claim, key));
         let owned = match pick {
             Pick::Within(_, claim) => self.picked(&row, claim, Parents::Locked),
             // The parent was the tenant's alone when we deleted it, and we hold its lock.
@@ -57,10 +57,17 @@ impl Sql<'_> {
         };
         let arrays: String = columns.iter().enumerate().map(array).collect();
         let (relation, only) = self.leaf(leaf, &row);
+        let bound = match pick {
+            Pick::Referring(key) => format!(
+                " WHERE 1 / (NOT EXISTS (SELECT FROM tenant_purge_gone OFFSET (SELECT ${})))::int = 1",
+                key.pairs.len() + 3
+            ),
+            Pick::Given | Pick::Within(..) => String::new(),
+        };
         format!(
             "WITH tenant_purge_gone AS (DELETE FROM {relation} WHERE {only} AND {place} AND ({owned}) IS TRUE
                                         RETURNING ({contested}) IS TRUE AS contested{returned})
-             SELECT count(*), bool_or(contested) IS TRUE{arrays} FROM tenant_purge_gone"
+             SELECT count(*), bool_or(contested) IS TRUE{arrays} FROM tenant_purge_gone{bound}"
         )
     }
 
