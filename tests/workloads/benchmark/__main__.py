@@ -13,6 +13,7 @@ CASES = {
     "trials": rows.trials,
     "objects": objects.versions,
     "workers": rows.workers,
+    "interfaces": rows.interfaces,
     "neighbours": rows.neighbours,
     "latency": rows.latency,
     "scale": rows.scale,

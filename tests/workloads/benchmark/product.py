@@ -64,10 +64,11 @@ class Product:
         return Purge(seconds, totals(output.read_text()), usage.ru_maxrss / 1024, batches)
 
     @contextlib.contextmanager
-    def serving(self, workers: int) -> Iterator[None]:
-        """Each worker takes one message of a participant at a time."""
-        queues = (WORKLOADS.parent.parent / "queues.toml").read_text()
-        (self.folder / "queues.toml").write_text(re.sub(r"concurrency = \d+", "concurrency = 1", queues))
+    def serving(self, workers: int, one_lane_each: bool) -> Iterator[str]:
+        """Yields the address of one worker's API."""
+        if one_lane_each:
+            queues = (WORKLOADS.parent.parent / "queues.toml").read_text()
+            (self.folder / "queues.toml").write_text(re.sub(r"concurrency = \d+", "concurrency = 1", queues))
         self.run("migrate")
         call = ["tenant-purge", "--json", "serve", "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
         with contextlib.ExitStack() as stack:
@@ -77,12 +78,23 @@ class Product:
                 )
                 stack.enter_context(worker)
                 stack.callback(worker.terminate)
-                require(bool(worker.stdout and worker.stdout.readline()), "a worker did not start")
-            yield
+                serving = worker.stdout.readline() if worker.stdout else b""
+                require(bool(serving), "a worker did not start")
+            yield json.loads(serving)["api"]
 
     def request(self, tenant: str) -> Purge:
-        """From the request to its completion, by the database's clock."""
         self.run("request", tenant, "--after", "0s", "--reason", "a benchmark", "--yes")
+        return self.watch(tenant)
+
+    def post(self, api: str, tenant: str) -> Purge:
+        made = self.run("token", "create", "bench", "--scope", "request,operate", "--reason", "a benchmark")
+        call = ["curl", "-sSf", "--noproxy", "*", "--oauth2-bearer", json.loads(made)["token"], "--json"]
+        body = json.dumps({"reason": "a benchmark", "after": "0s"})
+        subprocess.run([*call, body, f"{api}/v1/tenants/{tenant}/purge"], check=True, stdout=subprocess.DEVNULL)
+        return self.watch(tenant)
+
+    def watch(self, tenant: str) -> Purge:
+        """From the request to its completion, by the database's clock."""
         last = self.run("status", tenant, "--watch").splitlines()[-1]
         requested, finished = (datetime.fromisoformat(json.loads(last)[at]) for at in ("requested_at", "finished_at"))
         return Purge((finished - requested).total_seconds(), totals(last))

@@ -98,10 +98,25 @@ def workers(runs: int) -> None:
     times: dict[int, list[float]] = {1: [], 2: []}
     for count in [1, 2] * runs:
         product = fresh(workload)
-        with product.serving(count):
+        with product.serving(count, one_lane_each=True):
             purge = product.request("1")
         times[count].append(checked(purge, workload, expected).seconds)
     compare("one worker", times[1], "two workers", times[2])
+
+
+def interfaces(runs: int) -> None:
+    """the large workspace and a trial, requested from a running worker"""
+    workload = saas(300_000)
+    for tenant in ("1", "1001"):
+        _, expected = by_hand(workload, UNCHECKED.replace("(1)", f"({tenant})"))
+        times: dict[str, list[float]] = {"request": [], "the API": []}
+        for way in [*times] * runs:
+            product = fresh(workload)
+            with product.serving(1, one_lane_each=False) as api:
+                purge = product.request(tenant) if way == "request" else product.post(api, tenant)
+            times[way].append(checked(purge, workload, expected).seconds)
+        for way, taken in times.items():
+            show(f"workspace {tenant}, by {way}", taken, "s")
 
 
 def alone(runs: int, workload: Workload, tenant: str) -> list[Purge]:
