@@ -1,6 +1,5 @@
 //! Objects that rows name.
 
-use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::support::bucket::{Bucket, control_characters};
@@ -66,7 +65,7 @@ async fn many_named_objects_go_whole_though_a_worker_is_killed() {
         world.config.limits = "lease = '1s'".into();
         let purge = world.start_delete();
         world.db.until("SELECT FROM tenant_purge.lanes WHERE step = 'remove:files' AND state = 'taken'").await;
-        purge.signal(Signal::SIGKILL);
+        purge.signal("KILL");
         purge.finish().await;
         world.purges_cleanly().await;
         assert_eq!(bucket.contents().await, expected);

@@ -5,8 +5,6 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use base64::Engine;
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -117,7 +115,7 @@ impl Browser {
 
 impl Drop for Browser {
     fn drop(&mut self) {
-        killpg(Pid::from_raw(self.driver.id() as i32), Signal::SIGKILL).ok();
+        super::process::kill(-i64::from(self.driver.id()), "KILL");
         self.driver.wait().ok();
     }
 }

@@ -4,13 +4,17 @@ use std::io::{Read, Seek};
 use std::path::Path;
 use std::process::Stdio;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 
 use super::eventually;
+
+/// A negative id is a group's. A crate for this would have every dependency built again for the tests.
+pub fn kill(id: i64, signal: &str) -> bool {
+    let call = format!("kill -s {signal} -- {id}");
+    std::process::Command::new("sh").args(["-c", &call]).status().is_ok_and(|status| status.success())
+}
 
 pub struct Process {
     child: Child,
@@ -58,8 +62,8 @@ impl Process {
         eventually(words, async || read(&self.stderr).contains(words).then_some(())).await;
     }
 
-    pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.child.id().unwrap() as i32), signal).unwrap();
+    pub fn signal(&self, signal: &str) {
+        assert!(kill(self.child.id().unwrap().into(), signal));
     }
 
     pub async fn type_in(mut self, text: &str) -> Run {
@@ -68,7 +72,7 @@ impl Process {
     }
 
     pub async fn stop(self) -> Run {
-        self.signal(Signal::SIGTERM);
+        self.signal("TERM");
         self.finish().await
     }
 

@@ -1,5 +1,3 @@
-use nix::sys::signal::Signal;
-
 use super::crm;
 use crate::support::bucket::Bucket;
 use crate::support::process::assert_failed;
@@ -212,12 +210,12 @@ async fn a_worker_that_wakes_after_the_purge_removes_nothing_of_a_successor() {
     let catalog = world.db.begin("LOCK pg_catalog.pg_depend").await;
     let frozen = world.serve("participant").await;
     world.db.until_blocked().await;
-    frozen.signal(Signal::SIGSTOP);
+    frozen.signal("STOP");
     catalog.commit().await;
     world.purges_cleanly().await;
 
     world.db.change_neighbour("INSERT INTO workspaces VALUES (1, 'Successor'); INSERT INTO visits VALUES (1)").await;
-    frozen.signal(Signal::SIGCONT);
+    frozen.signal("CONT");
     frozen.stop().await.succeeded();
     world.db.assert_only_neighbour().await;
     assert_eq!(world.standing("1").await, "active");

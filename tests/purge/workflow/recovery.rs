@@ -1,5 +1,3 @@
-use nix::sys::signal::Signal;
-
 use super::crm;
 use crate::support::proxy::Proxy;
 use crate::support::{QUEUES, Queue, server};
@@ -14,7 +12,7 @@ async fn a_worker_killed_in_mid_batch_is_taken_over_and_the_totals_are_exact() {
         let first = world.serve_all().await;
         world.db.until_blocked().await;
         let _second = world.serve_all().await;
-        first.signal(Signal::SIGKILL);
+        first.signal("KILL");
         first.finish().await;
         gate.commit().await;
         world.assert_purged(&world.reaches("completed").await).await;
@@ -34,7 +32,7 @@ async fn a_batch_that_committed_just_before_its_worker_died_is_counted_once() {
         let job = world.db.begin("SELECT FROM tenant_purge.jobs FOR UPDATE").await;
         gate.commit().await;
         world.db.until("SELECT FROM tenant_purge.tallies WHERE resource = 'contacts'").await;
-        purge.signal(Signal::SIGKILL);
+        purge.signal("KILL");
         purge.finish().await;
         job.commit().await;
         assert!(world.status().await["removed"]["app"]["contacts"].is_null());
@@ -50,7 +48,7 @@ async fn sigterm_lets_the_batch_commit_and_delete_resumes() {
         let gate = world.db.close_gate().await;
         let worker = world.serve_all().await;
         world.db.until_blocked().await;
-        worker.signal(Signal::SIGTERM);
+        worker.signal("TERM");
         worker.logs("stopping").await;
         gate.commit().await;
         worker.finish().await.succeeded();
@@ -100,7 +98,7 @@ async fn a_step_that_kills_every_worker_runs_out_of_attempts() {
     let gate = world.db.close_gate().await;
     let purge = world.start_delete();
     world.db.until_blocked().await;
-    purge.signal(Signal::SIGKILL);
+    purge.signal("KILL");
     purge.finish().await;
     gate.commit().await;
     world.blocks("died or froze").await;
