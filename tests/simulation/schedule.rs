@@ -158,7 +158,11 @@ impl<'a> Schedule<'a> {
     /// Retries would hide a fault in the handlers themselves, so a job that meets no trouble must not fail.
     async fn make_calmly(&mut self, next: Move) -> Verdict {
         let (sight, jobs) = (&self.world.sight, self.world.sight.jobs.len());
-        let is_troubled = !self.world.halted.is_empty() || sight.is_ledger_down || sight.has_blocker;
+        // A retry skips finished participants, so it spends a round on a late row that no verification has met.
+        let is_unverified = |failure: &String| !failure.contains("is still there");
+        let inherits_a_row =
+            self.world.has_written_late && sight.jobs.last().is_some_and(|job| job.failure.iter().any(is_unverified));
+        let is_troubled = !self.world.halted.is_empty() || sight.is_ledger_down || sight.has_blocker || inherits_a_row;
         self.make(next, None).await?;
         let Some(job) = self.world.sight.jobs.last() else { return Ok(()) };
         if self.world.sight.jobs.len() > jobs

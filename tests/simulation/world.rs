@@ -36,6 +36,7 @@ pub struct World<'a> {
     pub memory: Memory,
     /// The errand of the last move, if that changed nothing.
     pub futile: Option<&'static str>,
+    pub has_written_late: bool,
     backup: Option<(Backup, Memory)>,
     started: usize,
 }
@@ -49,7 +50,20 @@ impl<'a> World<'a> {
         record: &'a mut Record,
     ) -> Self {
         let (sight, halted, memory) = (stores.look().await, Vec::new(), Memory::default());
-        Self { processes, wire, stores, broker, record, sight, halted, memory, futile: None, backup: None, started: 0 }
+        Self {
+            processes,
+            wire,
+            stores,
+            broker,
+            record,
+            sight,
+            halted,
+            memory,
+            futile: None,
+            has_written_late: false,
+            backup: None,
+            started: 0,
+        }
     }
 
     pub async fn start(&mut self, errand: Errand, fault: Option<(Place, Blow)>) -> Verdict {
@@ -59,6 +73,7 @@ impl<'a> World<'a> {
         let is_free = |process: &usize| self.halted.iter().all(|handler| handler.process != *process);
         let process = (0..self.processes.len()).find(is_free).expect("one is free");
         self.started += 1;
+        self.has_written_late |= matches!(errand, Errand::WriteLate(_));
         let future = errand.clone().run(&self.processes[process], self.broker).boxed_local();
         let handler =
             Handler { id: self.started, errand, is_frozen: false, future, process, licence: Licence::default() };
