@@ -33,6 +33,8 @@ pub struct Sql<'a> {
     with_parent: bool,
     pub served: Duration,
     pub aim: Aim,
+    /// The statement is about one batch's rows.
+    is_batch: bool,
 }
 
 /// A table in a statement's FROM.
@@ -60,11 +62,23 @@ const GIVEN: &str = "ANY ((SELECT $3::tid[])::tid[])";
 impl<'a> Sql<'a> {
     pub fn new(model: &'a Model, subject: &'a Subject) -> Self {
         let Subject { ref key, request, with_parent, served, .. } = *subject;
-        Self { model, key: Some(key), request, with_parent, served, aim: Aim::Removal }
+        Self { model, key: Some(key), request, with_parent, served, aim: Aim::Removal, is_batch: false }
     }
 
     fn for_any_tenant(model: &'a Model) -> Self {
-        Self { model, key: None, request: None, with_parent: true, served: Duration::ZERO, aim: Aim::Removal }
+        Self {
+            model,
+            key: None,
+            request: None,
+            with_parent: true,
+            served: Duration::ZERO,
+            aim: Aim::Removal,
+            is_batch: false,
+        }
+    }
+
+    fn for_a_batch(self) -> Self {
+        Self { is_batch: true, ..self }
     }
 
     pub fn query(&self, sql: String) -> Query {

@@ -102,10 +102,12 @@ impl Sql<'_> {
                     filtered(row, filter),
                 ])
             }
-            Claim::Via(id, filter) => all([
-                filtered(row, filter),
-                self.has_parent(row, &self.model.references[*id], |parent| self.rival(parent)),
-            ]),
+            Claim::Via(id, filter) => {
+                let reference = &self.model.references[*id];
+                // Left alone, the planner may hash the whole parent table again for each batch.
+                let by_its_key = if self.is_batch && reference.key.is_some() { " OFFSET 0" } else { "" };
+                all([filtered(row, filter), self.has_parent(row, reference, |parent| self.rival(parent) + by_its_key)])
+            }
             _ => "false".to_owned(),
         }));
         match table.rule.remove_shared {

@@ -46,7 +46,7 @@ impl Sql<'_> {
             Pick::Within(window, _) => window.holds(&row),
             Pick::Referring(key) => self.refers_to_keys(key, &row, &key.parent_columns()),
         };
-        let contested = self.rival_by(&row, |claim| table.contestable && !is_by_deleted_parent(claim));
+        let contested = self.for_a_batch().rival_by(&row, |claim| table.contestable && !is_by_deleted_parent(claim));
         let columns = key_columns(&self.model.checked_keys(leaf));
         let returned: String =
             columns.iter().enumerate().map(|(at, name)| format!(", {} AS k{at}", row.column(name))).collect();

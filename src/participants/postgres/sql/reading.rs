@@ -70,7 +70,7 @@ impl Sql<'_> {
         format!(
             "SELECT coalesce(array_agg({}.ctid), '{{}}')::text, coalesce(bool_or({}), false) {} AND ({}) IS TRUE",
             row.alias,
-            self.contested(&row),
+            self.for_a_batch().contested(&row),
             self.given(leaf, &row),
             self.in_aim(&row, Parents::Free)
         )
