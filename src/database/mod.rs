@@ -1,23 +1,21 @@
 //! Connections to PostgreSQL, for the control schema and the participants alike.
 
 mod errors;
+mod pool;
 mod query;
 
 use std::str::FromStr;
-use std::time::Duration;
 
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgRow};
-use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres};
+use sqlx::postgres::{PgConnectOptions, PgRow};
+use sqlx::{ConnectOptions, Connection, PgConnection};
 
 pub use errors::{code, is_raised};
+pub use pool::Held as Transaction;
 pub use query::{Query, keyed, literal, quote, run, set_local, unkeyed};
 
+use self::pool::Pool;
 use crate::domain::fault::{Fault, Result};
 
-pub type Transaction = sqlx::Transaction<'static, Postgres>;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const JUST_TESTED: Duration = Duration::from_millis(20);
 const CACHED_STATEMENTS: usize = 200;
 const OLDEST_SERVER: u32 = 150_000;
 
@@ -35,7 +33,7 @@ pub const DURABLY: &str = "SET LOCAL synchronous_commit TO DEFAULT";
 
 #[derive(Clone)]
 pub struct Database {
-    pool: PgPool,
+    pool: Pool,
     /// Host, port and name: safe to show and to store.
     pub address: String,
 }
@@ -58,28 +56,15 @@ impl Database {
         let options = options.extra_float_digits(None);
         let is_cache_set = url.contains("statement-cache-capacity=");
         let options = if is_cache_set { options } else { options.statement_cache_capacity(CACHED_STATEMENTS) };
-        let pool = PgPoolOptions::new()
-            .max_connections(16)
-            .acquire_timeout(CONNECT_TIMEOUT)
-            .idle_timeout(Duration::from_secs(60))
-            .test_before_acquire(false)
-            // The pool has tested it on its return, which for one in steady use was a moment ago.
-            .before_acquire(|connection, known| {
-                Box::pin(async move { Ok(known.idle_for < JUST_TESTED || connection.ping().await.is_ok()) })
-            })
-            .connect_lazy_with(options.application_name(&name).disable_statement_logging());
+        let pool = Pool::new(options.application_name(&name).disable_statement_logging());
         Ok(Self { pool, address })
     }
 
-    /// Fails at once with the cause, where the pool would keep trying and report only a timeout.
+    /// Fails at once with the cause, where anything else would keep trying.
     pub async fn probe(&self) -> Result<()> {
-        let options = self.pool.connect_options();
-        let connection = match tokio::time::timeout(CONNECT_TIMEOUT, PgConnection::connect_with(&options)).await {
-            Ok(connected) => connected.map_err(|error| self.unreachable(error))?,
-            Err(_) => return Err(self.unreachable(sqlx::Error::PoolTimedOut)),
-        };
+        let connection = self.pool.try_once().await.map_err(|error| self.unreachable(error))?;
         let too_old = connection.server_version_num().is_some_and(|version| version < OLDEST_SERVER);
-        connection.close().await?;
+        connection.release();
         match too_old {
             true => {
                 Err(Fault::blocked(format!("PostgreSQL at {} is older than 15, the oldest supported", self.address)))
@@ -89,20 +74,41 @@ impl Database {
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
-        self.pool.begin_with(BEGIN).await.map_err(|error| self.unreachable(error))
+        self.begin_with(BEGIN.to_owned()).await
     }
 
     /// For what may be lost in a crash, and then simply happens again. Its commit waits for no disk.
     pub async fn begin_lightly(&self) -> Result<Transaction> {
-        let begin = sqlx::AssertSqlSafe(format!("{BEGIN}; SET LOCAL synchronous_commit = off"));
-        self.pool.begin_with(begin).await.map_err(|error| self.unreachable(error))
+        self.begin_with(format!("{BEGIN}; SET LOCAL synchronous_commit = off")).await
+    }
+
+    async fn begin_with(&self, begin: String) -> Result<Transaction> {
+        let mut tx = self.connection().await?;
+        run(&mut tx, begin).await.map_err(|error| self.unreachable(error))?;
+        Ok(tx)
+    }
+
+    /// A transaction that sqlx knows of, so that those which its migrator begins are part of it.
+    pub async fn around_migrations(&self, work: impl AsyncFnOnce(&mut PgConnection) -> Result<()>) -> Result<()> {
+        let mut connection = self.connection().await?;
+        let mut tx = connection.begin_with(BEGIN).await?;
+        work(&mut tx).await?;
+        tx.commit().await?;
+        connection.release();
+        Ok(())
+    }
+
+    async fn connection(&self) -> Result<Transaction> {
+        self.pool.acquire().await.map_err(|error| self.unreachable(error))
     }
 
     /// One round trip, with no transaction to leave open. All else needs one: between preparing a
     /// statement and running it, a pooler would give the server's connection to another client.
     pub async fn run(&self, sql: String) -> Result<Vec<PgRow>> {
-        let mut connection = self.pool.acquire().await.map_err(|error| self.unreachable(error))?;
-        Ok(sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).fetch_all(&mut *connection).await?)
+        let mut connection = self.connection().await?;
+        let rows = sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).fetch_all(&mut *connection).await?;
+        connection.release();
+        Ok(rows)
     }
 
     /// Whether two URLs lead to one database. Names and system identifiers cannot tell: a clone

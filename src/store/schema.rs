@@ -1,5 +1,6 @@
 //! Installs the schema, and refuses one that this release does not know.
 
+use sqlx::PgConnection;
 use sqlx::migrate::{MigrateError, Migrator};
 
 use crate::database::{self, Database};
@@ -74,16 +75,17 @@ pub async fn install(database: &Database, part: Part) -> Result<bool> {
         return Ok(false);
     }
     let place = format!("cannot install the tenant_purge schema in {}", database.address);
-    let mut tx = database.begin().await?;
     // `IF NOT EXISTS` would demand the right to create schemas even where one was made for us.
     let create = "SELECT pg_advisory_xact_lock(hashtext('tenant_purge.migrate')); DO $$ BEGIN \
         IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'tenant_purge') THEN CREATE SCHEMA tenant_purge; \
         END IF; END $$";
-    database::run(&mut tx, create).await.within(&place)?;
-    part.migrator().run_direct(None, &mut *tx, false).await.map_err(|error| match error {
-        MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _) => Fault::from(cause).within(&place),
-        other => Fault::blocked(other.to_string()).within(&place),
-    })?;
-    tx.commit().await?;
+    let migrate = async |tx: &mut PgConnection| {
+        database::run(tx, create).await?;
+        part.migrator().run_direct(None, tx, false).await.map_err(|error| match error {
+            MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _) => Fault::from(cause),
+            other => Fault::blocked(other.to_string()),
+        })
+    };
+    database.around_migrations(migrate).await.within(place)?;
     Ok(true)
 }

@@ -1,0 +1,179 @@
+//! Keeps connections, and uses as few of them as it can.
+//!
+//! Each server process has its own caches and its own map of the shared buffers, so short statements
+//! run markedly faster in a few busy ones than in many. sqlx's pool takes turns among all that it has.
+
+use std::io::ErrorKind;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use deadpool::managed::{self, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult, WeakPool};
+use sqlx::postgres::PgConnectOptions;
+use sqlx::{Connection, PgConnection};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::{code, run};
+use crate::domain::delay;
+
+const MAX_CONNECTIONS: usize = 16;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(10);
+/// Less than it takes to open a connection and warm it up.
+const WAIT_FOR_A_USED_ONE: Duration = Duration::from_millis(5);
+const JUST_USED: Duration = Duration::from_millis(20);
+const LONGEST_IDLE: Duration = Duration::from_secs(60);
+const LONGEST_LIFE: Duration = Duration::from_secs(1800);
+
+struct Connector(PgConnectOptions);
+
+struct Kept {
+    connection: PgConnection,
+    /// Nothing while it may have a transaction open.
+    idle_since: Option<Instant>,
+}
+
+impl Kept {
+    fn was_used_within(&self, time: Duration) -> bool {
+        self.idle_since.is_some_and(|since| since.elapsed() < time)
+    }
+}
+
+impl managed::Manager for Connector {
+    type Type = Kept;
+    type Error = sqlx::Error;
+
+    async fn create(&self) -> sqlx::Result<Kept> {
+        Ok(Kept { connection: PgConnection::connect_with(&self.0).await?, idle_since: None })
+    }
+
+    async fn recycle(&self, kept: &mut Kept, metrics: &Metrics) -> RecycleResult<sqlx::Error> {
+        if kept.idle_since.is_none() || metrics.age() > LONGEST_LIFE {
+            return Err(RecycleError::message("not fit for use"));
+        }
+        if !kept.was_used_within(JUST_USED) {
+            kept.connection.ping().await?;
+        }
+        kept.idle_since = None;
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+pub struct Pool {
+    kept: managed::Pool<Connector>,
+    returned: Arc<Notify>,
+}
+
+impl Pool {
+    pub fn new(options: PgConnectOptions) -> Self {
+        let builder = managed::Pool::builder(Connector(options)).max_size(MAX_CONNECTIONS);
+        let kept = builder.queue_mode(QueueMode::Lifo).build().expect("only timeouts can be refused");
+        tokio::spawn(close_idle(kept.weak()));
+        Self { kept, returned: Arc::default() }
+    }
+
+    /// Fails at once with the cause.
+    pub async fn try_once(&self) -> sqlx::Result<Held> {
+        timeout(CONNECT_TIMEOUT, self.get()).await.unwrap_or(Err(sqlx::Error::PoolTimedOut))
+    }
+
+    /// Waits for a server that is restarting, or has no connection to spare.
+    pub async fn acquire(&self) -> sqlx::Result<Held> {
+        let mut cause = sqlx::Error::PoolTimedOut;
+        let keep_trying = async {
+            let mut failures = 0;
+            loop {
+                match self.get().await {
+                    Err(error) if is_for_a_moment(&error) => (cause, failures) = (error, failures + 1),
+                    other => return other,
+                }
+                sleep(delay::after(failures.min(8), FIRST_RETRY)).await;
+            }
+        };
+        timeout(CONNECT_TIMEOUT, keep_trying).await.unwrap_or(Err(cause))
+    }
+
+    async fn get(&self) -> sqlx::Result<Held> {
+        let one_is_free = async {
+            while matches!(self.kept.status(), status if status.size > 0 && status.available == 0) {
+                self.returned.notified().await;
+            }
+        };
+        timeout(WAIT_FOR_A_USED_ONE, one_is_free).await.ok();
+        match self.kept.get().await {
+            Ok(kept) => Ok(Held { kept: Some(kept), returned: self.returned.clone() }),
+            Err(PoolError::Backend(error)) => Err(error),
+            Err(_) => Err(sqlx::Error::PoolClosed),
+        }
+    }
+}
+
+fn is_for_a_moment(error: &sqlx::Error) -> bool {
+    matches!(code(error), "53300" | "57P03")
+        || matches!(error, sqlx::Error::Io(cause) if cause.kind() == ErrorKind::ConnectionRefused)
+}
+
+async fn close_idle(pool: WeakPool<Connector>) {
+    while let Some(idle) = pool.upgrade().map(|pool| pool.retain(|kept, _| kept.was_used_within(LONGEST_IDLE))) {
+        for kept in idle.removed {
+            timeout(CONNECT_TIMEOUT, kept.connection.close()).await.ok();
+        }
+        sleep(LONGEST_IDLE / 4).await;
+    }
+}
+
+/// A connection in use. Whatever it has open when it is dropped is rolled back.
+pub struct Held {
+    kept: Option<Object<Connector>>,
+    returned: Arc<Notify>,
+}
+
+impl Held {
+    pub async fn commit(mut self) -> sqlx::Result<()> {
+        run(&mut self, "COMMIT").await.map(|()| self.release())
+    }
+
+    pub async fn rollback(mut self) -> sqlx::Result<()> {
+        run(&mut self, "ROLLBACK").await.map(|()| self.release())
+    }
+
+    /// No transaction may be open.
+    pub(super) fn release(mut self) {
+        give_back(self.kept.take().expect("it is held"), &self.returned);
+    }
+}
+
+fn give_back(mut kept: Object<Connector>, returned: &Notify) {
+    kept.idle_since = Some(Instant::now());
+    drop(kept);
+    returned.notify_one();
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let Some(mut kept) = self.kept.take() else { return };
+        let returned = self.returned.clone();
+        tokio::spawn(async move {
+            match run(&mut kept.connection, "ROLLBACK").await {
+                Ok(()) => give_back(kept, &returned),
+                Err(_) => drop(Object::take(kept)),
+            }
+        });
+    }
+}
+
+impl Deref for Held {
+    type Target = PgConnection;
+
+    fn deref(&self) -> &PgConnection {
+        &self.kept.as_ref().expect("it is held").connection
+    }
+}
+
+impl DerefMut for Held {
+    fn deref_mut(&mut self) -> &mut PgConnection {
+        &mut self.kept.as_mut().expect("it is held").connection
+    }
+}
