@@ -7,7 +7,7 @@ use super::output::{Output, note};
 use super::{Exit, Reason, follow};
 use crate::domain::request::Terms;
 use crate::domain::text::duration;
-use crate::operator::request::{Lookup, schedule};
+use crate::operator::request::{Lookup, submit};
 use crate::purge::Deployment;
 
 /// Schedule a purge, which a running `serve` starts once the grace period is over
@@ -40,7 +40,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     if !args.yes {
         confirm(tenant, &format!("after {}", humantime::format_duration(after)))?;
     }
-    let request = schedule(deployment, tenant, &decision, Terms { after, with_parent: args.with_parent }).await?;
+    let request = submit(deployment, tenant, &decision, Terms { after, with_parent: args.with_parent }).await?;
     if lookup.open_request().is_some() && !after.is_zero() {
         note("This tenant has an open request already, which is unchanged.");
     }

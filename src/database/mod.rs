@@ -1,15 +1,17 @@
 //! Connections to PostgreSQL, for the control schema and the participants alike.
 
 mod errors;
+mod opaque;
 mod pool;
 mod query;
 
 use std::str::FromStr;
 
-use sqlx::postgres::{PgConnectOptions, PgRow};
+use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection};
 
 pub use errors::{code, is_raised};
+pub use opaque::Opaque;
 pub use pool::Held as Transaction;
 pub use query::{Query, keyed, literal, quote, run, set_local, unkeyed};
 
@@ -34,6 +36,8 @@ pub const DURABLY: &str = "SET LOCAL synchronous_commit TO DEFAULT";
 #[derive(Clone)]
 pub struct Database {
     pool: Pool,
+    /// The URL has the parameter that a pooler needs.
+    is_pooled: bool,
     /// Host, port and name: safe to show and to store.
     pub address: String,
 }
@@ -57,7 +61,7 @@ impl Database {
         let is_cache_set = url.contains("statement-cache-capacity=");
         let options = if is_cache_set { options } else { options.statement_cache_capacity(CACHED_STATEMENTS) };
         let pool = Pool::new(options.application_name(&name).disable_statement_logging());
-        Ok(Self { pool, address })
+        Ok(Self { pool, is_pooled: url.contains("statement-cache-capacity=0"), address })
     }
 
     /// Fails at once with the cause, where anything else would keep trying.
@@ -104,11 +108,22 @@ impl Database {
 
     /// One round trip, with no transaction to leave open. All else needs one: between preparing a
     /// statement and running it, a pooler would give the server's connection to another client.
-    pub async fn run(&self, sql: String) -> Result<Vec<PgRow>> {
+    pub async fn run(&self, sql: String) -> Result<()> {
         let mut connection = self.connection().await?;
-        let rows = sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).fetch_all(&mut *connection).await?;
+        run(&mut connection, sql).await?;
         connection.release();
-        Ok(rows)
+        Ok(())
+    }
+
+    /// A connection of its own that hears of each NOTIFY on a channel. A pooler cannot pass those on.
+    pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>> {
+        if self.is_pooled {
+            return Ok(None);
+        }
+        let own = PgPoolOptions::new().max_connections(1).connect_lazy_with(self.pool.options().clone());
+        let mut listener = PgListener::connect_with(&own).await.map_err(|error| self.unreachable(error))?;
+        listener.listen(channel).await?;
+        Ok(Some(listener))
     }
 
     /// Whether two URLs lead to one database. Names and system identifiers cannot tell: a clone

@@ -74,6 +74,10 @@ impl Pool {
         Self { kept, returned: Arc::default() }
     }
 
+    pub fn options(&self) -> &PgConnectOptions {
+        &self.kept.manager().0
+    }
+
     /// Fails at once with the cause.
     pub async fn try_once(&self) -> sqlx::Result<Held> {
         timeout(CONNECT_TIMEOUT, self.get()).await.unwrap_or(Err(sqlx::Error::PoolTimedOut))

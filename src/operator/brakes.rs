@@ -26,9 +26,14 @@ pub async fn set_hold(deployment: &Deployment, lookup: &Lookup, held: bool, deci
     let mut tx = deployment.begin().await?;
     standings::lock(&mut tx, &tenant).await?;
     // Recorded even if it changes nothing here: the ledger may know of a hold that a restore took away.
-    let entry =
-        decisions::entry(deployment, &mut tx, kind, &tenant, known.unwrap_or(&Fingerprint::default()), decision)
-            .await?;
+    let entry = decisions::entry(
+        deployment,
+        kind,
+        &tenant,
+        known.unwrap_or(&Fingerprint::default()),
+        decision,
+        settings::now(&mut tx).await?,
+    );
     decisions::record(&mut tx, entry).await?;
     events::decided(&mut tx, Some(&tenant), None, &kind.to_string(), decision).await?;
     requests::look_again(&mut tx, Some(&tenant)).await?;

@@ -8,11 +8,11 @@ use crate::domain::gate::Likeness;
 use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::argument;
-use crate::purge::{Deployment, debts, decisions, notices};
+use crate::purge::{Deployment, bell, debts, decisions, notices};
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
 use crate::store::tenant_table::{Tenant, TenantTable};
-use crate::store::{entries, events, standings};
+use crate::store::{entries, events, settings, standings};
 
 /// What is known under a key that someone typed.
 pub struct Lookup {
@@ -66,6 +66,15 @@ impl Lookup {
     }
 }
 
+/// `schedule`, for the workers of any process.
+pub async fn submit(deployment: &Deployment, tenant: &Tenant, decision: &Decision, terms: Terms) -> Result<Request> {
+    let request = schedule(deployment, tenant, decision, terms).await?;
+    if terms.after.is_zero() {
+        bell::ring(deployment).await;
+    }
+    Ok(request)
+}
+
 /// Schedules a purge of the tenant as it was looked up. If one is open, that one is returned; a
 /// request with no grace period brings it forward.
 pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decision, terms: Terms) -> Result<Request> {
@@ -79,7 +88,7 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
         Some(false) => return Err(tenants.stranger(&tenant.fingerprint)),
         None => return Err(tenants.unknown(&tenant.key)),
     }
-    let id = match requests::latest(&mut tx, &key)
+    let request = match requests::latest(&mut tx, &key)
         .await?
         .filter(|request| request.state.is_open() || request.keeps_row())
     {
@@ -92,9 +101,10 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
             ));
         }
         Some(open) if open.state == State::Scheduled && terms.after.is_zero() => {
-            bring_forward(&mut tx, &open, decision).await.map(|()| open.id)?
+            bring_forward(&mut tx, &open, decision).await?;
+            requests::get(&mut tx, open.id).await?
         }
-        Some(open) => open.id,
+        Some(open) => open,
         None => {
             let request = requests::insert(&mut tx, &key, &tenant.fingerprint, decision, terms).await?;
             standings::set(&mut tx, &key, Standing::Scheduled).await?;
@@ -103,10 +113,9 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
                 .await?;
             events::decided(&mut tx, None, Some(request.id), "requested", decision).await?;
             notices::announce(deployment, &mut tx, &request).await?;
-            request.id
+            request
         }
     };
-    let request = requests::get(&mut tx, id).await?;
     tx.commit().await?;
     deployment.request_made.notify_one();
     Ok(request)
@@ -175,7 +184,8 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
         )));
     }
     let request = decisions::cancel(deployment, &mut tx, &request, decision).await?;
-    let entry = decisions::entry_about(deployment, &mut tx, Kind::Cancelled, &request, Some(decision)).await?;
+    let entry =
+        decisions::entry_about(deployment, Kind::Cancelled, &request, Some(decision), settings::now(&mut tx).await?);
     decisions::record(&mut tx, entry).await?;
     tx.commit().await?;
     debts::pay_ledger(deployment, &tenant).await?;

@@ -8,7 +8,7 @@ use crate::domain::plan::{Plan, Planned};
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::list;
-use crate::purge::{Deployment, start_job};
+use crate::purge::{Deployment, bell, start_job};
 use crate::store::requests::{self, Request};
 use crate::store::{events, jobs, standings};
 
@@ -75,6 +75,7 @@ pub async fn retry(
     events::decided(&mut tx, None, Some(request.id), "retried", decision).await?;
     let request = requests::get(&mut tx, request.id).await?;
     deployment.commit(tx).await?;
+    bell::ring(deployment).await;
     Ok(request)
 }
 

@@ -9,7 +9,7 @@ use crate::domain::gate::{History, Likeness};
 use crate::domain::request::{Decision, Standing};
 use crate::domain::tenant::TenantKey;
 use crate::purge::{Deployment, debts, decisions, gate, retention};
-use crate::store::{entries, events, requests, standings};
+use crate::store::{entries, events, requests, settings, standings};
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub struct Gate {
@@ -60,8 +60,14 @@ pub async fn revoke(deployment: &Deployment, typed: &str, decision: &Decision) -
     let mut revoked = Vec::new();
     for deletion in entries::history(&mut tx, &tenant).await?.deletions() {
         if deployment.tenants.likeness(&mut tx, &key, &deletion.fingerprint).await? != Likeness::Different {
-            let entry =
-                decisions::entry(deployment, &mut tx, Kind::Revoked, &tenant, &deletion.fingerprint, decision).await?;
+            let entry = decisions::entry(
+                deployment,
+                Kind::Revoked,
+                &tenant,
+                &deletion.fingerprint,
+                decision,
+                settings::now(&mut tx).await?,
+            );
             revoked.push(Entry { request: deletion.request, ..entry });
         }
     }

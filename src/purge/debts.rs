@@ -9,12 +9,12 @@ use uuid::Uuid;
 use super::{Deployment, decisions, notices};
 use crate::domain::counts::Totals;
 use crate::domain::delay;
-use crate::domain::entry::{Entry, Kind};
+use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::request::State;
-use crate::store::events;
 use crate::store::owed::{self, Debt, Owed};
 use crate::store::requests::{self, Request};
+use crate::store::{events, settings};
 
 /// After this, another process may try too. Paying twice is harmless.
 const LEASE: Duration = Duration::from_secs(15);
@@ -71,8 +71,8 @@ async fn follow_up(deployment: &Deployment, tx: &mut PgConnection, owed: &Owed) 
         let as_it_was = Request { state: State::Scheduled, totals: Totals::default(), failure: None, ..request };
         return notices::announce(deployment, tx, &as_it_was).await;
     };
-    let entry = decisions::entry_about(deployment, tx, Kind::Cancelled, &request, Some(decision)).await?;
-    decisions::record(tx, Entry { at: request.finished_at.unwrap_or(entry.at), ..entry }).await?;
+    let at = request.finished_at.unwrap_or(settings::now(tx).await?);
+    decisions::record(tx, decisions::entry_about(deployment, Kind::Cancelled, &request, Some(decision), at)).await?;
     notices::announce(deployment, tx, &request).await
 }
 

@@ -1,5 +1,6 @@
 //! Decisions that must outlive a restore: how they get into the ledger, and back out of it.
 
+use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
 
 use super::{Deployment, notices};
@@ -12,15 +13,16 @@ use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, settings, standings};
 
-pub async fn entry(
+/// `at` must be by the database's clock.
+pub fn entry(
     deployment: &Deployment,
-    tx: &mut PgConnection,
     kind: Kind,
     tenant: &str,
     fingerprint: &Fingerprint,
     decision: &Decision,
-) -> Result<Entry> {
-    Ok(Entry {
+    at: DateTime<Utc>,
+) -> Entry {
+    Entry {
         version: entry::VERSION,
         kind,
         deployment: deployment.name().to_owned(),
@@ -30,25 +32,25 @@ pub async fn entry(
         decision: decision.clone(),
         with_parent: false,
         requested_at: None,
-        at: settings::now(tx).await?,
+        at,
         removed: Totals::default(),
         retention: None,
         receipt: None,
-    })
+    }
 }
 
 /// By whoever made the request, unless `decision` is someone else's.
-pub async fn entry_about(
+pub fn entry_about(
     deployment: &Deployment,
-    tx: &mut PgConnection,
     kind: Kind,
     request: &Request,
     decision: Option<&Decision>,
-) -> Result<Entry> {
+    at: DateTime<Utc>,
+) -> Entry {
     let own = Decision { by: request.requested_by.clone(), reason: request.reason.clone() };
-    let entry = entry(deployment, tx, kind, &request.tenant, &request.fingerprint, decision.unwrap_or(&own)).await?;
+    let entry = entry(deployment, kind, &request.tenant, &request.fingerprint, decision.unwrap_or(&own), at);
     let Request { id, with_parent, requested_at, totals, retention, .. } = request.clone();
-    Ok(Entry { request: Some(id), with_parent, requested_at: Some(requested_at), removed: totals, retention, ..entry })
+    Entry { request: Some(id), with_parent, requested_at: Some(requested_at), removed: totals, retention, ..entry }
 }
 
 /// Takes effect with the caller's commit, and is owed to the ledger from then on.

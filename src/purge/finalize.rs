@@ -1,9 +1,9 @@
 //! The last step: one transaction removes the tenant's row and completes the request.
 
 use super::steps::manifest;
-use super::transition::{Outcome, Turn, lock_own_lane};
+use super::transition::{Outcome, Turn, lock_own_lane, note_ending};
 use super::{Deployment, decisions, notices, receipts, retention};
-use crate::domain::counts::Removed;
+use crate::domain::counts::{Removed, Totals};
 use crate::domain::entry::{Entry, Kind};
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::plan::Plan;
@@ -16,7 +16,26 @@ use crate::store::lanes::{self, Lane};
 use crate::store::owed::{self, Debt};
 use crate::store::{events, requests, settings, standings};
 
-pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Plan, lane: &Lane) -> Result<Turn> {
+/// Finalizes in the message whose verification has found nothing. After a fault that becomes a step of its own,
+/// so that its attempts do not each count everything again.
+pub async fn at_once(deployment: &Deployment, authority: &Authority, plan: &Plan, lane: &Lane, verified: Turn) -> Turn {
+    if !matches!(&verified.outcome, Outcome::Ended(Ending::Verified { left }) if left.is_empty()) {
+        return verified;
+    }
+    match finalize(deployment, authority, plan, lane, Some(&verified)).await {
+        Ok(Outcome::Braked) | Err(_) => verified,
+        Ok(outcome) => Turn { outcome, ..verified },
+    }
+}
+
+/// `verified` is a verification that is not on record yet.
+pub async fn finalize(
+    deployment: &Deployment,
+    authority: &Authority,
+    plan: &Plan,
+    lane: &Lane,
+    verified: Option<&Turn>,
+) -> Result<Outcome> {
     let (name, home) = deployment.home();
     let model = home.final_model(manifest(plan, name)?).await.within(name)?;
     let kept = retention::count(deployment, &authority.subject()).await?;
@@ -25,7 +44,7 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
     let mut tx = deployment.begin().await?;
     standings::lock(&mut tx, tenant).await?;
     if decisions::brake(&mut tx, tenant).await?.is_some() {
-        return Ok(Outcome::Braked.into());
+        return Ok(Outcome::Braked);
     }
     let (mut job, _) = lock_own_lane(&mut tx, lane).await?.ok_or_else(Fault::superseded)?;
     let authority = Authority::check(&mut tx, &deployment.tenants, &job).await?;
@@ -36,13 +55,19 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
         Finalized::Removed { tally, row_stays } => (tally, row_stays),
         Finalized::LateObjects { table } => {
             tx.commit().await?;
-            return Ok(Outcome::Ended(Ending::LateRow { table }).into());
+            return Ok(Outcome::Ended(Ending::LateRow { table }));
         }
         Finalized::LateRow { table } => {
             tx.rollback().await?;
-            return Ok(Outcome::Ended(Ending::LateRow { table }).into());
+            return Ok(Outcome::Ended(Ending::LateRow { table }));
         }
     };
+    if let Some(verified) = verified {
+        for (participant, removed) in verified.removed.iter().filter(|(participant, _)| participant != name) {
+            requests::record(&mut tx, job.request_id, participant, removed).await?;
+        }
+        note_ending(&mut tx, &job, &lane.step, &Ending::Verified { left: Totals::default() }).await?;
+    }
     job.state = JobState::Completed;
     jobs::save(&mut tx, &job).await?;
     lanes::end(&mut tx, job.id, None).await?;
@@ -61,10 +86,12 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
         events::add(&mut tx, request.id, "retained", &record.to_string()).await?;
     }
     events::add(&mut tx, request.id, "completed", &format!("removed {} in all", request.totals.sum())).await?;
-    let entry = decisions::entry_about(deployment, &mut tx, Kind::Completed, &request, None).await?;
+    let entry = decisions::entry_about(deployment, Kind::Completed, &request, None, now);
     let receipt = receipts::issue(deployment, &mut tx, &request, &job, plan).await?;
     decisions::record(&mut tx, Entry { receipt: Some(receipt), ..entry }).await?;
-    owed::add(&mut tx, tenant, Some(request.id), &Debt::Cleanup).await?;
+    if deployment.databases.len() > 1 || !home.forget_unless_keys_are_saved(&mut tx, request.id).await? {
+        owed::add(&mut tx, tenant, Some(request.id), &Debt::Cleanup).await?;
+    }
     requests::plan_recount(&mut tx, request.id, &deployment.limits().recounts).await?;
     notices::announce(deployment, &mut tx, &request).await?;
     tx.commit().await?;
@@ -74,5 +101,5 @@ pub async fn finalize(deployment: &Deployment, authority: &Authority, plan: &Pla
         .with_label_values(&[name])
         .inc_by(request.totals.sum().saturating_sub(authority.request().totals.sum()));
     METRICS.purges.with_label_values(&["completed"]).inc();
-    Ok(Outcome::Settled.into())
+    Ok(Outcome::Settled)
 }

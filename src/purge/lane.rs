@@ -81,10 +81,13 @@ async fn work(deployment: &Deployment, lane: &Lane, situation: Result<Situation>
     }
     let authority = authority?;
     match &lane.step {
-        Step::Prepare => steps::prepare(deployment, &authority, &plan).await,
+        Step::Prepare => steps::prepare(deployment, &authority, &plan, lane).await,
         Step::Remove(participant) => steps::remove(deployment, &authority, &plan, participant, lane).await,
-        Step::Verify => steps::verify(deployment, &authority, &plan).await,
-        Step::Finalize => finalize::finalize(deployment, &authority, &plan, lane).await,
+        Step::Verify => {
+            let verified = steps::verify(deployment, &authority, &plan).await?;
+            Ok(finalize::at_once(deployment, &authority, &plan, lane, verified).await)
+        }
+        Step::Finalize => finalize::finalize(deployment, &authority, &plan, lane, None).await.map(Turn::from),
     }
 }
 

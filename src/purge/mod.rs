@@ -3,6 +3,7 @@
 //! and a recovery all run the same code.
 
 mod assemble;
+pub mod bell;
 pub mod boundary;
 pub mod consequence;
 pub mod debts;

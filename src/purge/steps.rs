@@ -39,15 +39,13 @@ async fn save_ids(deployment: &Deployment, authority: &Authority) -> Result<()> 
     Ok(())
 }
 
-pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan) -> Result<Turn> {
+pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan, lane: &Lane) -> Result<Turn> {
     let checked = check_plan(deployment, plan).await?;
     for (name, participant) in &deployment.participants {
         participant.prepare(authority).await.within(name)?;
     }
     save_ids(deployment, authority).await?;
-    let intent =
-        decisions::entry_about(deployment, &mut *deployment.begin().await?, Kind::Intent, authority.request(), None)
-            .await?;
+    let intent = decisions::entry_about(deployment, Kind::Intent, authority.request(), None, lane.taken_at);
     deployment.ledger.append(&intent).await?;
     // That reads the intent back, and any hold that a restore has taken away.
     decisions::catch_up(deployment, &intent.tenant).await?;

@@ -142,6 +142,22 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
     Ok(())
 }
 
+pub(super) async fn note_ending(tx: &mut PgConnection, job: &Job, step: &Step, ending: &Ending) -> Result<()> {
+    let round = job.position.round;
+    let (kind, message) = match ending {
+        Ending::Prepared => ("prepared", "the plan fits every store, and the ledger holds the intent".to_owned()),
+        Ending::Removed => ("removed", format!("{step} is done")),
+        Ending::NotApplicable => ("removed", format!("{step} does not apply to this tenant")),
+        Ending::RowsRemain => {
+            ("removed", format!("{step} is done, but new rows have come; what they may name stays for now"))
+        }
+        Ending::Verified { left } if left.is_empty() => ("verified", format!("round {round}: nothing is left")),
+        Ending::Verified { left } => ("verified", format!("round {round}: still there are {left}")),
+        Ending::LateRow { table } => ("late_row", format!("a row came late in {table}; verifying again")),
+    };
+    events::add(tx, job.request_id, kind, &message).await
+}
+
 struct Settling<'a> {
     deployment: &'a Deployment,
     tx: &'a mut PgConnection,
@@ -201,19 +217,7 @@ impl Settling<'_> {
     }
 
     async fn end_step(&mut self, ending: Ending) -> Result<()> {
-        let (step, round) = (&self.lane.step, self.job.position.round);
-        let (kind, message) = match &ending {
-            Ending::Prepared => ("prepared", "the plan fits every store, and the ledger holds the intent".to_owned()),
-            Ending::Removed => ("removed", format!("{step} is done")),
-            Ending::NotApplicable => ("removed", format!("{step} does not apply to this tenant")),
-            Ending::RowsRemain => {
-                ("removed", format!("{step} is done, but new rows have come; what they may name stays for now"))
-            }
-            Ending::Verified { left } if left.is_empty() => ("verified", format!("round {round}: nothing is left")),
-            Ending::Verified { left } => ("verified", format!("round {round}: still there are {left}")),
-            Ending::LateRow { table } => ("late_row", format!("a row came late in {table}; verifying again")),
-        };
-        events::add(self.tx, self.job.request_id, kind, &message).await?;
+        note_ending(self.tx, &self.job, &self.lane.step, &ending).await?;
         if matches!(ending, Ending::Prepared) {
             let request = requests::get(self.tx, self.job.request_id).await?;
             notices::submit_flush(self.deployment, self.tx, &request).await?;

@@ -115,7 +115,7 @@ pub async fn renew(database: &Database, lane: &Lane, lease: Duration) -> Result<
         "UPDATE tenant_purge.lanes SET overdue_at = now() + make_interval(secs => {seconds})
          WHERE (job_id, lane, seq) = ('{job_id}', {lane}, {seq})"
     );
-    database.run(sql).await.map(drop)
+    database.run(sql).await
 }
 
 pub async fn of_jobs(connection: &mut PgConnection, jobs: &[Uuid]) -> Result<Vec<Lane>> {

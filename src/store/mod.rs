@@ -20,4 +20,3 @@ pub mod standings;
 pub mod tallies;
 pub mod tenant_table;
 pub mod tokens;
-pub mod worklists;

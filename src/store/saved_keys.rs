@@ -37,6 +37,11 @@ pub async fn among(connection: &mut PgConnection, request: Uuid, list: &str, val
     Ok(sqlx::query_scalar(sql).bind(request).bind(list).bind(values).fetch_all(connection).await?)
 }
 
+pub async fn any(connection: &mut PgConnection, request: Uuid) -> Result<bool> {
+    let sql = "SELECT FROM tenant_purge.saved_keys WHERE request_id = $1 ORDER BY list, key LIMIT 1";
+    Ok(sqlx::query(sql).bind(request).fetch_optional(connection).await?.is_some())
+}
+
 /// Forgets a bounded number of keys beyond `after`, and returns the last of them.
 pub async fn forget_some(connection: &mut PgConnection, request: Uuid, after: &Place) -> Result<Option<Place>> {
     let sql = "WITH gone AS (

@@ -62,7 +62,10 @@ pub async fn take_stirred(connection: &mut PgConnection, request: Uuid) -> Resul
     Ok(sqlx::query(sql).bind(request).execute(connection).await?.rows_affected() > 0)
 }
 
+/// With the batches' worklists.
 pub async fn forget(connection: &mut PgConnection, request: Uuid) -> Result<()> {
-    sqlx::query("DELETE FROM tenant_purge.tallies WHERE request_id = $1").bind(request).execute(connection).await?;
+    let sql = "WITH lists AS (DELETE FROM tenant_purge.worklists WHERE request_id = $1)
+               DELETE FROM tenant_purge.tallies WHERE request_id = $1";
+    sqlx::query(sql).bind(request).execute(connection).await?;
     Ok(())
 }

@@ -17,7 +17,7 @@ use crate::broker::{self, Broker};
 use crate::config::Queues;
 use crate::domain::delay;
 use crate::domain::fault::{Fault, Result};
-use crate::purge::{Deployment, boundary, debts, reconcile, recount, restores, retention};
+use crate::purge::{Deployment, bell, boundary, debts, reconcile, recount, restores, retention};
 
 const POLL: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -71,6 +71,7 @@ impl Worker {
             duties.extend([Duty::WatchLedger, Duty::Recount, Duty::Expire]);
         }
         duties.extend(worker.roles.pays_debts().then_some(Duty::PayDebts));
+        duties.extend(worker.only.is_none().then_some(Duty::Listen));
         for duty in duties {
             loops.spawn(worker.clone().repeat(duty));
         }
@@ -89,6 +90,9 @@ impl Worker {
                 Duty::Recount => (recount::once(deployment).await, &never),
                 Duty::Expire => (retention::expire_one(deployment).await, &never),
                 Duty::PayDebts => (debts::pay_due(deployment, only).await, &deployment.debt_added),
+                Duty::Listen => {
+                    (self.stop.run_until_cancelled(bell::listen(deployment)).await.unwrap_or(Ok(false)), &never)
+                }
             };
             match pass {
                 Ok(true) => failures = 0,
@@ -117,6 +121,7 @@ enum Duty {
     Recount,
     Expire,
     PayDebts,
+    Listen,
 }
 
 impl Running {

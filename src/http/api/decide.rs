@@ -54,7 +54,7 @@ pub async fn request(
     }
     let (decision, terms) = (token.decides(&body.reason)?, Terms { after, with_parent: body.with_parent });
     let request = match Lookup::of(&app, &tenant).await? {
-        Lookup { row: Some(row), .. } => operator::request::schedule(&app, &row, &decision, terms).await?,
+        Lookup { row: Some(row), .. } => operator::request::submit(&app, &row, &decision, terms).await?,
         Lookup { key, request, .. } => request.ok_or_else(|| app.tenants.unknown(&key))?,
     };
     Ok(Json(status::of_one(&app, request).await?))

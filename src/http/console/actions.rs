@@ -134,8 +134,7 @@ async fn on_tenant(app: &App, fields: &Fields, decision: &Decision) -> Result<()
     match fields.action {
         Action::Request => {
             let row = lookup.row.as_ref().ok_or_else(|| app.tenants.unknown(&lookup.key))?;
-            request::schedule(app, row, decision, Terms { after: app.limits().grace_period, with_parent: false })
-                .await?;
+            request::submit(app, row, decision, Terms { after: app.limits().grace_period, with_parent: false }).await?;
         }
         Action::Cancel => request::require_cancelled(&request::cancel(app, &lookup.key, decision).await?)?,
         Action::Hold | Action::Release => {

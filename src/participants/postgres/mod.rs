@@ -34,7 +34,7 @@ use crate::domain::tenant::Subject;
 use crate::store::authority::{self, Authority};
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
-use crate::store::{identity, pace, saved_keys, tallies, worklists};
+use crate::store::{identity, pace, saved_keys, tallies};
 
 /// For statements that read all of a tenant's rows in a table.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -166,6 +166,14 @@ impl Postgres {
         }
     }
 
+    /// Forgets a request's notes, and returns true. Saved keys may be too many for the caller's transaction.
+    pub async fn forget_unless_keys_are_saved(&self, tx: &mut PgConnection, request: Uuid) -> Result<bool> {
+        if saved_keys::any(tx, request).await? {
+            return Ok(false);
+        }
+        tallies::forget(tx, request).await.map(|()| true)
+    }
+
     /// Read before finalization takes its locks.
     pub async fn final_model(&self, planned: &Manifest) -> Result<FinalModel> {
         self.planned_model(planned, true).await.map(FinalModel)
@@ -259,7 +267,6 @@ impl Participant for Postgres {
             authority::close(&mut tx, request, tenant).await?;
             after = saved_keys::forget_some(&mut tx, request, &place).await?;
             if after.is_none() {
-                worklists::forget(&mut tx, request).await?;
                 tallies::forget(&mut tx, request).await?;
             }
             tx.commit().await?;

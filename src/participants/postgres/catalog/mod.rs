@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use serde::Deserialize;
-use sqlx::{FromRow, PgConnection, Row};
+use sqlx::{FromRow, PgConnection};
 
 use crate::database::{self, Database};
 use crate::domain::fault::Result;
@@ -205,7 +205,10 @@ impl Catalog {
 
     /// Whether no table and no foreign key has come, gone or changed.
     pub async fn is_current(&self, database: &Database) -> Result<bool> {
-        Ok(database.run(VERSION.to_owned()).await?.iter().any(|row| row.get::<&str, _>(0) == self.version))
+        let mut tx = database.begin().await?;
+        let version: String = sqlx::query_scalar(VERSION).fetch_one(&mut *tx).await?;
+        tx.commit().await?;
+        Ok(version == self.version)
     }
 
     /// Whether what was read of these relations still holds. Ask only while they are locked.

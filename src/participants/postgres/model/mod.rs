@@ -92,6 +92,9 @@ pub struct Table {
     pub strip: Strip,
     /// Its rows can go in their parents' batches, and then need no pass of their own.
     pub rides: bool,
+    /// The references by which others ride in the very statement that deletes its rows. That is where PostgreSQL
+    /// checks the keys, which it does at the end of each statement.
+    pub escorts: Vec<ReferenceId>,
     /// The rows of other tables to expect riding with each of its own.
     pub load: f64,
 }

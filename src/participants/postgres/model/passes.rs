@@ -8,7 +8,7 @@ use petgraph::algo::has_path_connecting;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::order::{children_first, graph};
-use super::{Claim, Model, Pass, Reference, TableId};
+use super::{Claim, Leaf, Model, Pass, Reference, ReferenceId, TableId};
 
 /// With more rows than this for each parent, on average, batches of parents are too coarse.
 const MAX_LOAD: f64 = 32.0;
@@ -52,7 +52,8 @@ impl Model {
 
     /// All that had to wait for the table must then wait for the parent that carries it.
     fn try_to_ride(&mut self, id: TableId, order: &mut DiGraph<(), ()>) {
-        let Some(carrier) = self.carrier(id).map(|reference| reference.parent) else { return };
+        let Some(by) = self.carrier(id) else { return };
+        let carrier = self.references[by].parent;
         let load = (1.0 + self.tables[id].load) * self.rows(id) / self.rows(carrier).max(1.0);
         let parent = NodeIndex::new(carrier);
         let later: Vec<NodeIndex> = order.neighbors(NodeIndex::new(id)).filter(|other| *other != parent).collect();
@@ -62,24 +63,49 @@ impl Model {
         later.into_iter().for_each(|other| _ = order.update_edge(parent, other, ()));
         self.tables[id].rides = true;
         self.tables[carrier].load += load;
+        if !self.goes_silently(id) {
+            self.tables[carrier].escorts.push(by);
+        }
     }
 
     /// The reference to the largest parent by which each of the tenant's rows is sure to be reached.
-    fn carrier(&self, id: TableId) -> Option<&Reference> {
+    fn carrier(&self, id: TableId) -> Option<ReferenceId> {
         let table = &self.tables[id];
         let via = |claim: &Claim| match claim {
-            Claim::Via(id, filter) if filter.is_empty() => Some(&self.references[*id]),
+            Claim::Via(id, filter) if filter.is_empty() => Some((*id, &self.references[*id])),
             _ => None,
         };
-        let references: Vec<&Reference> = table.claims.iter().map(via).collect::<Option<_>>()?;
-        let is_plain = |reference: &&Reference| self.may_follow(reference) && self.goes_silently(reference.parent);
-        let reaches_all = |reference: &&&Reference| {
+        let references: Vec<(ReferenceId, &Reference)> = table.claims.iter().map(via).collect::<Option<_>>()?;
+        let is_plain = |reference: &Reference| {
+            (self.may_follow(reference) && self.goes_silently(reference.parent)) || self.may_escort(reference)
+        };
+        let reaches_all = |reference: &Reference| {
             references.len() == 1
                 || (!table.rule.remove_shared && reference.pairs.iter().all(|pair| pair.child.not_null))
         };
-        let carriers = references.iter().filter(reaches_all).filter(|reference| self.is_looked_up(reference));
-        let largest = carriers.max_by(|a, b| self.rows(a.parent).total_cmp(&self.rows(b.parent)));
-        largest.copied().filter(|_| !table.knotted && references.iter().all(is_plain))
+        let carriers = references.iter().filter(|(_, by)| reaches_all(by) && self.is_looked_up(by));
+        let (largest, _) = carriers.max_by(|(_, a), (_, b)| self.rows(a.parent).total_cmp(&self.rows(b.parent)))?;
+        (!table.knotted && references.iter().all(|(_, by)| is_plain(by))).then_some(*largest)
+    }
+
+    /// Whether one statement can delete both ends of a key that PostgreSQL checks.
+    fn may_escort(&self, reference: &Reference) -> bool {
+        reference.key.is_some_and(|key| key.enforced && self.tables[reference.child].leaves == [key.child])
+            && reference.pairs.len() == 1
+            && [reference.child, reference.parent].into_iter().all(|id| self.goes_quickly(id, |leaf| !leaf.silent))
+            && !self.relies_on_row_security
+    }
+
+    /// The keys by which rows go in one statement with this leaf's, each with the leaf that holds those.
+    pub fn escorts(&self, leaf: &Leaf) -> Vec<(&Reference, &Leaf)> {
+        let keys = self.tables[leaf.table].escorts.iter().filter(|id| leaf.inbound.contains(id));
+        keys.map(|id| &self.references[*id]).map(|key| (key, &self.leaves[&self.tables[key.child].leaves[0]])).collect()
+    }
+
+    /// The leaves from which one statement deletes: this one, and then each after its parent.
+    pub fn party<'a>(&'a self, leaf: &'a Leaf) -> Vec<&'a Leaf> {
+        let escorts = self.escorts(leaf).into_iter().flat_map(|(_, escort)| self.party(escort));
+        [leaf].into_iter().chain(escorts).collect()
     }
 
     /// Whether rows that refer to deleted ones in this way can be deleted after them.
@@ -106,9 +132,13 @@ impl Model {
     }
 
     fn goes_silently(&self, id: TableId) -> bool {
-        let is_silent = |oid| self.leaves.get(oid).is_some_and(|leaf| leaf.quick && leaf.silent);
+        self.goes_quickly(id, |leaf| leaf.silent)
+    }
+
+    fn goes_quickly(&self, id: TableId, also: impl Fn(&Leaf) -> bool) -> bool {
+        let is_quick = |oid| self.leaves.get(oid).is_some_and(|leaf| leaf.quick && also(leaf));
         let table = &self.tables[id];
-        self.is_purged(id) && !table.pinnable && table.rule.retain.is_none() && table.leaves.iter().all(is_silent)
+        self.is_purged(id) && !table.pinnable && table.rule.retain.is_none() && table.leaves.iter().all(is_quick)
     }
 
     fn rows(&self, table: TableId) -> f64 {

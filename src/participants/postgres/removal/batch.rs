@@ -13,7 +13,7 @@ use crate::participants::{Next, write_cursor};
 
 const MAX_LAPS: u32 = 4;
 /// No step begins after this.
-const BATCH_TIME: Duration = Duration::from_millis(80);
+const BATCH_TIME: Duration = Duration::from_millis(50);
 /// Each takes subtransactions, and more than 64 of those slow the whole server down.
 const MAX_WRITING_STEPS: usize = 24;
 const MAX_QUEUED_SPANS: usize = 64;

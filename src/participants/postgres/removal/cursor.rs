@@ -12,7 +12,7 @@ use crate::participants::postgres::model::Pass;
 
 /// Rows for the first step in a table, whose cost is not known yet.
 const FIRST_SIZE: usize = 2000;
-const STEP_TIME: Duration = Duration::from_millis(50);
+const STEP_TIME: Duration = Duration::from_millis(100);
 const FIRST_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -5,18 +5,20 @@
 //! check, being a later statement, then sees what it wrote. From then on no referrer can be added,
 //! so the tenant's own can be deleted in turn, and checked in the same way. Where a rule makes all
 //! referrers the tenant's, deleting them is that later statement.
+//!
+//! Where PostgreSQL's own check cannot be turned off it does the looking, and such referrers go in
+//! their parents' statement.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use sqlx::Row;
-use sqlx::postgres::PgRow;
 
 use super::careful::{FEW_HOPS, FEW_ROWS};
 use super::places::{self, Place};
 use super::session::Access;
 use super::{Attempt, Trouble, Work};
-use crate::database::{self, Query};
+use crate::database::{self, Opaque, Query};
 use crate::participants::postgres::model::{Claim, Leaf, Reference};
 use crate::participants::postgres::sql::{Pick, TOO_MANY, Window, key_columns};
 
@@ -39,7 +41,8 @@ pub(super) enum Quick {
 struct Deleted<'a> {
     leaf: &'a Leaf,
     count: usize,
-    answer: PgRow,
+    /// An array for each of the `key_columns` of the leaf's checked keys.
+    keys: Vec<Opaque>,
     /// Over references that no rule expected to follow.
     hops: usize,
 }
@@ -70,10 +73,18 @@ impl<'a> Work<'a> {
                 (self.sql.query(self.sql.delete_returning(leaf, Pick::Within(window, claim))), Access::Any)
             }
         };
-        let Some(first) = self.delete_unchecked(leaf, delete, access, 0).await? else { return Ok(Quick::NeedsCare) };
+        let is_escorted = !self.model.escorts(leaf).is_empty();
+        let (access, before) =
+            (if is_escorted && access == Access::Any { Access::Indexes } else { access }, self.touched);
+        let Some(first) = self.delete_unchecked(leaf, delete, access, room, 0).await? else {
+            return Ok(Quick::NeedsCare);
+        };
         let count = first.count;
         if count > room || matches!(seed, Seed::Places(places) if places.len() != count) {
             return Ok(Quick::NeedsCare);
+        }
+        if self.touched - before > room {
+            return Ok(Quick::Overloaded);
         }
         if !leaf.silent {
             // A deferred key would otherwise fail the whole batch at its commit.
@@ -124,8 +135,8 @@ impl<'a> Work<'a> {
         let (model, access, mut followed) = (self.model, self.access_to_referrers(key), 0);
         for leaf in model.tables[key.child].leaves.iter().map(|oid| &model.leaves[oid]) {
             let delete = self.sql.delete_returning(leaf, Pick::Referring(key));
-            let delete = self.with_keys(delete, access, deleted, &key.parent_columns())?.bind(room as i64);
-            let Some(next) = self.delete_unchecked(leaf, delete, access, hops).await? else { return Ok(None) };
+            let delete = self.with_keys(delete, access, deleted, &key.parent_columns());
+            let Some(next) = self.delete_unchecked(leaf, delete, access, room, hops).await? else { return Ok(None) };
             followed += next.count;
             open.push_back(next);
         }
@@ -138,14 +149,19 @@ impl<'a> Work<'a> {
         leaf: &'a Leaf,
         delete: Query,
         access: Access,
+        room: usize,
         hops: usize,
     ) -> Attempt<Option<Deleted<'a>>> {
-        self.trust(&[leaf.oid]).await?;
+        let party = self.model.party(leaf);
+        self.trust(&party.iter().map(|leaf| leaf.oid).collect::<Vec<_>>()).await?;
         self.silence(leaf.silent).await?;
-        let answer = self.row(access, delete).await?;
-        let count = answer.try_get::<i64, _>(0)? as usize;
-        self.tally(leaf.table, count, Vec::new(), false);
-        Ok((!answer.try_get::<bool, _>(1)?).then_some(Deleted { leaf, count, answer, hops }))
+        let answer = self.row(access, delete.bind(room as i64)).await?;
+        let count = |at: usize| answer.try_get::<i64, _>(at + 1).map(|count| count as usize);
+        for (at, leaf) in party.iter().enumerate() {
+            self.tally(leaf.table, count(at)?, Vec::new(), false);
+        }
+        let keys = (party.len() + 1..answer.len()).map(|at| answer.try_get(at)).collect::<Result<_, _>>()?;
+        Ok((!answer.try_get::<bool, _>(0)?).then_some(Deleted { leaf, count: count(0)?, keys, hops }))
     }
 
     /// Each of these keys through which rows still refer to the deleted ones, with how many, or more than `room`.
@@ -160,7 +176,7 @@ impl<'a> Work<'a> {
         for keys in looked_up.chunks(super::QUERIES_AT_ONCE).chain(scanned.chunks(1)) {
             let columns = key_columns(keys);
             let (access, started) = (self.access_to_referrers(keys[0]), Instant::now());
-            let count = self.with_keys(self.sql.count_referrers(keys, &columns), access, deleted, &columns)?;
+            let count = self.with_keys(self.sql.count_referrers(keys, &columns), access, deleted, &columns);
             let counts = self.row(access, count.bind(room as i64 + 1)).await?;
             self.note_scan(keys[0], started);
             for (at, key) in keys.iter().enumerate() {
@@ -171,11 +187,11 @@ impl<'a> Work<'a> {
         Ok(found)
     }
 
-    fn with_keys(&self, sql: String, access: Access, deleted: &Deleted, columns: &[&str]) -> sqlx::Result<Query> {
+    fn with_keys(&self, sql: String, access: Access, deleted: &Deleted, columns: &[&str]) -> Query {
         let returned = key_columns(&self.model.checked_keys(deleted.leaf));
-        columns.iter().try_fold(self.sql.query(sql).persistent(access == Access::Lookups), |query, name| {
+        columns.iter().fold(self.sql.query(sql).persistent(access == Access::Lookups), |query, name| {
             let position = returned.iter().position(|column| column == name).expect("each key's columns are returned");
-            Ok(query.bind(deleted.answer.try_get::<&str, _>(position + 2)?))
+            query.bind(&deleted.keys[position])
         })
     }
 
