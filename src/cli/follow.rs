@@ -17,6 +17,9 @@ use crate::purge::Deployment;
 use crate::store::{owed, requests};
 use crate::worker::Worker;
 
+/// So many purges may be read again whenever one of them ends.
+const FEW: usize = 8;
+
 /// Resolves on SIGINT or SIGTERM. The signals are caught from this call on.
 pub fn interruption() -> Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -76,9 +79,11 @@ async fn settle(deployment: &Deployment, mut open: Vec<Uuid>, bar: &ProgressBar)
             bar.set_message(printable(&format!("{done}{}", doing.unwrap_or_default())));
             open = running.iter().map(|status| status.request).collect();
         }
-        if !open.is_empty() {
-            tokio::time::sleep((started.elapsed() * 20).clamp(Duration::from_millis(20), Duration::from_millis(500)))
-                .await;
+        let rest = (started.elapsed() * 20).clamp(Duration::from_millis(20), Duration::from_millis(500));
+        match open.len() {
+            0 => {}
+            1..=FEW => _ = tokio::time::timeout(rest, deployment.debt_tried.notified()).await,
+            _ => tokio::time::sleep(rest).await,
         }
     }
 }

@@ -36,8 +36,8 @@ pub const DURABLY: &str = "SET LOCAL synchronous_commit TO DEFAULT";
 #[derive(Clone)]
 pub struct Database {
     pool: Pool,
-    /// The URL has the parameter that a pooler needs.
-    is_pooled: bool,
+    /// May hold a password.
+    url: String,
     /// Host, port and name: safe to show and to store.
     pub address: String,
 }
@@ -61,7 +61,15 @@ impl Database {
         let is_cache_set = url.contains("statement-cache-capacity=");
         let options = if is_cache_set { options } else { options.statement_cache_capacity(CACHED_STATEMENTS) };
         let pool = Pool::new(options.application_name(&name).disable_statement_logging());
-        Ok(Self { pool, is_pooled: url.contains("statement-cache-capacity=0"), address })
+        Ok(Self { pool, url: url.to_owned(), address })
+    }
+
+    /// Like `new`, with this one's connections if the URL is the same.
+    pub fn beside(&self, url: &str, setting: &str) -> Result<Self> {
+        match url == self.url {
+            true => Ok(Self { pool: self.pool.for_another(), ..self.clone() }),
+            false => Self::new(url, setting),
+        }
     }
 
     /// Fails at once with the cause, where anything else would keep trying.
@@ -115,9 +123,10 @@ impl Database {
         Ok(())
     }
 
-    /// A connection of its own that hears of each NOTIFY on a channel. A pooler cannot pass those on.
+    /// A connection of its own that hears of each NOTIFY on a channel. Nothing where the URL has the
+    /// parameter for a pooler, which cannot pass those on.
     pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>> {
-        if self.is_pooled {
+        if self.url.contains("statement-cache-capacity=0") {
             return Ok(None);
         }
         let own = PgPoolOptions::new().max_connections(1).connect_lazy_with(self.pool.options().clone());

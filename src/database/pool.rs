@@ -11,13 +11,14 @@ use std::time::{Duration, Instant};
 use deadpool::managed::{self, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult, WeakPool};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{Connection, PgConnection};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::{code, run};
 use crate::domain::delay;
 
-const MAX_CONNECTIONS: usize = 16;
+/// For each user of a pool. It has at most two: the control schema, and the participant in the same database.
+const SHARE: usize = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 /// Less than it takes to open a connection and warm it up.
@@ -64,14 +65,20 @@ impl managed::Manager for Connector {
 pub struct Pool {
     kept: managed::Pool<Connector>,
     returned: Arc<Notify>,
+    share: Arc<Semaphore>,
 }
 
 impl Pool {
     pub fn new(options: PgConnectOptions) -> Self {
-        let builder = managed::Pool::builder(Connector(options)).max_size(MAX_CONNECTIONS);
+        let builder = managed::Pool::builder(Connector(options)).max_size(2 * SHARE);
         let kept = builder.queue_mode(QueueMode::Lifo).build().expect("only timeouts can be refused");
         tokio::spawn(close_idle(kept.weak()));
-        Self { kept, returned: Arc::default() }
+        Self { kept, returned: Arc::default(), share: Arc::new(Semaphore::new(SHARE)) }
+    }
+
+    /// The same connections for a second user, who can take none of the first one's share.
+    pub fn for_another(&self) -> Self {
+        Self { share: Arc::new(Semaphore::new(SHARE)), ..self.clone() }
     }
 
     pub fn options(&self) -> &PgConnectOptions {
@@ -100,6 +107,7 @@ impl Pool {
     }
 
     async fn get(&self) -> sqlx::Result<Held> {
+        let permit = self.share.clone().acquire_owned().await.expect("it is never closed");
         let one_is_free = async {
             while matches!(self.kept.status(), status if status.size > 0 && status.available == 0) {
                 self.returned.notified().await;
@@ -107,7 +115,7 @@ impl Pool {
         };
         timeout(WAIT_FOR_A_USED_ONE, one_is_free).await.ok();
         match self.kept.get().await {
-            Ok(kept) => Ok(Held { kept: Some(kept), returned: self.returned.clone() }),
+            Ok(kept) => Ok(Held(Some(Loan { kept, returned: self.returned.clone(), _permit: permit }))),
             Err(PoolError::Backend(error)) => Err(error),
             Err(_) => Err(sqlx::Error::PoolClosed),
         }
@@ -128,11 +136,22 @@ async fn close_idle(pool: WeakPool<Connector>) {
     }
 }
 
-/// A connection in use. Whatever it has open when it is dropped is rolled back.
-pub struct Held {
-    kept: Option<Object<Connector>>,
+struct Loan {
+    kept: Object<Connector>,
     returned: Arc<Notify>,
+    _permit: OwnedSemaphorePermit,
 }
+
+impl Loan {
+    fn give_back(mut self) {
+        self.kept.idle_since = Some(Instant::now());
+        drop(self.kept);
+        self.returned.notify_one();
+    }
+}
+
+/// A connection in use. Whatever it has open when it is dropped is rolled back.
+pub struct Held(Option<Loan>);
 
 impl Held {
     pub async fn commit(mut self) -> sqlx::Result<()> {
@@ -145,24 +164,17 @@ impl Held {
 
     /// No transaction may be open.
     pub(super) fn release(mut self) {
-        give_back(self.kept.take().expect("it is held"), &self.returned);
+        self.0.take().expect("it is held").give_back();
     }
-}
-
-fn give_back(mut kept: Object<Connector>, returned: &Notify) {
-    kept.idle_since = Some(Instant::now());
-    drop(kept);
-    returned.notify_one();
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let Some(mut kept) = self.kept.take() else { return };
-        let returned = self.returned.clone();
+        let Some(mut loan) = self.0.take() else { return };
         tokio::spawn(async move {
-            match run(&mut kept.connection, "ROLLBACK").await {
-                Ok(()) => give_back(kept, &returned),
-                Err(_) => drop(Object::take(kept)),
+            match run(&mut loan.kept.connection, "ROLLBACK").await {
+                Ok(()) => loan.give_back(),
+                Err(_) => drop(Object::take(loan.kept)),
             }
         });
     }
@@ -172,12 +184,12 @@ impl Deref for Held {
     type Target = PgConnection;
 
     fn deref(&self) -> &PgConnection {
-        &self.kept.as_ref().expect("it is held").connection
+        &self.0.as_ref().expect("it is held").kept.connection
     }
 }
 
 impl DerefMut for Held {
     fn deref_mut(&mut self) -> &mut PgConnection {
-        &mut self.kept.as_mut().expect("it is held").connection
+        &mut self.0.as_mut().expect("it is held").kept.connection
     }
 }

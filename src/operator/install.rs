@@ -76,8 +76,8 @@ pub async fn migrate(deployment: &Deployment) -> Result<bool> {
 /// Returns how many inherited requests were voided. A backup may be of an earlier release, and `migrate`
 /// refuses it until it is adopted, so this brings the schemas up to date.
 pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decision) -> Result<usize> {
-    if schema::version(&deployment.control, Part::Control).await? != Version::Older {
-        schema::require(&deployment.control, Part::Control).await?;
+    if !deployment.is_installed().await? {
+        return Err(schema::needs_migrating(&deployment.control));
     }
     let mut adoptees = Vec::new();
     for (database, mut addresses) in databases(deployment) {

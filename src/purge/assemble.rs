@@ -30,7 +30,7 @@ pub async fn locate<'a>(config: &'a Config, control: &Database) -> Result<Vec<Lo
     let mut all: Vec<Located> = Vec::new();
     for (position, participant) in config.participants.iter().enumerate() {
         if let Kind::Postgres(config) = &participant.kind {
-            let database = Database::new(config.url.expose(), &format!("the url of {}", participant.name))?;
+            let database = control.beside(config.url.expose(), &format!("the url of {}", participant.name))?;
             if all.iter().any(|other| other.database.address == database.address) {
                 return Err(Fault::blocked(format!(
                     "two participants name {}; one covers a whole database",

@@ -60,7 +60,9 @@ async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
     if let Some((request, (kind, message))) = owed.request_id.zip(event) {
         events::add(&mut tx, request, kind, &message).await?;
     }
-    Ok(tx.commit().await?)
+    tx.commit().await?;
+    deployment.debt_tried.notify_one();
+    Ok(())
 }
 
 /// Turns a decision that was made in SQL into the debts that any other has from the start.

@@ -41,6 +41,8 @@ pub struct Deployment {
     pub outbox_filled: Arc<Notify>,
     pub debt_added: Notify,
     pub request_made: Notify,
+    /// The last thing that happens to a purge.
+    pub debt_tried: Notify,
     plans: Mutex<HashMap<String, Arc<Plan>>>,
 }
 
@@ -95,7 +97,7 @@ impl Deployment {
         sections.extend(config.flush.as_ref().map(|_| ("flush".into(), json!(true))));
         sections.extend(signer.as_ref().map(|_| ("receipts".into(), json!("signed"))));
         let own_plan = Plan { sections, participants: participants.iter().map(planned).collect() };
-        let (outbox_filled, debt_added, request_made, plans) = Default::default();
+        let (outbox_filled, debt_added, request_made, debt_tried, plans) = Default::default();
         Ok(Self {
             config,
             control,
@@ -109,6 +111,7 @@ impl Deployment {
             outbox_filled,
             debt_added,
             request_made,
+            debt_tried,
             plans,
         })
     }

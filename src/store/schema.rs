@@ -62,11 +62,15 @@ pub async fn version(database: &Database, part: Part) -> Result<Version> {
 pub async fn require(database: &Database, part: Part) -> Result<()> {
     match version(database, part).await? {
         Version::Current => Ok(()),
-        Version::Missing | Version::Older => Err(Fault::blocked(format!(
-            "the tenant_purge schema in {} is missing or out of date; run `tenant-purge migrate`",
-            database.address
-        ))),
+        Version::Missing | Version::Older => Err(needs_migrating(database)),
     }
+}
+
+pub fn needs_migrating(database: &Database) -> Fault {
+    let address = &database.address;
+    Fault::blocked(format!(
+        "the tenant_purge schema in {address} is missing or out of date; run `tenant-purge migrate`"
+    ))
 }
 
 /// Returns whether there was anything to install.

@@ -127,6 +127,8 @@ impl Postgres {
 
         type Words<'a> = Box<dyn Fn(&str) -> String + Send + Sync + 'a>;
         let mut suspects: Vec<(&str, String, Words)> = Vec::new();
+        let doubtful: Vec<&Reference> = model.doubtful_ends().collect();
+        let may_stay = |r: &Reference| !r.confined || doubtful.iter().any(|end| std::ptr::eq(*end, r));
         for table in model.order.iter().copied().filter(|table| has_rows(*table)) {
             if model.tables[table].contestable {
                 suspects.push((
@@ -136,7 +138,6 @@ impl Postgres {
                 ));
             }
             let inbound = model.tables[table].inbound.iter().map(|id| &model.references[*id]);
-            let may_stay = |r: &Reference| !r.confined || model.doubtful_ends().any(|end| std::ptr::eq(end, r));
             for reference in inbound.filter(|r| may_stay(r) && r.set_null.is_empty() && !model.is_left_to_postgres(r)) {
                 suspects.push((
                     name(reference.child),

@@ -158,7 +158,7 @@ impl Postgres {
         authority::close(work.connection, request.id, &request.tenant).await?;
         match work.finalize().await {
             Ok(Some(table)) => Ok(Finalized::LateRow { table }),
-            Ok(None) => Ok(Finalized::Removed { row_stays: work.row_stays, tally: work.finish().await?.1 }),
+            Ok(None) => Ok(Finalized::Removed { row_stays: work.row_stays, tally: work.total().await? }),
             Err(Trouble::InTheWay(fault)) => {
                 Err(Fault::blocked(wording::in_the_way(fault.summary, Vec::new(), &subject.key)))
             }

@@ -12,8 +12,8 @@ use crate::participants::postgres::sql::Aim;
 use crate::participants::{Next, write_cursor};
 
 const MAX_LAPS: u32 = 4;
-/// No step begins after this.
-const BATCH_TIME: Duration = Duration::from_millis(50);
+/// No step begins that would end after this, if it took as long as the last.
+const BATCH_TIME: Duration = Duration::from_millis(130);
 /// Each takes subtransactions, and more than 64 of those slow the whole server down.
 const MAX_WRITING_STEPS: usize = 24;
 const MAX_QUEUED_SPANS: usize = 64;
@@ -58,7 +58,7 @@ impl Work<'_> {
         let (passes, batch_rows) = (&self.model.passes, limits.rows_per_batch());
         let position = |cursor: &Cursor| passes.iter().position(|pass| Some(*pass) == cursor.pass);
         let (started, mut at, mut progressed, mut writing_steps) = (Instant::now(), position(cursor), false, 0);
-        let mut needs_savepoint = true;
+        let (mut needs_savepoint, mut last_step) = (true, Duration::ZERO);
         loop {
             let Some(pass) = passes.get(at.unwrap_or(0)).copied() else { return Ok((Next::Done, true)) };
             // Its partition has been dropped.
@@ -74,8 +74,8 @@ impl Work<'_> {
                 return Ok((split, true));
             }
             let (size, left) = (cursor.size(batch_rows), batch_rows.saturating_sub(self.touched));
-            if left * 2 <= size || writing_steps >= MAX_WRITING_STEPS || (progressed && started.elapsed() > BATCH_TIME)
-            {
+            let is_time_up = progressed && started.elapsed() + last_step > BATCH_TIME;
+            if left * 2 <= size || writing_steps >= MAX_WRITING_STEPS || is_time_up {
                 break;
             }
             if needs_savepoint {
@@ -94,8 +94,8 @@ impl Work<'_> {
                 }
             };
             let rows = self.touched - before;
-            *cursor = moved;
-            cursor.resize(size, rows, step_started.elapsed(), std::mem::take(&mut self.scanning));
+            (*cursor, last_step) = (moved, step_started.elapsed());
+            cursor.resize(size, rows, last_step, std::mem::take(&mut self.scanning));
             progressed |= rows > 0 || !matches!(flow, Flow::Stay);
             match flow {
                 Flow::Next | Flow::Nothing if !cursor.forked => at = Some(at.unwrap_or(0) + 1),

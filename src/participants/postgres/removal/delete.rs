@@ -137,6 +137,13 @@ impl Work<'_> {
         Ok((self.tallies.iter().map(|tally| tally.removed).sum(), tallies::read(self.connection, request).await?))
     }
 
+    /// Instead of `finish`, where the request completes with this commit. Returns all that it has removed.
+    pub async fn total(self) -> Attempt<Counts> {
+        let mut total = tallies::read(self.connection, self.request()?).await?;
+        self.tallies.iter().for_each(|tally| total.add(&tally.resource, tally.removed));
+        Ok(total)
+    }
+
     pub(super) fn request(&self) -> Result<uuid::Uuid, Fault> {
         self.subject.request.ok_or_else(Fault::superseded)
     }
