@@ -12,7 +12,7 @@ use sqlx::{ConnectOptions, Connection, PgConnection};
 
 pub use errors::{code, is_raised};
 pub use opaque::Opaque;
-pub use pool::Held as Transaction;
+pub use pool::{Held as Transaction, Start};
 pub use query::{Query, keyed, literal, quote, run, set_local, unkeyed};
 
 use self::pool::Pool;
@@ -30,8 +30,14 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 
     SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off; SET LOCAL idle_in_transaction_session_timeout = '30s'; \
     SET LOCAL plan_cache_mode = force_generic_plan";
 pub const PLANNED: &str = "SET LOCAL plan_cache_mode TO DEFAULT";
-/// Takes back `begin_lightly`. All earlier commits are then on disk too.
+/// Takes back `Commit::Lightly`. All earlier commits are then on disk too.
 pub const DURABLY: &str = "SET LOCAL synchronous_commit TO DEFAULT";
+
+pub enum Commit {
+    Durably,
+    /// Waits for no disk. For what may be lost in a crash, and then simply happens again.
+    Lightly,
+}
 
 #[derive(Clone)]
 pub struct Database {
@@ -86,23 +92,27 @@ impl Database {
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
-        self.begin_with(BEGIN.to_owned()).await
+        self.begin_as(Start::Plainly, Commit::Durably).await
     }
 
-    /// For what may be lost in a crash, and then simply happens again. Its commit waits for no disk.
     pub async fn begin_lightly(&self) -> Result<Transaction> {
-        self.begin_with(format!("{BEGIN}; SET LOCAL synchronous_commit = off")).await
+        self.begin_as(Start::Plainly, Commit::Lightly).await
     }
 
-    async fn begin_with(&self, begin: String) -> Result<Transaction> {
-        let mut tx = self.connection().await?;
+    pub async fn begin_as(&self, start: Start, commit: Commit) -> Result<Transaction> {
+        // Where no statement is kept, no plan is.
+        let mut tx = self.connection(if self.is_pooled() { Start::Plainly } else { start }).await?;
+        let begin = match commit {
+            Commit::Durably => BEGIN.to_owned(),
+            Commit::Lightly => format!("{BEGIN}; SET LOCAL synchronous_commit = off"),
+        };
         run(&mut tx, begin).await.map_err(|error| self.unreachable(error))?;
         Ok(tx)
     }
 
     /// A transaction that sqlx knows of, so that those which its migrator begins are part of it.
     pub async fn around_migrations(&self, work: impl AsyncFnOnce(&mut PgConnection) -> Result<()>) -> Result<()> {
-        let mut connection = self.connection().await?;
+        let mut connection = self.connection(Start::Plainly).await?;
         let mut tx = connection.begin_with(BEGIN).await?;
         work(&mut tx).await?;
         tx.commit().await?;
@@ -110,23 +120,27 @@ impl Database {
         Ok(())
     }
 
-    async fn connection(&self) -> Result<Transaction> {
-        self.pool.acquire().await.map_err(|error| self.unreachable(error))
+    /// Whether the URL has the parameter that a pooler needs.
+    fn is_pooled(&self) -> bool {
+        self.url.contains("statement-cache-capacity=0")
+    }
+
+    async fn connection(&self, start: Start) -> Result<Transaction> {
+        self.pool.acquire(start).await.map_err(|error| self.unreachable(error))
     }
 
     /// One round trip, with no transaction to leave open. All else needs one: between preparing a
     /// statement and running it, a pooler would give the server's connection to another client.
     pub async fn run(&self, sql: String) -> Result<()> {
-        let mut connection = self.connection().await?;
+        let mut connection = self.connection(Start::Plainly).await?;
         run(&mut connection, sql).await?;
         connection.release();
         Ok(())
     }
 
-    /// A connection of its own that hears of each NOTIFY on a channel. Nothing where the URL has the
-    /// parameter for a pooler, which cannot pass those on.
+    /// A connection of its own that hears of each NOTIFY on a channel. A pooler cannot pass those on.
     pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>> {
-        if self.url.contains("statement-cache-capacity=0") {
+        if self.is_pooled() {
             return Ok(None);
         }
         let own = PgPoolOptions::new().max_connections(1).connect_lazy_with(self.pool.options().clone());

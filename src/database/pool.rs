@@ -27,7 +27,17 @@ const JUST_USED: Duration = Duration::from_millis(20);
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
 const LONGEST_LIFE: Duration = Duration::from_secs(1800);
 
-struct Connector(PgConnectOptions);
+/// What a connection starts with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    Plainly,
+    /// With `session_replication_role = replica`, unless a pooler or the server refuses that. Each change of that
+    /// setting discards every plan that a session has, so a transaction that needs it is faster for finding it set.
+    /// Nothing may rely on either value.
+    AsReplica,
+}
+
+struct Connector(PgConnectOptions, Start);
 
 struct Kept {
     connection: PgConnection,
@@ -46,6 +56,13 @@ impl managed::Manager for Connector {
     type Error = sqlx::Error;
 
     async fn create(&self) -> sqlx::Result<Kept> {
+        if self.1 == Start::AsReplica {
+            // Unlike a SET, this cannot stay behind in a connection that a pooler then gives to the application.
+            match PgConnection::connect_with(&self.0.clone().options([("session_replication_role", "replica")])).await {
+                Err(sqlx::Error::Database(_)) => {}
+                other => return Ok(Kept { connection: other?, idle_since: None }),
+            }
+        }
         Ok(Kept { connection: PgConnection::connect_with(&self.0).await?, idle_since: None })
     }
 
@@ -62,18 +79,31 @@ impl managed::Manager for Connector {
 }
 
 #[derive(Clone)]
-pub struct Pool {
+struct Stock {
     kept: managed::Pool<Connector>,
     returned: Arc<Notify>,
+}
+
+impl Stock {
+    fn new(connector: Connector) -> Self {
+        let builder = managed::Pool::builder(connector).max_size(2 * SHARE);
+        let kept = builder.queue_mode(QueueMode::Lifo).build().expect("only timeouts can be refused");
+        tokio::spawn(close_idle(kept.weak()));
+        Self { kept, returned: Arc::default() }
+    }
+}
+
+#[derive(Clone)]
+pub struct Pool {
+    /// For each `Start`.
+    stocks: [Stock; 2],
     share: Arc<Semaphore>,
 }
 
 impl Pool {
     pub fn new(options: PgConnectOptions) -> Self {
-        let builder = managed::Pool::builder(Connector(options)).max_size(2 * SHARE);
-        let kept = builder.queue_mode(QueueMode::Lifo).build().expect("only timeouts can be refused");
-        tokio::spawn(close_idle(kept.weak()));
-        Self { kept, returned: Arc::default(), share: Arc::new(Semaphore::new(SHARE)) }
+        let stocks = [Start::Plainly, Start::AsReplica].map(|start| Stock::new(Connector(options.clone(), start)));
+        Self { stocks, share: Arc::new(Semaphore::new(SHARE)) }
     }
 
     /// The same connections for a second user, who can take none of the first one's share.
@@ -82,21 +112,21 @@ impl Pool {
     }
 
     pub fn options(&self) -> &PgConnectOptions {
-        &self.kept.manager().0
+        &self.stocks[0].kept.manager().0
     }
 
     /// Fails at once with the cause.
     pub async fn try_once(&self) -> sqlx::Result<Held> {
-        timeout(CONNECT_TIMEOUT, self.get()).await.unwrap_or(Err(sqlx::Error::PoolTimedOut))
+        timeout(CONNECT_TIMEOUT, self.get(Start::Plainly)).await.unwrap_or(Err(sqlx::Error::PoolTimedOut))
     }
 
     /// Waits for a server that is restarting, or has no connection to spare.
-    pub async fn acquire(&self) -> sqlx::Result<Held> {
+    pub async fn acquire(&self, start: Start) -> sqlx::Result<Held> {
         let mut cause = sqlx::Error::PoolTimedOut;
         let keep_trying = async {
             let mut failures = 0;
             loop {
-                match self.get().await {
+                match self.get(start).await {
                     Err(error) if is_for_a_moment(&error) => (cause, failures) = (error, failures + 1),
                     other => return other,
                 }
@@ -106,16 +136,17 @@ impl Pool {
         timeout(CONNECT_TIMEOUT, keep_trying).await.unwrap_or(Err(cause))
     }
 
-    async fn get(&self) -> sqlx::Result<Held> {
+    async fn get(&self, start: Start) -> sqlx::Result<Held> {
+        let Stock { kept, returned } = &self.stocks[start as usize];
         let permit = self.share.clone().acquire_owned().await.expect("it is never closed");
         let one_is_free = async {
-            while matches!(self.kept.status(), status if status.size > 0 && status.available == 0) {
-                self.returned.notified().await;
+            while matches!(kept.status(), status if status.size > 0 && status.available == 0) {
+                returned.notified().await;
             }
         };
         timeout(WAIT_FOR_A_USED_ONE, one_is_free).await.ok();
-        match self.kept.get().await {
-            Ok(kept) => Ok(Held(Some(Loan { kept, returned: self.returned.clone(), _permit: permit }))),
+        match kept.get().await {
+            Ok(kept) => Ok(Held(Some(Loan { kept, returned: returned.clone(), _permit: permit }))),
             Err(PoolError::Backend(error)) => Err(error),
             Err(_) => Err(sqlx::Error::PoolClosed),
         }

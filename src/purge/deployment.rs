@@ -152,7 +152,7 @@ impl Deployment {
         self.unless_a_copy(self.control.begin_lightly().await?).await
     }
 
-    async fn unless_a_copy(&self, mut tx: Transaction) -> Result<Transaction> {
+    pub(super) async fn unless_a_copy(&self, mut tx: Transaction) -> Result<Transaction> {
         identity::require(&mut tx, self.name(), &self.control.address).await?;
         Ok(tx)
     }

@@ -3,6 +3,7 @@
 use super::steps::manifest;
 use super::transition::{Outcome, Turn, lock_own_lane, note_ending};
 use super::{Deployment, decisions, notices, receipts, retention};
+use crate::database::Commit;
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::entry::{Entry, Kind};
 use crate::domain::fault::{Fault, Result, Within};
@@ -41,7 +42,7 @@ pub async fn finalize(
     let kept = retention::count(deployment, &authority.subject()).await?;
     let tenant = &authority.request().tenant;
 
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.unless_a_copy(deployment.control.begin_as(model.start(), Commit::Durably).await?).await?;
     standings::lock(&mut tx, tenant).await?;
     if decisions::brake(&mut tx, tenant).await?.is_some() {
         return Ok(Outcome::Braked);

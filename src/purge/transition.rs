@@ -218,7 +218,7 @@ impl Settling<'_> {
 
     async fn end_step(&mut self, ending: Ending) -> Result<()> {
         note_ending(self.tx, &self.job, &self.lane.step, &ending).await?;
-        if matches!(ending, Ending::Prepared) {
+        if matches!(ending, Ending::Prepared) && self.deployment.config.flush.is_some() {
             let request = requests::get(self.tx, self.job.request_id).await?;
             notices::submit_flush(self.deployment, self.tx, &request).await?;
         }

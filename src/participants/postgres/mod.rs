@@ -26,7 +26,7 @@ use self::removal::cursor::Cursor;
 use self::removal::{Trouble, Work};
 use super::{Batch, Finding, Inventory, Next, Participant, Preview, Rest, read_cursor, write_cursor};
 use crate::config::{self, Limits};
-use crate::database::{self, Database, Transaction};
+use crate::database::{self, Commit, Database, Start, Transaction};
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
@@ -92,12 +92,12 @@ impl Postgres {
     }
 
     /// Beside the control schema, a crash that loses a batch loses all that was recorded of it too.
-    async fn begin_batch(&self) -> Result<Transaction> {
-        if self.is_home { self.database.begin_lightly().await } else { self.database.begin().await }
+    async fn begin_batch(&self, start: Start) -> Result<Transaction> {
+        self.database.begin_as(start, if self.is_home { Commit::Lightly } else { Commit::Durably }).await
     }
 
     async fn try_batch(&self, authority: &Authority, model: &Model, mut cursor: Cursor) -> Result<Batch, Trouble> {
-        let (mut tx, subject, began) = (self.begin_batch().await?, authority.subject(), Instant::now());
+        let (mut tx, subject, began) = (self.begin_batch(start_for(model)).await?, authority.subject(), Instant::now());
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
         authority.hold(&mut tx).await?;
         let must_wait = self.capped(&mut tx).await?.is_some();
@@ -197,7 +197,18 @@ impl Postgres {
     }
 }
 
+/// `Work` says before each of its writes whether triggers are to run.
+fn start_for(model: &Model) -> Start {
+    if model.leaves.values().any(|leaf| leaf.silent) { Start::AsReplica } else { Start::Plainly }
+}
+
 pub struct FinalModel(Arc<Model>);
+
+impl FinalModel {
+    pub fn start(&self) -> Start {
+        start_for(&self.0)
+    }
+}
 
 #[async_trait]
 impl Participant for Postgres {
@@ -221,7 +232,7 @@ impl Participant for Postgres {
         }
         let (model, subject) = (self.model().await?, authority.subject());
         self.require_clear_key(&model, &subject).await?;
-        let mut tx = self.database.begin().await?;
+        let mut tx = self.begin_batch(Start::Plainly).await?;
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
         let is_new = authority.grant(&mut tx, &self.control).await?;
         tx.commit().await?;
@@ -263,7 +274,7 @@ impl Participant for Postgres {
     async fn clean_up(&self, request: Uuid, tenant: &str) -> Result<()> {
         let mut after = Some(saved_keys::Place::default());
         while let Some(place) = after {
-            let mut tx = self.begin_batch().await?;
+            let mut tx = self.begin_batch(Start::Plainly).await?;
             authority::close(&mut tx, request, tenant).await?;
             after = saved_keys::forget_some(&mut tx, request, &place).await?;
             if after.is_none() {
