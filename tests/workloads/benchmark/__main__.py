@@ -9,6 +9,7 @@ CASES = {
     "plain": rows.plain,
     "unindexed": rows.unindexed,
     "cascade": rows.cascade,
+    "small_cascade": rows.small_cascade,
     "scattered": rows.scattered,
     "trials": rows.trials,
     "objects": objects.versions,

@@ -59,5 +59,5 @@ def saas(contacts: int, without_index: str = "") -> Workload:
 
 
 @functools.cache
-def projects(run: int) -> Workload:
-    return load(f"bench_projects_{run}", "organizations", ["projects.sql"], ["tasks=25000", f"run={run}"])
+def projects(tasks: int, run: int) -> Workload:
+    return load(f"bench_projects_{tasks}_{run}", "organizations", ["projects.sql"], [f"tasks={tasks}", f"run={run}"])

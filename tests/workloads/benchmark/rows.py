@@ -74,15 +74,24 @@ def unindexed(runs: int) -> None:
     race(runs, saas(30_000, "deals_contact_id_idx"), ("one_transaction", ONE_TRANSACTION))
 
 
-def cascade(runs: int, run: int = 50) -> None:
-    """one of the 20 organizations of projects.sql, which wrote 50 tasks at a time"""
+def one_organization(runs: int, workload: Workload) -> None:
     tenant = sql("postgres", "SELECT md5('organization 1')::uuid")
-    race(runs, projects(run), ("one cascading DELETE", f"DELETE FROM organizations WHERE id = '{tenant}'"), [tenant])
+    race(runs, workload, ("one cascading DELETE", f"DELETE FROM organizations WHERE id = '{tenant}'"), [tenant])
+
+
+def cascade(runs: int) -> None:
+    """one of the 20 organizations of projects.sql, with 100,000 tasks that it wrote 50 at a time"""
+    one_organization(runs, projects(100_000, run=50))
+
+
+def small_cascade(runs: int) -> None:
+    """the cascade case, at a quarter of the size"""
+    one_organization(runs, projects(25_000, run=50))
 
 
 def scattered(runs: int) -> None:
-    """the cascade case, with each row on a page of its own"""
-    cascade(runs, run=1)
+    """the small cascade case, with each row on a page of its own"""
+    one_organization(runs, projects(25_000, run=1))
 
 
 def trials(runs: int) -> None:

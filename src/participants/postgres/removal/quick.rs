@@ -22,6 +22,9 @@ use crate::database::{self, Opaque, Query};
 use crate::participants::postgres::model::{Claim, Leaf, Reference};
 use crate::participants::postgres::sql::{Pick, TOO_MANY, Window, key_columns};
 
+/// From here on, looking keys up all at once is worth the setting up.
+const MANY_KEYS: usize = 256;
+
 pub(super) enum Seed<'a> {
     Places(&'a [Place]),
     Window(&'a Window, &'a Claim),
@@ -132,7 +135,10 @@ impl<'a> Work<'a> {
         room: usize,
         open: &mut VecDeque<Deleted<'a>>,
     ) -> Attempt<Option<usize>> {
-        let (model, access, mut followed) = (self.model, self.access_to_referrers(key), 0);
+        let (model, mut followed) = (self.model, 0);
+        // Asking whose a row is takes lookups of its own, one at a time.
+        let is_only_found = model.takes_along(key) && !model.tables[key.child].contestable;
+        let access = if is_only_found { self.access_by(&[key], deleted) } else { self.access_to_referrers(key) };
         for leaf in model.tables[key.child].leaves.iter().map(|oid| &model.leaves[oid]) {
             let delete = self.sql.delete_returning(leaf, Pick::Referring(key));
             let delete = self.with_keys(delete, access, deleted, &key.parent_columns());
@@ -175,7 +181,7 @@ impl<'a> Work<'a> {
         let mut found = Vec::new();
         for keys in looked_up.chunks(super::QUERIES_AT_ONCE).chain(scanned.chunks(1)) {
             let columns = key_columns(keys);
-            let (access, started) = (self.access_to_referrers(keys[0]), Instant::now());
+            let (access, started) = (self.access_by(keys, deleted), Instant::now());
             let count = self.with_keys(self.sql.count_referrers(keys, &columns), access, deleted, &columns);
             let counts = self.row(access, count.bind(room as i64 + 1)).await?;
             self.note_scan(keys[0], started);
@@ -187,9 +193,24 @@ impl<'a> Work<'a> {
         Ok(found)
     }
 
+    fn access_by(&self, keys: &[&Reference], deleted: &Deleted) -> Access {
+        match self.access_to_referrers(keys[0]) {
+            Access::Lookups if deleted.count >= MANY_KEYS && keys.iter().all(|key| key.pairs.len() == 1) => {
+                Access::Bitmaps
+            }
+            other => other,
+        }
+    }
+
     fn with_keys(&self, sql: String, access: Access, deleted: &Deleted, columns: &[&str]) -> Query {
         let returned = key_columns(&self.model.checked_keys(deleted.leaf));
-        columns.iter().fold(self.sql.query(sql).persistent(access == Access::Lookups), |query, name| {
+        let query = match access {
+            Access::Lookups => self.sql.prepared(sql),
+            // A plan is kept under its statement's text.
+            Access::Bitmaps => self.sql.prepared(sql + " -- for many keys"),
+            Access::Any | Access::Indexes => self.sql.query(sql),
+        };
+        columns.iter().fold(query, |query, name| {
             let position = returned.iter().position(|column| column == name).expect("each key's columns are returned");
             query.bind(&deleted.keys[position])
         })

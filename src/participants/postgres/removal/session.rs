@@ -17,6 +17,8 @@ pub(super) enum Access {
     Indexes,
     /// Nor may it read a whole index to join it. One plan then serves every tenant.
     Lookups,
+    /// For many keys at once: it asks the index for all, and then reads each page once, in order and ahead.
+    Bitmaps,
 }
 
 /// The settings that are known to be in force.
@@ -97,14 +99,15 @@ impl Work<'_> {
         if self.in_force.access.replace(access) == Some(access) {
             return Ok(());
         }
-        let (scans, joins, plans) = match access {
-            Access::Any => ("DEFAULT", "DEFAULT", "DEFAULT"),
-            Access::Indexes => ("off", "DEFAULT", "DEFAULT"),
-            Access::Lookups => ("off", "off", "force_generic_plan"),
+        let (scans, joins, row_by_row, plans) = match access {
+            Access::Any => ("DEFAULT", "DEFAULT", "DEFAULT", "DEFAULT"),
+            Access::Indexes => ("off", "DEFAULT", "DEFAULT", "DEFAULT"),
+            Access::Lookups => ("off", "off", "DEFAULT", "force_generic_plan"),
+            Access::Bitmaps => ("off", "off", "off", "force_generic_plan"),
         };
         self.run(format!(
-            "SET LOCAL enable_seqscan TO {scans}; SET LOCAL enable_hashjoin TO {joins};
-             SET LOCAL enable_mergejoin TO {joins}; SET LOCAL plan_cache_mode TO {plans}"
+            "SET LOCAL enable_seqscan TO {scans}; SET LOCAL enable_hashjoin TO {joins}; SET LOCAL enable_mergejoin TO {joins};
+             SET LOCAL enable_indexscan TO {row_by_row}; SET LOCAL plan_cache_mode TO {plans}"
         ))
         .await
     }
