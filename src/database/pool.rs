@@ -6,6 +6,7 @@
 use std::io::ErrorKind;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use deadpool::managed::{self, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult, WeakPool};
@@ -98,16 +99,19 @@ pub struct Pool {
     /// For each `Start`.
     stocks: [Stock; 2],
     share: Arc<Semaphore>,
+    /// The sum of its users' shares.
+    most: Arc<AtomicUsize>,
 }
 
 impl Pool {
     pub fn new(options: PgConnectOptions) -> Self {
         let stocks = [Start::Plainly, Start::AsReplica].map(|start| Stock::new(Connector(options.clone(), start)));
-        Self { stocks, share: Arc::new(Semaphore::new(SHARE)) }
+        Self { stocks, share: Arc::new(Semaphore::new(SHARE)), most: Arc::new(SHARE.into()) }
     }
 
     /// The same connections for a second user, who can take none of the first one's share.
     pub fn for_another(&self) -> Self {
+        self.most.fetch_add(SHARE, Ordering::Relaxed);
         Self { share: Arc::new(Semaphore::new(SHARE)), ..self.clone() }
     }
 
@@ -130,10 +134,16 @@ impl Pool {
                     Err(error) if is_for_a_moment(&error) => (cause, failures) = (error, failures + 1),
                     other => return other,
                 }
+                self.make_room(start).await;
                 sleep(delay::after(failures.min(8), FIRST_RETRY)).await;
             }
         };
         timeout(CONNECT_TIMEOUT, keep_trying).await.unwrap_or(Err(cause))
+    }
+
+    /// Closes the idle connections of the other kind.
+    async fn make_room(&self, start: Start) {
+        close(self.stocks[1 - start as usize].kept.retain(|_, _| false).removed).await;
     }
 
     async fn get(&self, start: Start) -> sqlx::Result<Held> {
@@ -145,6 +155,10 @@ impl Pool {
             }
         };
         timeout(WAIT_FOR_A_USED_ONE, one_is_free).await.ok();
+        let open: usize = self.stocks.iter().map(|stock| stock.kept.status().size).sum();
+        if kept.status().available == 0 && open >= self.most.load(Ordering::Relaxed) {
+            self.make_room(start).await;
+        }
         match kept.get().await {
             Ok(kept) => Ok(Held(Some(Loan { kept, returned: returned.clone(), _permit: permit }))),
             Err(PoolError::Backend(error)) => Err(error),
@@ -160,10 +174,14 @@ fn is_for_a_moment(error: &sqlx::Error) -> bool {
 
 async fn close_idle(pool: WeakPool<Connector>) {
     while let Some(idle) = pool.upgrade().map(|pool| pool.retain(|kept, _| kept.was_used_within(LONGEST_IDLE))) {
-        for kept in idle.removed {
-            timeout(CONNECT_TIMEOUT, kept.connection.close()).await.ok();
-        }
+        close(idle.removed).await;
         sleep(LONGEST_IDLE / 4).await;
+    }
+}
+
+async fn close(all: Vec<Kept>) {
+    for kept in all {
+        timeout(CONNECT_TIMEOUT, kept.connection.close()).await.ok();
     }
 }
 

@@ -1,6 +1,7 @@
 //! The ways by which production reaches its servers.
 
 mod brokers;
+mod limits;
 mod pooler;
 mod tls;
 

@@ -116,12 +116,7 @@ async fn an_object_that_the_tenants_own_row_comes_to_name_at_the_last_moment_goe
     let expected = bucket.contents().await;
     bucket.put("late").await;
     world.config.others = bucket.section();
-    world.run(&["migrate"]).await.succeeded();
-    let once = "(SELECT count(*) FROM tenant_purge.events WHERE kind = 'verified') = 1";
-    world
-        .db
-        .run(&crate::workflow::on_event("verified", once, "UPDATE workspaces SET logo = 'late' WHERE id = 1"))
-        .await;
-    world.purges_cleanly().await;
+    let late = "UPDATE workspaces SET logo = 'late' WHERE id = 1";
+    world.assert_purged(&crate::workflow::purge_with_a_last_write(&world, late).await).await;
     assert_eq!(bucket.contents().await, expected);
 }

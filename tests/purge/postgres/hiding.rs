@@ -69,6 +69,15 @@ async fn triggers_that_cannot_be_skipped_as_the_rule_asks_are_named() {
 }
 
 #[tokio::test]
+async fn triggers_are_skipped_by_a_role_that_gets_that_right_only_once_it_has_signed_in() {
+    let schema = format!("{CONTACTS}{}", trigger("AFTER DELETE ON contacts FOR EACH ROW", "RAISE 'it ran'"));
+    let tables = "contacts = { column = 'workspace_id', skip_delete_triggers = true }";
+    let world = World::new(&schema, ROWS, tables).await.acting_as(Role::Plain).await;
+    world.db.run(&format!("GRANT postgres TO {0}; ALTER ROLE {0} SET role = postgres", world.db.name)).await;
+    world.purges_cleanly().await;
+}
+
+#[tokio::test]
 async fn an_always_trigger_runs_with_the_keys_checked() {
     let check = trigger(
         "AFTER DELETE ON contacts FOR EACH ROW",

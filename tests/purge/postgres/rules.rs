@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::{by_column, purges};
 use crate::support::{Database, ROLES, World};
-use crate::workflow::on_event;
+use crate::workflow::{on_event, purge_with_a_last_write};
 
 #[tokio::test]
 async fn via_follows_many_hops_and_composite_keys() {
@@ -260,12 +260,14 @@ const NOTES: &str = "notes = { via = 'contacts', on = { contact_id = 'id' } }";
 
 #[tokio::test]
 async fn a_child_with_no_foreign_key_that_is_written_after_its_parent_went_is_removed() {
-    for kind in ["removed", "verified"] {
-        let world = with_loose_notes(NOTES).await;
-        world.run(&["migrate"]).await.succeeded();
-        let once = format!("(SELECT count(*) FROM tenant_purge.events WHERE kind = '{kind}') = 1");
-        world.db.run(&on_event(kind, &once, "INSERT INTO notes VALUES (10)")).await;
-        assert_eq!(world.delete().await.succeeded()["removed"]["app"]["notes"], 2);
+    let (early, late) = (with_loose_notes(NOTES).await, with_loose_notes(NOTES).await);
+    let write = "INSERT INTO notes VALUES (10)";
+    early.run(&["migrate"]).await.succeeded();
+    let once = "(SELECT count(*) FROM tenant_purge.events WHERE kind = 'removed') = 1";
+    early.db.run(&on_event("removed", once, write)).await;
+    let statuses = [early.delete().await.succeeded(), purge_with_a_last_write(&late, write).await];
+    for (world, status) in [early, late].iter().zip(statuses) {
+        assert_eq!(status["removed"]["app"]["notes"], 2);
         world.db.assert_only_neighbour().await;
     }
 }

@@ -8,6 +8,8 @@ mod order;
 mod recovery;
 
 pub use self::failure::with_a_blocker;
+use serde_json::Value;
+
 use crate::support::{Queue, World};
 
 /// 30 notes for each tenant, under 10 contacts. Deleting a contact stops at the gate, if it is closed.
@@ -40,4 +42,24 @@ pub fn on_event(kind: &str, condition: &str, action: &str) -> String {
          CREATE TRIGGER act AFTER INSERT ON tenant_purge.events FOR EACH ROW WHEN (NEW.kind = '{kind}')
          EXECUTE FUNCTION harness.act()"
     )
+}
+
+/// Purges, and commits `sql` when verification has found nothing and finalization is about to take its first lock.
+pub async fn purge_with_a_last_write(world: &World, sql: &str) -> Value {
+    world.run(&["migrate"]).await.succeeded();
+    world
+        .db
+        .run(
+            "CREATE FUNCTION harness.hold_up() RETURNS trigger LANGUAGE plpgsql AS
+             $$ BEGIN PERFORM pg_advisory_xact_lock_shared(2) FROM tenant_purge.lanes WHERE step = 'verify'; RETURN NULL; END $$;
+             CREATE TRIGGER hold_up BEFORE INSERT ON tenant_purge.tenants EXECUTE FUNCTION harness.hold_up();
+             ALTER TABLE tenant_purge.tenants ENABLE ALWAYS TRIGGER hold_up",
+        )
+        .await;
+    let mut writer = world.db.begin("SELECT pg_advisory_xact_lock(2)").await;
+    let purge = world.start_delete();
+    world.db.until("SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'").await;
+    writer.run(sql).await;
+    writer.commit().await;
+    purge.finish().await.succeeded()
 }

@@ -1,6 +1,7 @@
 use serde_json::json;
+use sqlx::postgres::PgListener;
 
-use super::{PATIENT, crm, on_event};
+use super::{PATIENT, crm, purge_with_a_last_write};
 use crate::support::bucket::Bucket;
 use crate::support::{Database, QUEUES, Queue, World};
 
@@ -91,12 +92,7 @@ async fn a_large_table_goes_in_bounded_batches_on_several_lanes() {
 async fn a_row_that_comes_after_verification_sends_the_job_back() {
     for late in ["contacts VALUES (199, 1)", "visits VALUES (1)"] {
         let world = crm(Queue::InProcess).await;
-        world.run(&["migrate"]).await.succeeded();
-        world
-            .db
-            .run(&on_event("verified", "NEW.message = 'round 1: nothing is left'", &format!("INSERT INTO {late}")))
-            .await;
-        world.delete().await.succeeded();
+        purge_with_a_last_write(&world, &format!("INSERT INTO {late}")).await;
         world.db.assert_only_neighbour().await;
         assert!(world.event_kinds().await.contains(&"late_row".into()));
     }
@@ -116,4 +112,36 @@ async fn objects_stay_while_a_late_row_may_name_them() {
         .await;
     world.blocks("1 in app/visits, 1 in files/versions").await;
     assert_eq!(bucket.contents().await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_finalization_that_fails_is_tried_again_without_counting_again() {
+    let world = crm(Queue::InProcess).await;
+    world
+        .db
+        .run(
+            "CREATE SEQUENCE harness.tries;
+             CREATE FUNCTION harness.refuse() RETURNS trigger LANGUAGE plpgsql AS
+             $$ BEGIN IF nextval('harness.tries') < 3 THEN RAISE lock_not_available; END IF; RETURN OLD; END $$;
+             CREATE TRIGGER refuse BEFORE DELETE ON workspaces FOR EACH ROW EXECUTE FUNCTION harness.refuse()",
+        )
+        .await;
+    world.purges_cleanly().await;
+    assert_eq!(world.event_kinds().await[3..], ["removed", "verified", "retrying", "completed", "ledger"]);
+}
+
+#[tokio::test]
+async fn a_request_that_is_due_wakes_the_workers_of_other_processes() {
+    let world = crm(Queue::InProcess).await;
+    world.run(&["migrate"]).await.succeeded();
+    let _worker = world.serve_all().await;
+    let listening = "FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN %'";
+    world.db.until(&format!("SELECT {listening}")).await;
+    let channel = world.db.texts(&format!("SELECT split_part(query, '\"', 2) {listening}")).await.remove(0);
+    let mut beside = PgListener::connect(&world.db.url(world.role)).await.unwrap();
+    beside.listen(&channel).await.unwrap();
+    world.request().await;
+    world.assert_purged(&world.reaches("completed").await).await;
+    sqlx::query("SELECT").execute(&mut beside).await.unwrap();
+    assert!(beside.next_buffered().is_some());
 }

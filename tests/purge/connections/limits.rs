@@ -1,0 +1,28 @@
+//! A server that has few connections to spare, or drops them.
+
+use crate::support::{Queue, Role};
+use crate::workflow::crm;
+
+#[tokio::test]
+async fn a_role_with_few_connections_gets_through() {
+    let world = crm(Queue::InProcess).await.acting_as(Role::Plain).await;
+    let role = &world.db.name;
+    let limit =
+        format!("GRANT SET ON PARAMETER session_replication_role TO {role}; ALTER ROLE {role} CONNECTION LIMIT 3");
+    world.db.run(&limit).await;
+    world.purges_cleanly().await;
+}
+
+#[tokio::test]
+async fn a_worker_whose_connections_are_all_ended_works_and_listens_again() {
+    let world = crm(Queue::InProcess).await;
+    world.run(&["migrate"]).await.succeeded();
+    let _worker = world.serve_all().await;
+    let own = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'tenant-purge'";
+    let listening = format!("SELECT {own} AND query LIKE 'LISTEN %'");
+    world.db.until(&listening).await;
+    world.db.run(&format!("SELECT pg_terminate_backend(pid, 10000) {own}")).await;
+    world.db.until(&listening).await;
+    world.request().await;
+    world.assert_purged(&world.reaches("completed").await).await;
+}
