@@ -14,8 +14,8 @@ use crate::domain::text::digest;
 use crate::participants::{Batch, Next, write_cursor};
 use crate::store::authority::Authority;
 
-/// A store deletes the keys of one request one after another.
-const KEYS_PER_REQUEST: usize = 250;
+/// The most that S3 takes. Smaller requests cost a store more for each key.
+const KEYS_PER_REQUEST: usize = 1000;
 const PARALLEL_REQUESTS: usize = 16;
 const PAGES_PER_BATCH: usize = 10;
 

@@ -135,3 +135,27 @@ async fn a_neighbours_row_that_refers_to_a_riding_child_blocks() {
         world.acting_as(role).await.blocks("quotes_comment_id").await;
     }
 }
+
+#[tokio::test]
+async fn one_neighbours_row_is_found_among_a_thousand_keys_of_any_type() {
+    for (kind, key) in [("int2", "n"), ("uuid", "md5(n::text)::uuid"), ("varchar(20)", "'{\"a, ' || n")] {
+        let mut world = World::new(
+            &format!(
+                "CREATE TABLE posts (id {kind} PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
+                 CREATE TABLE comments (post_id {kind} NOT NULL REFERENCES posts);
+                 CREATE TABLE quotes (post_id {kind} REFERENCES posts, workspace_id bigint REFERENCES workspaces);
+                 CREATE INDEX ON comments (post_id); CREATE INDEX ON quotes (post_id)"
+            ),
+            &format!(
+                "INSERT INTO posts SELECT {key}, :w FROM generate_series(:w * 1000, :w * 1000 + 999) n;
+                 INSERT INTO comments SELECT id FROM posts WHERE workspace_id = :w"
+            ),
+            &(by_column("posts quotes") + "comments = { via = 'posts' }"),
+        )
+        .await;
+        world.db.change_neighbour(&format!("INSERT INTO quotes SELECT {key}, 2 FROM (VALUES (1500)) one(n)")).await;
+        world.blocks("quotes_post_id_fkey").await;
+        world.db.change_neighbour("DELETE FROM quotes").await;
+        world.assert_purged(&world.retry().await.succeeded()).await;
+    }
+}

@@ -128,22 +128,25 @@ def interfaces(runs: int) -> None:
             show(f"workspace {tenant}, by {way}", taken, "s")
 
 
-def alone(runs: int, workload: Workload, tenant: str) -> list[Purge]:
-    _, expected = by_hand(workload, UNCHECKED.replace("(1)", f"({tenant})"))
-    return [checked(fresh(workload).delete([tenant]), workload, expected) for _ in range(runs)]
+def alone(runs: int, workload: Workload, tenant: str) -> tuple[float, list[Purge]]:
+    """Returns too the seconds of one transaction that checks nothing."""
+    floor, expected = by_hand(workload, UNCHECKED.replace("(1)", f"({tenant})"))
+    return floor, [checked(fresh(workload).delete([tenant]), workload, expected) for _ in range(runs)]
 
 
 def neighbours(runs: int) -> None:
     """one trial workspace, among neighbours of two sizes"""
     for contacts in (30_000, 300_000):
-        show(f"beside {contacts:,} contacts", [purge.seconds for purge in alone(runs, saas(contacts), "1001")], "s")
+        _, purges = alone(runs, saas(contacts), "1001")
+        show(f"beside {contacts:,} contacts", [purge.seconds for purge in purges], "s")
 
 
 def scale(runs: int) -> None:
     """workspace 1 at three sizes; the last needs 25 GB of disk"""
     for contacts in (30_000, 300_000, 3_000_000):
-        purges = alone(runs, saas(contacts), "1")
+        floor, purges = alone(runs, saas(contacts), "1")
         show(f"{purges[0].removed['app']:,} rows", [purge.seconds for purge in purges], "s")
+        show("  one transaction that checks nothing", [floor], "s")
         show("  peak memory", [purge.peak_mib for purge in purges], "MiB")
         show("  99th percentile of a batch's transaction", [p99(purge.batch_ms) for purge in purges], "ms")
 

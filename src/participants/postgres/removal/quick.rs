@@ -76,9 +76,8 @@ impl<'a> Work<'a> {
                 (self.sql.query(self.sql.delete_returning(leaf, Pick::Within(window, claim))), Access::Any)
             }
         };
-        let is_escorted = !self.model.escorts(leaf).is_empty();
-        let (access, before) =
-            (if is_escorted && access == Access::Any { Access::Indexes } else { access }, self.touched);
+        let (is_escorted, before) = (!self.model.escorts(leaf).is_empty(), self.touched);
+        let access = if is_escorted && access == Access::Any { Access::Indexes } else { access };
         let Some(first) = self.delete_unchecked(leaf, delete, access, room, 0).await? else {
             return Ok(Quick::NeedsCare);
         };

@@ -62,7 +62,8 @@ impl Sql<'_> {
     /// The leaf's DELETE and those of its escorts, for a WITH.
     fn deletions(&self, leaf: &Leaf, pick: Pick) -> String {
         let (row, table) = (self.row(leaf.table, None), &self.model.tables[leaf.table]);
-        let is_by_deleted_parent = |claim: &Claim| matches!(pick, Pick::Referring(key) | Pick::Escorting(key, _) if self.model.is_whole_link(claim, key));
+        let by = if let Pick::Referring(key) | Pick::Escorting(key, _) = pick { Some(key) } else { None };
+        let is_by_deleted_parent = |claim: &Claim| by.is_some_and(|key| self.model.is_whole_link(claim, key));
         let owned = match pick {
             Pick::Within(_, claim) => self.picked(&row, claim, Parents::Locked),
             // The parent was the tenant's alone when we deleted it, and we hold its lock.

@@ -162,6 +162,10 @@ impl Schema {
                     )
                 };
                 keys.extend(link.key.map(key));
+                // Rows ride with their parents only where an index finds them.
+                if (table.rows.len() + number) % 4 > 0 {
+                    keys += &format!("CREATE INDEX ON {own} ({});\n", from.join(", "));
+                }
             }
             tables += &format!(
                 "CREATE TABLE {own} ({}){};\n",
