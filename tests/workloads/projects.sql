@@ -1,5 +1,5 @@
 -- A project tracker with uuid keys, wide rows and ON DELETE CASCADE, with 20 organizations of one size.
---   psql -v ON_ERROR_STOP=1 -v tasks=25000 -v run=50 -f projects.sql
+--   psql -v ON_ERROR_STOP=1 -v tasks=100000 -v run=50 -f projects.sql
 -- Each has :tasks tasks, at six rows a task. They take turns on disk, with :run tasks at a time; with 1,
 -- hardly two rows of an organization share a page. The first is md5('organization 1')::uuid.
 
