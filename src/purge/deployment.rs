@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use super::assemble::{self, Located};
 use super::notices::Receivers;
 use crate::config::{Config, Limits};
-use crate::database::{Database, Transaction};
+use crate::database::{Commit, Database, Start, Transaction};
 use crate::domain::fault::{Fault, Kind, Result, Within};
 use crate::domain::plan::{Plan, Planned};
 use crate::domain::tenant::Subject;
@@ -144,15 +144,16 @@ impl Deployment {
 
     /// A transaction on the control database, which must not be a copy.
     pub async fn begin(&self) -> Result<Transaction> {
-        self.unless_a_copy(self.control.begin().await?).await
+        self.begin_as(Start::Plainly, Commit::Durably).await
     }
 
     /// The same, for what may be lost in a crash.
     pub async fn begin_lightly(&self) -> Result<Transaction> {
-        self.unless_a_copy(self.control.begin_lightly().await?).await
+        self.begin_as(Start::Plainly, Commit::Lightly).await
     }
 
-    pub(super) async fn unless_a_copy(&self, mut tx: Transaction) -> Result<Transaction> {
+    pub(super) async fn begin_as(&self, start: Start, commit: Commit) -> Result<Transaction> {
+        let mut tx = self.control.begin_as(start, commit).await?;
         identity::require(&mut tx, self.name(), &self.control.address).await?;
         Ok(tx)
     }

@@ -42,7 +42,7 @@ pub async fn finalize(
     let kept = retention::count(deployment, &authority.subject()).await?;
     let tenant = &authority.request().tenant;
 
-    let mut tx = deployment.unless_a_copy(deployment.control.begin_as(model.start(), Commit::Durably).await?).await?;
+    let mut tx = deployment.begin_as(model.start(), Commit::Durably).await?;
     standings::lock(&mut tx, tenant).await?;
     if decisions::brake(&mut tx, tenant).await?.is_some() {
         return Ok(Outcome::Braked);

@@ -1,7 +1,7 @@
 //! A server that has few connections to spare, or drops them.
 
 use crate::support::{Queue, Role};
-use crate::workflow::crm;
+use crate::workflow::{crm, until_listening};
 
 #[tokio::test]
 async fn a_role_with_few_connections_gets_through() {
@@ -19,10 +19,9 @@ async fn a_worker_whose_connections_are_all_ended_works_and_listens_again() {
     world.run(&["migrate"]).await.succeeded();
     let _worker = world.serve_all().await;
     let own = "FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'tenant-purge'";
-    let listening = format!("SELECT {own} AND query LIKE 'LISTEN %'");
-    world.db.until(&listening).await;
+    until_listening(&world).await;
     world.db.run(&format!("SELECT pg_terminate_backend(pid, 10000) {own}")).await;
-    world.db.until(&listening).await;
+    until_listening(&world).await;
     world.request().await;
     world.assert_purged(&world.reaches("completed").await).await;
 }

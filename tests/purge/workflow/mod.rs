@@ -7,9 +7,9 @@ mod messages;
 mod order;
 mod recovery;
 
-pub use self::failure::with_a_blocker;
 use serde_json::Value;
 
+pub use self::failure::with_a_blocker;
 use crate::support::{Queue, World};
 
 /// 30 notes for each tenant, under 10 contacts. Deleting a contact stops at the gate, if it is closed.
@@ -62,4 +62,12 @@ pub async fn purge_with_a_last_write(world: &World, sql: &str) -> Value {
     writer.run(sql).await;
     writer.commit().await;
     purge.finish().await.succeeded()
+}
+
+/// Waits until a worker listens for work, and returns its channel.
+pub async fn until_listening(world: &World) -> String {
+    let channel = "SELECT split_part(query, '\"', 2) FROM pg_stat_activity
+                   WHERE datname = current_database() AND application_name = 'tenant-purge' AND query LIKE 'LISTEN %'";
+    world.db.until(channel).await;
+    world.db.texts(channel).await.remove(0)
 }

@@ -1,7 +1,7 @@
 use serde_json::json;
 use sqlx::postgres::PgListener;
 
-use super::{PATIENT, crm, purge_with_a_last_write};
+use super::{PATIENT, crm, purge_with_a_last_write, until_listening};
 use crate::support::bucket::Bucket;
 use crate::support::{Database, QUEUES, Queue, World};
 
@@ -135,9 +135,7 @@ async fn a_request_that_is_due_wakes_the_workers_of_other_processes() {
     let world = crm(Queue::InProcess).await;
     world.run(&["migrate"]).await.succeeded();
     let _worker = world.serve_all().await;
-    let listening = "FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN %'";
-    world.db.until(&format!("SELECT {listening}")).await;
-    let channel = world.db.texts(&format!("SELECT split_part(query, '\"', 2) {listening}")).await.remove(0);
+    let channel = until_listening(&world).await;
     let mut beside = PgListener::connect(&world.db.url(world.role)).await.unwrap();
     beside.listen(&channel).await.unwrap();
     world.request().await;
