@@ -72,6 +72,7 @@ impl Worker {
         }
         duties.extend(worker.roles.pays_debts().then_some(Duty::PayDebts));
         duties.extend(worker.only.is_none().then_some(Duty::Listen));
+        duties.extend((0..worker.deployment.databases.len()).map(Duty::WakeWalWriter));
         for duty in duties {
             loops.spawn(worker.clone().repeat(duty));
         }
@@ -90,8 +91,9 @@ impl Worker {
                 Duty::Recount => (recount::once(deployment).await, &never),
                 Duty::Expire => (retention::expire_one(deployment).await, &never),
                 Duty::PayDebts => (debts::pay_due(deployment, only).await, &deployment.debt_added),
-                Duty::Listen => {
-                    (self.stop.run_until_cancelled(bell::listen(deployment)).await.unwrap_or(Ok(false)), &never)
+                Duty::Listen => (self.until_stopped(bell::listen(deployment)).await, &never),
+                Duty::WakeWalWriter(at) => {
+                    (self.until_stopped(deployment.databases[at].1.wake_wal_writer()).await, &never)
                 }
             };
             match pass {
@@ -103,6 +105,10 @@ impl Worker {
                 Err(fault) => self.back_off(&mut failures, &fault).await,
             }
         }
+    }
+
+    async fn until_stopped(&self, endless: impl Future<Output = Result<bool>>) -> Result<bool> {
+        self.stop.run_until_cancelled(endless).await.unwrap_or(Ok(false))
     }
 
     async fn back_off(&self, failures: &mut u32, fault: &Fault) {
@@ -122,6 +128,8 @@ enum Duty {
     Expire,
     PayDebts,
     Listen,
+    /// Of the database at this position.
+    WakeWalWriter(usize),
 }
 
 impl Running {

@@ -10,6 +10,7 @@ mod removal;
 mod retained;
 mod sql;
 pub mod suggest;
+mod wal;
 mod wording;
 
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use uuid::Uuid;
 use self::model::Model;
 use self::removal::cursor::Cursor;
 use self::removal::{Trouble, Work};
+use self::wal::WalWaker;
 use super::{Batch, Finding, Inventory, Next, Participant, Preview, Rest, read_cursor, write_cursor};
 use crate::config::{self, Limits};
 use crate::database::{self, Commit, Database, Start, Transaction};
@@ -51,6 +53,7 @@ pub struct Postgres {
     limits: Limits,
     /// Each batch checks it against the catalog, under a lock, before it relies on it.
     reading: Mutex<Option<reading::Reading>>,
+    wal: WalWaker,
 }
 
 /// What all PostgreSQL participants of a deployment share.
@@ -88,7 +91,13 @@ impl Postgres {
             deployment: around.deployment.to_owned(),
             limits: around.limits.clone(),
             reading: Mutex::default(),
+            wal: WalWaker::default(),
         }
+    }
+
+    /// For a worker to run beside its batches. Returns only with an error.
+    pub async fn wake_wal_writer(&self) -> Result<bool> {
+        self.wal.run(&self.database).await
     }
 
     /// Beside the control schema, a crash that loses a batch loses all that was recorded of it too.
@@ -242,6 +251,7 @@ impl Participant for Postgres {
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
         let cursor: Cursor = read_cursor(cursor);
         let model = self.planned_model(planned, cursor.is_at_start()).await?;
+        let _writing = cursor.is_forked().then(|| self.wal.during());
         let batch = match self.try_batch(authority, &model, cursor.clone()).await {
             Err(Trouble::Stale) => {
                 self.forget_model().await;

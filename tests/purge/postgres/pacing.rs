@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::by_column;
-use crate::support::{Queue, World, eventually};
+use crate::support::{Queue, Role, World, eventually};
 use crate::workflow::PATIENT;
 
 /// Each of two tables stops at the gate, if it is closed.
@@ -40,6 +40,18 @@ async fn tables_that_do_not_depend_on_each_other_go_side_by_side() {
         )
     };
     world.db.until(&format!("SELECT WHERE {} AND {}", at_work("clicks"), at_work("views"))).await;
+    gate.commit().await;
+    world.assert_purged(&purge.finish().await.succeeded()).await;
+}
+
+#[tokio::test]
+async fn the_wal_writer_is_woken_while_a_large_batch_runs() {
+    let mut world = two_tables(150).await.acting_as(Role::Plain).await;
+    world.config.limits = "batch_rows = 100".into();
+    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    world.db.until_blocked().await;
+    let woke = "datname = current_database() AND state = 'idle' AND query = 'SELECT pg_catalog.pg_current_xact_id()'";
+    world.db.until(&format!("SELECT FROM pg_stat_activity WHERE {woke}")).await;
     gate.commit().await;
     world.assert_purged(&purge.finish().await.succeeded()).await;
 }
