@@ -87,6 +87,33 @@ async fn a_row_that_joins_two_tenants_blocks_with_its_children_until_a_rule_deci
 }
 
 #[tokio::test]
+async fn one_shared_row_is_found_among_many_with_nearly_the_same_link() {
+    // The last row equals the others by the column's own `=`, or in all but the column that `where` reads.
+    let cases = [("citext", "'post', 'a'", "'post', 'A'"), ("text", "'page', 'A'", "'post', 'A'")];
+    for (role, (kind, own, shared)) in ROLES.into_iter().flat_map(|role| cases.map(|case| (role, case))) {
+        let world = World::new(
+            &format!(
+                "CREATE EXTENSION citext; CREATE TABLE posts (slug text PRIMARY KEY, workspace_id bigint);
+                 CREATE TABLE likes (workspace_id bigint, kind text, slug {kind})"
+            ),
+            "INSERT INTO posts VALUES (substr('aA', :w, 1), :w)",
+            &(by_column("posts")
+                + "likes = [{ column = 'workspace_id' }, { via = 'posts', on = { slug = 'slug' }, where = { kind = 'post' } }]"),
+        )
+        .await;
+        let world = world.acting_as(role).await;
+        world.db.run(&format!("INSERT INTO likes SELECT 1, {own} FROM generate_series(1, 300)")).await;
+        world.db.run(&format!("INSERT INTO likes VALUES (1, {shared})")).await;
+        world.blocks("likes has 1 row that its links").await;
+        assert_eq!(world.db.count("likes WHERE kind = 'post' AND slug::text = 'A'").await, 1);
+
+        world.db.run("DELETE FROM likes WHERE kind = 'post' AND slug::text = 'A'").await;
+        world.retry().await.succeeded();
+        world.db.assert_only_neighbour().await;
+    }
+}
+
+#[tokio::test]
 async fn a_link_to_a_key_that_tenants_share_blocks() {
     let world = World::new(
         "CREATE TABLE ads (workspace_id bigint, id int, PRIMARY KEY (workspace_id, id)); CREATE TABLE clicks (ad_id int)",

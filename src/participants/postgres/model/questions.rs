@@ -1,5 +1,7 @@
 //! What the statements and batches ask of a finished model.
 
+use std::collections::BTreeSet;
+
 use super::{Claim, Leaf, Model, Pair, Reference, TableId};
 use crate::participants::postgres::catalog::Relation;
 
@@ -72,6 +74,17 @@ impl Model {
             Claim::Referred(id) | Claim::Released(id) => self.references[*id].parent_columns(),
             Claim::Match(_) => Vec::new(),
         }
+    }
+
+    /// The columns by which these links could give a row to another tenant.
+    pub fn rival_columns<'a>(&'a self, links: &[&'a Claim]) -> BTreeSet<&'a str> {
+        let mut columns = BTreeSet::new();
+        for link in links {
+            let (Claim::Column { filter, .. } | Claim::Via(_, filter)) = link else { continue };
+            let on_reference = link.reference().into_iter().flat_map(|id| self.references[id].filter.keys());
+            columns.extend(filter.keys().chain(on_reference).map(String::as_str).chain(self.lookup_columns(link)));
+        }
+        columns
     }
 
     pub fn has_index(&self, leaf: &Leaf, claim: &Claim) -> bool {

@@ -88,12 +88,13 @@ impl Sql<'_> {
 
     /// Whether some link gives the row to another tenant.
     pub(super) fn rival(&self, row: &Row) -> String {
-        self.rival_by(row, |_| true)
+        let table = &self.model.tables[row.table];
+        self.rival_by(row, table.claims.iter().chain(&table.witnesses))
     }
 
-    pub(super) fn rival_by(&self, row: &Row, heeds: impl Fn(&&Claim) -> bool) -> String {
-        let table = &self.model.tables[row.table];
-        let rival = any(table.claims.iter().chain(&table.witnesses).filter(heeds).map(|claim| match claim {
+    /// Of a contestable table's row it reads only the `rival_columns`.
+    pub(super) fn rival_by<'c>(&self, row: &Row, links: impl Iterator<Item = &'c Claim>) -> String {
+        let rival = any(links.map(|claim| match claim {
             Claim::Column { column, filter, .. } => {
                 let value = row.column(&column.name);
                 all([
@@ -110,7 +111,7 @@ impl Sql<'_> {
             }
             _ => "false".to_owned(),
         }));
-        match table.rule.remove_shared {
+        match self.model.tables[row.table].rule.remove_shared {
             true => all([rival, self.unowned(row)]),
             false => rival,
         }

@@ -1,9 +1,13 @@
 //! Statements that delete first, and that then look for what still refers to the deleted keys.
 
+use std::collections::BTreeSet;
+
 use super::compare::matches;
 use super::ownership::Parents;
 use super::reading::Window;
 use super::{Row, Sql, all, any};
+use crate::database::quote;
+use crate::participants::postgres::catalog::Column;
 use crate::participants::postgres::model::{Claim, Leaf, Pair, Reference};
 
 /// Which rows of a leaf a statement deletes, if they are the tenant's.
@@ -14,8 +18,14 @@ pub enum Pick<'a> {
     Within(&'a Window, &'a Claim),
     /// Those that refer to deleted keys, with an array for each column from `$3` on.
     Referring(&'a Reference),
-    /// Those that refer to what the same statement deletes from this other leaf.
-    Escorting(&'a Reference, &'a Leaf),
+}
+
+/// One DELETE of a statement.
+struct Deletion {
+    /// For a WITH.
+    named: String,
+    /// Whether any of its rows is another tenant's too.
+    contested: String,
 }
 
 /// Division by zero. A DELETE has no LIMIT, and nothing but an error stops one that has begun.
@@ -39,70 +49,84 @@ impl Sql<'_> {
     /// an array for each of the `key_columns` of the leaf's checked keys. The last parameter is how many rows of
     /// a leaf may go for their parents' sake. At one more, the statement stops with `TOO_MANY`.
     pub fn delete_returning(&self, leaf: &Leaf, pick: Pick) -> String {
-        let party = self.model.party(leaf);
-        let (riders, most) = match pick {
-            Pick::Referring(key) => (&party[..], key.pairs.len() + 3),
-            Pick::Given => (&party[1..], 4),
-            Pick::Within(..) | Pick::Escorting(..) => (&party[1..], 3),
+        let (party, row) = (self.model.party(leaf), self.row(leaf.table, None));
+        let in_aim = || self.in_aim(&row, Parents::Locked);
+        let (deletions, riders, most) = match pick {
+            Pick::Given => (self.deletions(leaf, Self::is_given(&row), in_aim(), None), &party[1..], 4),
+            Pick::Within(window, claim) => {
+                let owned = self.picked(&row, claim, Parents::Locked);
+                (self.deletions(leaf, window.holds(&row), owned, None), &party[1..], 3)
+            }
+            Pick::Referring(key) => {
+                let place = self.refers_to_keys(key, &row, &key.parent_columns());
+                (self.deletions(leaf, place, in_aim(), Some(key)), &party[..], key.pairs.len() + 3)
+            }
         };
         let fit =
             all(riders.iter().map(|leaf| format!("NOT EXISTS (SELECT FROM {} OFFSET (SELECT ${most}))", gone(leaf))));
-        let contested = any(party.iter().map(|leaf| format!("EXISTS (SELECT FROM {} WHERE contested)", gone(leaf))));
+        let (named, contested): (Vec<_>, Vec<_>) = deletions.into_iter().map(|one| (one.named, one.contested)).unzip();
         let counts = party.iter().map(|leaf| format!("(SELECT count(*) FROM {})", gone(leaf)));
-        let array = |(at, name): (usize, &str)| {
+        let array = |name: &str| {
             // Integers and uuids travel as they are, since printing and reading them is slow. Arrays do not nest.
             let column = self.model.relation(leaf.table).column(name).filter(|column| column.has_one_spelling());
-            format!("ARRAY(SELECT k{at}::{} FROM {})", column.map_or("text", |column| &column.base_type), gone(leaf))
+            format!(
+                "ARRAY(SELECT {}::{} FROM {})",
+                quote(name),
+                column.map_or("text", |column| &column.base_type),
+                gone(leaf)
+            )
         };
-        let arrays = key_columns(&self.model.checked_keys(leaf)).into_iter().enumerate().map(array);
-        let answers: Vec<String> = [contested].into_iter().chain(counts).chain(arrays).collect();
-        format!("WITH {} SELECT {} WHERE 1 / ({fit})::int = 1", self.deletions(leaf, pick), answers.join(", "))
+        let arrays = key_columns(&self.model.checked_keys(leaf)).into_iter().map(array);
+        let answers: Vec<String> = [any(contested)].into_iter().chain(counts).chain(arrays).collect();
+        format!("WITH {} SELECT {} WHERE 1 / ({fit})::int = 1", named.join(", "), answers.join(", "))
     }
 
-    /// The leaf's DELETE and those of its escorts, for a WITH.
-    fn deletions(&self, leaf: &Leaf, pick: Pick) -> String {
+    /// The leaf's DELETE and those of its escorts. `by` is the key by which its rows refer to deleted ones.
+    fn deletions(&self, leaf: &Leaf, place: String, owned: String, by: Option<&Reference>) -> Vec<Deletion> {
         let (row, table) = (self.row(leaf.table, None), &self.model.tables[leaf.table]);
-        let by = if let Pick::Referring(key) | Pick::Escorting(key, _) = pick { Some(key) } else { None };
         let is_by_deleted_parent = |claim: &Claim| by.is_some_and(|key| self.model.is_whole_link(claim, key));
-        let owned = match pick {
-            Pick::Within(_, claim) => self.picked(&row, claim, Parents::Locked),
-            // The parent was the tenant's alone when we deleted it, and we hold its lock.
-            _ if table.claims.iter().any(is_by_deleted_parent) => "true".to_owned(),
-            _ => self.in_aim(&row, Parents::Locked),
-        };
-        let place = match pick {
-            Pick::Given => Self::is_given(&row),
-            Pick::Within(window, _) => window.holds(&row),
-            Pick::Referring(key) => self.refers_to_keys(key, &row, &key.parent_columns()),
-            Pick::Escorting(key, parent) => {
-                let Pair { child, parent: to, .. } = &key.pairs[0];
-                let at =
-                    self.returned_columns(parent).iter().position(|name| *name == to.name).expect("it is returned");
-                format!(
-                    "{} = ANY (ARRAY(SELECT k{at}::{} FROM {}))",
-                    row.column(&child.name),
-                    to.base_type,
-                    gone(parent)
-                )
-            }
-        };
-        let contested = self.for_a_batch().rival_by(&row, |claim| table.contestable && !is_by_deleted_parent(claim));
-        let columns = self.returned_columns(leaf).into_iter().enumerate();
-        let returned: String = columns.map(|(at, name)| format!(", {} AS k{at}", row.column(name))).collect();
+        // The parent was the tenant's alone when we deleted it, and we hold its lock.
+        let owned = if table.claims.iter().any(is_by_deleted_parent) { "true" } else { &owned };
+        let links = table.claims.iter().chain(&table.witnesses);
+        let links: Vec<&Claim> = links.filter(|claim| table.contestable && !is_by_deleted_parent(claim)).collect();
+
+        let (escorts, mut keys) = (self.model.escorts(leaf), self.model.checked_keys(leaf));
+        keys.extend(escorts.iter().map(|(key, _)| key));
+        let returned: BTreeSet<&str> = key_columns(&keys).into_iter().chain(self.model.rival_columns(&links)).collect();
+        let returned: Vec<String> = returned.into_iter().map(|name| row.column(name)).collect();
+        let returned = if returned.is_empty() { "1".to_owned() } else { returned.join(", ") };
         let (relation, only) = self.leaf(leaf, &row);
-        let own = format!(
-            "{} AS (DELETE FROM {relation} WHERE {only} AND {place} AND ({owned}) IS TRUE
-                    RETURNING ({contested}) IS TRUE AS contested{returned})",
+        let named = format!(
+            "{} AS (DELETE FROM {relation} WHERE {only} AND {place} AND ({owned}) IS TRUE RETURNING {returned})",
             gone(leaf)
         );
-        let escorts = self.model.escorts(leaf).into_iter();
-        escorts.fold(own, |all, (key, escort)| format!("{all}, {}", self.deletions(escort, Pick::Escorting(key, leaf))))
+
+        let escorted = escorts.into_iter().flat_map(|(key, escort)| {
+            let (Pair { child, parent, .. }, row) = (&key.pairs[0], self.row(escort.table, None));
+            let keys = format!("ARRAY(SELECT {}::{} FROM {})", quote(&parent.name), parent.base_type, gone(leaf));
+            let place = format!("{} = ANY ({keys})", row.column(&child.name));
+            self.deletions(escort, place, self.in_aim(&row, Parents::Locked), Some(key))
+        });
+        [Deletion { named, contested: self.any_contested(leaf, &links) }].into_iter().chain(escorted).collect()
     }
 
-    fn returned_columns(&self, leaf: &Leaf) -> Vec<&str> {
-        let mut keys = self.model.checked_keys(leaf);
-        keys.extend(self.model.escorts(leaf).into_iter().map(|(key, _)| key));
-        key_columns(&keys)
+    /// Whether one of these links gives any of the leaf's deleted rows to another tenant.
+    fn any_contested(&self, leaf: &Leaf, links: &[&Claim]) -> String {
+        let (row, columns) = (self.row(leaf.table, None), self.model.rival_columns(links));
+        if columns.is_empty() {
+            return "false".to_owned();
+        }
+        // Many rows of a join table share a parent. Values that are equal and print differently may not.
+        let is_exact = |name: &&str| self.model.relation(leaf.table).column(name).is_some_and(Column::has_one_spelling);
+        let distinct = if columns.iter().all(is_exact) { "DISTINCT " } else { "" };
+        let columns: Vec<String> = columns.into_iter().map(quote).collect();
+        format!(
+            "EXISTS (SELECT FROM (SELECT {distinct}{} FROM {} OFFSET 0) AS {} WHERE ({}) IS TRUE)",
+            columns.join(", "),
+            gone(leaf),
+            row.alias,
+            self.for_a_batch().rival_by(&row, links.iter().copied())
+        )
     }
 
     /// For each key, how many rows refer to the deleted ones. Takes an array for each of `columns`

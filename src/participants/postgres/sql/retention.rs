@@ -90,7 +90,7 @@ impl Sql<'_> {
             // No later purge would find a row that only a passing claim gives to its tenant.
             None if lasting.len() < table.claims.len() => {
                 let ours = lasting.iter().map(|claim| self.claimed(row, claim, Parents::Free));
-                let anothers = self.rival_by(row, |claim| lasting.iter().any(|own| std::ptr::eq(*own, *claim)));
+                let anothers = self.rival_by(row, lasting.iter().copied());
                 conditions.push(format!("({}) IS TRUE", any(ours.chain([anothers]))));
             }
             None => {}
