@@ -1,8 +1,9 @@
 //! One batch: as many steps as fit into its budget of rows and time, in one transaction.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::cursor::Cursor;
+use super::timing::{Spent, Stopwatch};
 use super::{Attempt, Trouble, Work};
 use crate::config::Limits;
 use crate::database;
@@ -12,8 +13,6 @@ use crate::participants::postgres::sql::Aim;
 use crate::participants::{Next, write_cursor};
 
 const MAX_LAPS: u32 = 4;
-/// No step begins that would end after this, if it took as long as the last.
-const BATCH_TIME: Duration = Duration::from_millis(130);
 /// Each takes subtransactions, and more than 64 of those slow the whole server down.
 const MAX_WRITING_STEPS: usize = 24;
 const MAX_QUEUED_SPANS: usize = 64;
@@ -57,8 +56,8 @@ impl Work<'_> {
     pub async fn batch(&mut self, cursor: &mut Cursor, limits: &Limits) -> Attempt<(Next, bool)> {
         let (passes, batch_rows) = (&self.model.passes, limits.rows_per_batch());
         let position = |cursor: &Cursor| passes.iter().position(|pass| Some(*pass) == cursor.pass);
-        let (started, mut at, mut progressed, mut writing_steps) = (Instant::now(), position(cursor), false, 0);
-        let (mut needs_savepoint, mut last_step) = (true, Duration::ZERO);
+        let (mut at, mut progressed, mut writing_steps) = (position(cursor), false, 0);
+        let (mut needs_savepoint, mut watch) = (true, Stopwatch::start());
         loop {
             let Some(pass) = passes.get(at.unwrap_or(0)).copied() else { return Ok((Next::Done, true)) };
             // Its partition has been dropped.
@@ -73,9 +72,11 @@ impl Work<'_> {
             if let Some(split) = self.split_if_due(at.unwrap_or(0), cursor, limits).await? {
                 return Ok((split, true));
             }
-            let (size, left) = (cursor.size(batch_rows), batch_rows.saturating_sub(self.touched));
-            let is_time_up = progressed && started.elapsed() + last_step > BATCH_TIME;
-            if left * 2 <= size || writing_steps >= MAX_WRITING_STEPS || is_time_up {
+            let (wanted, left) = (cursor.size(batch_rows), batch_rows.saturating_sub(self.touched));
+            let size = if progressed { wanted.min(watch.rows_that_fit()) } else { wanted };
+            // To the first lane, a smaller step would make small tables seem large.
+            let is_time_up = size < if cursor.forked { wanted.div_ceil(4) } else { wanted };
+            if left * 2 <= wanted || writing_steps >= MAX_WRITING_STEPS || is_time_up {
                 break;
             }
             if needs_savepoint {
@@ -94,8 +95,10 @@ impl Work<'_> {
                 }
             };
             let rows = self.touched - before;
-            (*cursor, last_step) = (moved, step_started.elapsed());
-            cursor.resize(size, rows, last_step, std::mem::take(&mut self.scanning));
+            let spent = Spent::new(size, rows, step_started.elapsed(), std::mem::take(&mut self.scanning));
+            *cursor = moved;
+            cursor.resize(&spent);
+            watch.last = Some(spent);
             progressed |= rows > 0 || !matches!(flow, Flow::Stay);
             match flow {
                 Flow::Next | Flow::Nothing if !cursor.forked => at = Some(at.unwrap_or(0) + 1),

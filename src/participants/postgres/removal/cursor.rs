@@ -8,11 +8,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::access::Span;
+use super::timing::Spent;
 use crate::participants::postgres::model::Pass;
 
 /// Rows for the first step in a table, whose cost is not known yet.
 const FIRST_SIZE: usize = 2000;
-const STEP_TIME: Duration = Duration::from_millis(100);
 const FIRST_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -60,13 +60,8 @@ impl Cursor {
         self.size = Some(size.div_ceil(8));
     }
 
-    /// Sizes the next step by one of `size` that took `spent`. The time for `scanning` whole
-    /// tables is the same for any size, so a step may spend as long again on its rows.
-    pub(super) fn resize(&mut self, size: usize, rows: usize, spent: Duration, scanning: Duration) {
-        let spent = spent.saturating_sub(scanning);
-        if rows * 2 >= size || (spent > STEP_TIME && rows > 0) {
-            let factor = (STEP_TIME.max(scanning).as_secs_f64() / spent.as_secs_f64()).clamp(0.25, 4.0);
-            let size = ((rows.max(size / 2) as f64 * factor) as usize).max((2 * size).min(100));
+    pub(super) fn resize(&mut self, last: &Spent) {
+        if let Some(size) = last.next_size() {
             // The first lane's next step is in another table.
             self.size = Some(if self.forked { size } else { size.min(FIRST_SIZE) });
         }

@@ -15,6 +15,7 @@ mod places;
 mod quick;
 mod session;
 mod strip;
+mod timing;
 mod walk;
 
 use std::collections::BTreeMap;
