@@ -1,8 +1,8 @@
 //! Everything that only counts a tenant's rows: the inventory, `plan`, and the checks before removal.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::model::{Claim, LARGE_OBJECTS, Model, Reference, TableId, objects_list};
 use super::removal::{QUERIES_AT_ONCE, Work};
@@ -29,9 +29,10 @@ impl Postgres {
     ) -> Result<Vec<u64>> {
         // After a large removal each count has many dead rows to get past, and is worth a lane.
         let (at_once, lanes) = if subject.is_large { (1, self.limits.lanes.get()) } else { (QUERIES_AT_ONCE, 1) };
-        let chunks: Vec<_> = queries.chunks(at_once).map(|some| self.numbers_together(model, subject, some)).collect();
-        let chunks: Vec<Vec<u64>> = stream::iter(chunks).buffered(lanes as usize).try_collect().await?;
-        Ok(chunks.concat())
+        let numbered = |(at, some)| self.numbers_together(model, subject, some).map_ok(move |numbers| (at, numbers));
+        let chunks: Vec<_> = queries.chunks(at_once).enumerate().map(numbered).collect();
+        let chunks: BTreeMap<_, _> = stream::iter(chunks).buffer_unordered(lanes as usize).try_collect().await?;
+        Ok(chunks.into_values().flatten().collect())
     }
 
     async fn numbers_together(&self, model: &Model, subject: &Subject, queries: &[(&str, String)]) -> Result<Vec<u64>> {

@@ -25,8 +25,9 @@ static STAMPS: LazyLock<String> = LazyLock::new(|| {
 
 /// Any change to a table or a constraint leaves a row of another transaction. Lower oids are PostgreSQL's own.
 const VERSION: &str = "SELECT concat(count(*), '/', sum(xmin::text::int8)) FROM (
-    SELECT xmin FROM pg_catalog.pg_class WHERE oid >= 16384 AND relpersistence <> 't'
-    UNION ALL SELECT xmin FROM pg_catalog.pg_constraint WHERE oid >= 16384 AND contype = 'f') changes";
+    SELECT xmin, relnamespace FROM pg_catalog.pg_class WHERE oid >= 16384 AND relpersistence <> 't'
+    UNION ALL SELECT xmin, connamespace FROM pg_catalog.pg_constraint WHERE oid >= 16384 AND contype = 'f') changes
+    WHERE relnamespace NOT IN (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname IN ('tenant_purge', 'pg_toast'))";
 
 #[derive(Clone, Copy, PartialEq, sqlx::Type)]
 #[sqlx(type_name = "text")]

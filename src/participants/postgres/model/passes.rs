@@ -21,7 +21,7 @@ impl Model {
         }
         let mut levels: Vec<Option<usize>> = vec![None; self.tables.len()];
         let mut passes = Vec::new();
-        for id in children_first(&order).into_iter().flatten() {
+        for (position, id) in children_first(&order).into_iter().flatten().enumerate() {
             if !self.is_purged(id) || self.root == Some(id) {
                 continue;
             }
@@ -30,13 +30,16 @@ impl Model {
             let tied = table.inbound.iter().chain(&table.outbound).map(|id| &self.references[*id]);
             let tied = tied.flat_map(|reference| [reference.child, reference.parent]);
             let neighbours = order.neighbors_undirected(NodeIndex::new(id)).map(NodeIndex::index).chain(tied);
-            let level = neighbours.filter_map(|other| levels[other]).max().map_or(0, |level| level + 1);
+            let after = |other: TableId| Some(levels[other]? + usize::from(!self.tables[other].rides));
+            let level = neighbours.filter_map(after).max().unwrap_or(0);
             levels[id] = Some(level);
+            // Riders seldom need their passes, so these hold no other back: they go one by one at the level's start.
+            let turn = if table.rides { position } else { usize::MAX };
             for claim in 0..table.claims.len() {
                 // Retained rows must let go of what they refer to before any of that is removed.
                 let stripped = table.leaves.iter().filter(|_| !table.strip.is_empty());
                 passes.extend(stripped.map(|leaf| ((None, claim), Pass::Strip(*leaf, claim))));
-                passes.extend(table.leaves.iter().map(|leaf| ((Some(level), claim), Pass::Rows(*leaf, claim))));
+                passes.extend(table.leaves.iter().map(|leaf| ((Some((level, turn)), claim), Pass::Rows(*leaf, claim))));
             }
         }
         passes.sort_by_key(|(wave, _)| *wave);

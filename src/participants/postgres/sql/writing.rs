@@ -116,9 +116,10 @@ impl Sql<'_> {
         format!(
             "WITH tenant_purge_listed AS (
                  INSERT INTO tenant_purge.worklists (request_id, chunk, places)
-                 SELECT $2, {first} + n / {chunk}, array_agg(place)
-                 FROM (SELECT place, row_number() OVER (ORDER BY place) - 1 AS n FROM ({} LIMIT {limit}) AS found(place)) AS numbered
-                 GROUP BY 2 ON CONFLICT (request_id, chunk) DO UPDATE SET places = excluded.places
+                 SELECT $2, {first} + n / {chunk}, places[n + 1 : n + {chunk}]
+                 FROM (SELECT ARRAY(SELECT place FROM ({} LIMIT {limit}) AS found(place) ORDER BY 1) OFFSET 0) AS sorted(places),
+                      generate_series(0, cardinality(places) - 1, {chunk}) AS n
+                 ON CONFLICT (request_id, chunk) DO UPDATE SET places = excluded.places
                  RETURNING cardinality(places) AS size)
              SELECT coalesce(sum(size), 0)::int8 FROM tenant_purge_listed",
             self.addresses(leaf, claim)
