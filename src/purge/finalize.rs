@@ -24,8 +24,12 @@ pub async fn at_once(deployment: &Deployment, authority: &Authority, plan: &Plan
         return verified;
     }
     match finalize(deployment, authority, plan, lane, Some(&verified)).await {
-        Ok(Outcome::Braked) | Err(_) => verified,
+        Ok(Outcome::Braked) => verified,
         Ok(outcome) => Turn { outcome, ..verified },
+        Err(fault) => {
+            tracing::info!(job = %lane.job_id, fault = fault.to_string(), "finalization will be a step of its own");
+            verified
+        }
     }
 }
 

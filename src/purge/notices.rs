@@ -11,7 +11,7 @@ use crate::config::{self, Config};
 use crate::domain::fault::{Fault, Result, Within};
 use crate::store::events;
 use crate::store::owed::{self, Debt};
-use crate::store::requests::Request;
+use crate::store::requests::{self, Request};
 use crate::webhook::Endpoint;
 
 /// Within the lease of a debt.
@@ -77,16 +77,17 @@ pub async fn owe(
 }
 
 /// Commits together with the message that starts the removal, and is not waited for.
-pub async fn submit_flush(deployment: &Deployment, tx: &mut PgConnection, request: &Request) -> Result<()> {
+pub async fn submit_flush(deployment: &Deployment, tx: &mut PgConnection, request: uuid::Uuid) -> Result<()> {
+    if deployment.config.flush.is_none() {
+        return Ok(());
+    }
+    let request = requests::get(tx, request).await?;
     let body = message(deployment, "cache.flush", &request.tenant, json!({ "request": request.id }));
-    match &deployment.receivers {
-        Receivers { flush: Some(_), .. } => {
-            owed::add(tx, &request.tenant, Some(request.id), &Debt::Flush { body }).await?
+    match &deployment.receivers.channel {
+        Some(channel) => {
+            sqlx::query("SELECT pg_notify($1, $2)").bind(channel).bind(body.to_string()).execute(&mut *tx).await?;
         }
-        Receivers { channel: Some(channel), .. } => {
-            _ = sqlx::query("SELECT pg_notify($1, $2)").bind(channel).bind(body.to_string()).execute(&mut *tx).await?
-        }
-        _ => return Ok(()),
+        None => owed::add(tx, &request.tenant, Some(request.id), &Debt::Flush { body }).await?,
     }
     events::add(tx, request.id, "flush", "the flush of cached access decisions is submitted").await
 }

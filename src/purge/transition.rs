@@ -218,9 +218,8 @@ impl Settling<'_> {
 
     async fn end_step(&mut self, ending: Ending) -> Result<()> {
         note_ending(self.tx, &self.job, &self.lane.step, &ending).await?;
-        if matches!(ending, Ending::Prepared) && self.deployment.config.flush.is_some() {
-            let request = requests::get(self.tx, self.job.request_id).await?;
-            notices::submit_flush(self.deployment, self.tx, &request).await?;
+        if matches!(ending, Ending::Prepared) {
+            notices::submit_flush(self.deployment, self.tx, self.job.request_id).await?;
         }
         let rounds = self.deployment.limits().rounds.get();
         if let Err(failure) = self.job.position.advance(ending, &self.deployment.own_plan.order(), rounds) {
