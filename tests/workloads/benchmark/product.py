@@ -44,6 +44,10 @@ class Product:
         others = f"[limits]\npurges_per_hour = 1000\n{participants}\n[[participants]]"
         config.write_text(config.read_text().replace("[[participants]]", others))
 
+    def limit_lanes(self, lanes: int) -> None:
+        config = self.folder / "purge.toml"
+        config.write_text(config.read_text().replace("[limits]", f"[limits]\nlanes = {lanes}"))
+
     def run(self, *arguments: str) -> str:
         call = ["tenant-purge", "--json", *arguments]
         done = subprocess.run(call, cwd=self.folder, env=self.env, capture_output=True, text=True, check=False)

@@ -107,6 +107,8 @@ def workers(runs: int) -> None:
     times: dict[int, list[float]] = {1: [], 2: []}
     for count in [1, 2] * runs:
         product = fresh(workload)
+        # Or a single worker would verify on two connections.
+        product.limit_lanes(count)
         with product.serving(count, one_lane_each=True):
             purge = product.request("1")
         times[count].append(checked(purge, workload, expected).seconds)
@@ -173,20 +175,23 @@ def latency(runs: int) -> None:
     """the 99th percentile of a neighbour's 500 requests a second, in the large case"""
     workload = saas(300_000)
     _, expected = by_hand(workload, UNCHECKED)
-    idle, ours, theirs = [], [], []
+    idle, ours, in_one_lane, theirs = [], [], [], []
 
-    def during_a_purge() -> float:
+    def during_a_purge(lanes: int) -> float:
         product, purges = fresh(workload), []
+        product.limit_lanes(lanes)
         ms = neighbour_p99(lambda: purges.append(product.delete(["1"])))
         checked(purges[0], workload, expected)
         return ms
 
     for _ in range(runs):
-        ours.append(during_a_purge())
+        ours.append(during_a_purge(lanes=2))
+        in_one_lane.append(during_a_purge(lanes=1))
         workload.copy()
         idle.append(neighbour_p99(lambda: time.sleep(5)))
         workload.copy()
         theirs.append(neighbour_p99(lambda: sql(COPY, ONE_TRANSACTION)))
     show("idle", idle, "ms")
     show("during tenant-purge", ours, "ms")
+    show("  with one lane", in_one_lane, "ms")
     show("during one_transaction", theirs, "ms")
