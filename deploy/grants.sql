@@ -16,5 +16,8 @@ GRANT SELECT, UPDATE ON ALL SEQUENCES IN SCHEMA :"schema" TO :"role";
 -- `skip_delete_triggers` needs it.
 GRANT SET ON PARAMETER session_replication_role TO :"role";
 
+-- Optional: lets a large purge compress the WAL that it writes.
+GRANT SET ON PARAMETER wal_compression TO :"role";
+
 -- Optional: lets the purge see how far replicas lag, and rest for them.
 GRANT pg_read_all_stats TO :"role";

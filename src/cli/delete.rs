@@ -59,16 +59,15 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
         bail!("tenant {} is deleted already; `tenant-purge reapply` looks for anything of it that is back", gone.key);
     }
     install::inspect(&deployment).await?;
-    if !starting.is_empty() {
-        deployment.full_plan().await?;
-    }
+    let check_plan = async { if starting.is_empty() { Ok(()) } else { deployment.full_plan().await.map(drop) } };
+    let ((), worker) =
+        tokio::try_join!(check_plan, Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?))?;
     if let Some(obstacle) =
         request::obstacle(&deployment, &starting.iter().map(|lookup| &lookup.key).collect::<Vec<_>>()).await?
     {
         note(format!("error: {obstacle}; nothing was requested"));
         return Ok(Exit::Failure);
     }
-    let worker = Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await?;
     for tenant in starting.iter().filter_map(|lookup| lookup.row.as_ref()).filter(|_| !args.yes) {
         warn_of_blockers(&deployment, &Subject { with_parent: args.with_parent, ..Subject::of(tenant.key.clone()) })
             .await?;

@@ -60,6 +60,7 @@ pub async fn work(worker: Worker, deployment: &Arc<Deployment>, ids: Vec<Uuid>, 
 
 async fn settle(deployment: &Deployment, mut open: Vec<Uuid>, bar: &ProgressBar) {
     let (all, mut removed_by_settled, mut told) = (open.len(), 0, None);
+    let began = std::time::Instant::now();
     while !open.is_empty() {
         let started = std::time::Instant::now();
         // While PostgreSQL is away the workers say so, and the purge goes on once it is back.
@@ -79,7 +80,10 @@ async fn settle(deployment: &Deployment, mut open: Vec<Uuid>, bar: &ProgressBar)
             bar.set_message(printable(&format!("{done}{}", doing.unwrap_or_default())));
             open = running.iter().map(|status| status.request).collect();
         }
-        let rest = (started.elapsed() * 20).clamp(Duration::from_millis(20), Duration::from_millis(500));
+        // Often enough to add little to the wait for another process, and no more.
+        let rest = (started.elapsed() * 20)
+            .max(began.elapsed() / 8)
+            .clamp(Duration::from_millis(20), Duration::from_millis(500));
         match open.len() {
             0 => {}
             1..=FEW => _ = tokio::time::timeout(rest, deployment.debt_tried.notified()).await,

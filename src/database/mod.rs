@@ -1,5 +1,6 @@
 //! Connections to PostgreSQL, for the control schema and the participants alike.
 
+mod deferring;
 mod errors;
 mod opaque;
 mod pool;
@@ -10,6 +11,7 @@ use std::str::FromStr;
 use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection};
 
+pub use deferring::Deferring;
 pub use errors::{code, is_raised};
 pub use opaque::Opaque;
 pub use pool::{Held as Transaction, Start};

@@ -194,6 +194,7 @@ impl Participant for Http {
             removed: Removed::Now(removed),
             progressed,
             next,
+            halves: None,
             rest: wait.map(|wait| Rest { wait, why: "the service asked for a pause".to_owned() }),
             left: None,
         })

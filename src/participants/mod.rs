@@ -23,7 +23,7 @@ use crate::store::authority::Authority;
 /// What follows a batch. A cursor is the participant's own note of where it is.
 pub enum Next {
     More(Value),
-    /// Run `lanes` side by side, each until it is done, and go on at `then`. Those lanes do not split.
+    /// Run `lanes` side by side, each until it is done, and go on at `then`.
     Split {
         lanes: Vec<Value>,
         then: Value,
@@ -43,6 +43,8 @@ pub struct Batch {
     /// Whether it got any nearer to the end.
     pub progressed: bool,
     pub next: Next,
+    /// For a lane of a split: two cursors that together cover the one in `More`.
+    pub halves: Option<[Value; 2]>,
     pub rest: Option<Rest>,
     /// An estimate of what the participant still has to remove.
     pub left: Option<u64>,
@@ -58,7 +60,15 @@ impl Batch {
     /// For a store that keeps no tally.
     fn of(removed: Counts, next: Next) -> Self {
         let progressed = !removed.is_empty() || !matches!(next, Next::Stopped(..));
-        Self { size: removed.sum(), removed: Removed::Now(removed), progressed, next, rest: None, left: None }
+        Self {
+            size: removed.sum(),
+            removed: Removed::Now(removed),
+            progressed,
+            next,
+            halves: None,
+            rest: None,
+            left: None,
+        }
     }
 }
 

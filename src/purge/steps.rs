@@ -78,7 +78,8 @@ pub async fn remove(
                         / ((lane.taken_at - lane.due_at).as_seconds_f64() + (started.elapsed() + wait).as_secs_f64())
                 }
             };
-            Outcome::More { cursor, progressed: batch.progressed, wait, pace: Pace { rate, left: batch.left, slowed } }
+            let pace = Pace { rate, left: batch.left, slowed };
+            Outcome::More { cursor, halves: batch.halves, progressed: batch.progressed, wait, pace }
         }
         Next::Abandoned(instead) => Outcome::Joined { instead: Some(instead) },
         Next::NotApplicable => Outcome::Ended(Ending::NotApplicable),

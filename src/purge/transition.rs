@@ -27,6 +27,8 @@ const HAND_BACK_DELAY: Duration = Duration::from_millis(500);
 pub enum Outcome {
     More {
         cursor: Value,
+        /// Instead of the cursor, if the job has a lane to spare.
+        halves: Option<[Value; 2]>,
         progressed: bool,
         wait: Duration,
         pace: Pace,
@@ -170,10 +172,16 @@ impl Settling<'_> {
         let (lane, limits) = (self.lane, self.deployment.limits());
         let going_on = |number, cursor| Lane::new(lane.job_id, number, lane.step.clone(), Some(cursor));
         match outcome {
-            Outcome::More { cursor, progressed, wait, pace } => {
+            Outcome::More { cursor, halves, progressed, wait, pace } => {
                 let mut next = going_on(lane.lane, cursor);
                 next.progress.pace = pace;
                 if progressed {
+                    let spare =
+                        (1..=limits.lanes.get() as i32).find(|number| all.iter().all(|live| live.lane != *number));
+                    if let Some(([own, other], spare)) = halves.zip(spare) {
+                        next.progress.cursor = Some(own);
+                        self.send(&going_on(spare, other), wait).await?;
+                    }
                     return self.send(&next, wait).await;
                 }
                 next.progress.idle = lane.progress.idle + 1;

@@ -17,6 +17,7 @@ use crate::broker::{self, Broker};
 use crate::config::Queues;
 use crate::domain::delay;
 use crate::domain::fault::{Fault, Result};
+use crate::domain::message::Queue;
 use crate::purge::{Deployment, bell, boundary, debts, reconcile, recount, restores, retention};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -72,7 +73,11 @@ impl Worker {
         }
         duties.extend(worker.roles.pays_debts().then_some(Duty::PayDebts));
         duties.extend(worker.only.is_none().then_some(Duty::Listen));
-        duties.extend((0..worker.deployment.databases.len()).map(Duty::WakeWalWriter));
+        for (at, (name, _)) in worker.deployment.databases.iter().enumerate() {
+            duties.extend(
+                worker.roles.queues.contains(&Queue::Participant(name.clone())).then_some(Duty::WakeWalWriter(at)),
+            );
+        }
         for duty in duties {
             loops.spawn(worker.clone().repeat(duty));
         }

@@ -87,8 +87,12 @@ impl Postgres {
         }
         for (table, query) in queries {
             let mut tx = self.database.begin().await?;
-            let work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
-            match sql.query(format!("SELECT WHERE false AND EXISTS ({query})")).execute(work.connection).await {
+            let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
+            match sql
+                .query(format!("SELECT WHERE false AND EXISTS ({query})"))
+                .execute(work.connection.ready().await?)
+                .await
+            {
                 Err(error) if ["22", "42"].iter().any(|class| database::code(&error).starts_with(class)) => {
                     let fault = Fault::from(error);
                     let cause = fault.diagnostics.unwrap_or(fault.summary);
@@ -117,7 +121,8 @@ impl Postgres {
             let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
             let (count, whose) = match sql.unknown_tenants(id, claim) {
                 Some(query) => {
-                    let row = sql.query(query).bind(&keys).fetch_one(work.connection).await.within(name)?;
+                    let row =
+                        sql.query(query).bind(&keys).fetch_one(work.connection.ready().await?).await.within(name)?;
                     let (tenants, rows): (i64, i64) = (row.try_get(0)?, row.try_get(1)?);
                     (rows as u64, format!("of tenants that no longer exist ({tenants} of them)"))
                 }

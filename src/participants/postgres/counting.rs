@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use super::model::{Claim, LARGE_OBJECTS, Model, Reference, TableId, objects_list};
 use super::removal::{QUERIES_AT_ONCE, Work};
 use super::sql::{Aim, Sql, key_in};
-use super::{COUNT_TIMEOUT, Postgres, wording};
+use super::{COUNT_TIMEOUT, Postgres, wal, wording};
 use crate::config::Objects;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result, Within};
@@ -38,7 +38,14 @@ impl Postgres {
     async fn numbers_together(&self, model: &Model, subject: &Subject, queries: &[(&str, String)]) -> Result<Vec<u64>> {
         let ask = async |queries: &[(&str, String)]| {
             let mut tx = self.database.begin().await?;
+            if subject.is_large {
+                // Reading past dead rows prunes their pages.
+                wal::compress(&mut tx, &model.catalog).await?;
+            }
             let mut work = Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?;
+            if subject.is_large {
+                work.use_at_most(self.limits.lanes.get());
+            }
             let each: Vec<String> = queries.iter().map(|(_, query)| format!("({query})")).collect();
             let numbers: Vec<i64> = work.read(format!("SELECT ARRAY[{}]", each.join(", "))).await?;
             tx.commit().await?;

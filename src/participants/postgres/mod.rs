@@ -110,6 +110,9 @@ impl Postgres {
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
         authority.hold(&mut tx).await?;
         let must_wait = self.capped(&mut tx).await?.is_some();
+        if cursor.is_forked() || subject.is_large {
+            wal::compress(&mut tx, &model.catalog).await?;
+        }
         let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, cursor.timeout()).await?;
         let (next, progressed) = match must_wait {
             true => (Next::More(write_cursor(&cursor)), true),
@@ -128,6 +131,9 @@ impl Postgres {
         tx.commit().await?;
         tracing::debug!(rows = size, ms = began.elapsed().as_millis(), "batch");
         Ok(Batch {
+            halves: cursor
+                .halves(model, self.limits.rows_per_batch())
+                .map(|halves| halves.each_ref().map(write_cursor)),
             left: cursor.rows_left(so_far.sum()),
             removed: Removed::SoFar(so_far),
             size,
@@ -164,7 +170,7 @@ impl Postgres {
             return Ok(Finalized::LateObjects { table });
         }
         // Waits for any batch that is still on its way.
-        authority::close(work.connection, request.id, &request.tenant).await?;
+        authority::close(work.connection.ready().await?, request.id, &request.tenant).await?;
         match work.finalize().await {
             Ok(Some(table)) => Ok(Finalized::LateRow { table }),
             Ok(None) => Ok(Finalized::Removed { row_stays: work.row_stays, tally: work.total().await? }),

@@ -1,13 +1,12 @@
-//! Keeps the server's WAL writer at work while large batches run.
-//!
-//! Between commits it sleeps for 200 ms, in which batches fill the WAL buffers. One of them must then
-//! write and sync a whole segment itself, and every session that writes waits for that.
+//! Keeps the WAL from holding a large purge up.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use sqlx::PgConnection;
 use tokio::sync::Notify;
 
+use super::catalog::Catalog;
 use crate::database::Database;
 use crate::domain::fault::Result;
 
@@ -15,6 +14,23 @@ const EVERY: Duration = Duration::from_millis(20);
 /// A transaction that has an id and has written nothing commits without waiting, and wakes the WAL writer.
 const EMPTY_COMMIT: &str = "SELECT pg_catalog.pg_current_xact_id()";
 
+/// Not `pg_stat_replication`, which would freeze what the transaction later sees of other sessions.
+const COMPRESS: &str = "SELECT set_config('wal_compression', 'lz4', true)
+    WHERE NOT EXISTS (SELECT FROM pg_stat_get_wal_senders()) AND NOT EXISTS (SELECT FROM pg_replication_slots)";
+
+/// Most of a purge's WAL is images of whole pages. They are compressed only where no other server replays
+/// them, since that one might be built without LZ4. A participant's `settings` come later, and so prevail.
+pub(super) async fn compress(tx: &mut PgConnection, catalog: &Catalog) -> sqlx::Result<()> {
+    if catalog.may_compress_wal {
+        sqlx::query(COMPRESS).execute(tx).await?;
+    }
+    Ok(())
+}
+
+/// Keeps the server's WAL writer at work while large batches run.
+///
+/// Between commits it sleeps for 200 ms, in which batches fill the WAL buffers. One of them must then
+/// write and sync a whole segment itself, and every session that writes waits for that.
 #[derive(Default)]
 pub struct WalWaker {
     /// Each batch holds a clone.

@@ -13,6 +13,7 @@ pub mod retention;
 mod riding;
 mod rules;
 mod shapes;
+mod wal;
 
 use crate::support::{ROLES, World};
 

@@ -3,11 +3,11 @@
 use serde_json::Value;
 
 use super::by_column;
-use crate::support::{Queue, Role, World, eventually};
+use crate::support::{Queue, World, eventually};
 use crate::workflow::PATIENT;
 
 /// Each of two tables stops at the gate, if it is closed.
-async fn two_tables(rows: usize) -> World {
+pub async fn two_tables(rows: usize) -> World {
     let mut world = World::new(
         "CREATE TABLE clicks (workspace_id bigint, n int); CREATE TABLE views (workspace_id bigint, n int);
          CREATE TRIGGER gate AFTER DELETE ON clicks FOR EACH STATEMENT EXECUTE FUNCTION harness.wait();
@@ -45,15 +45,46 @@ async fn tables_that_do_not_depend_on_each_other_go_side_by_side() {
 }
 
 #[tokio::test]
-async fn the_wal_writer_is_woken_while_a_large_batch_runs() {
-    let mut world = two_tables(150).await.acting_as(Role::Plain).await;
-    world.config.limits = "batch_rows = 100".into();
-    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
-    world.db.until_blocked().await;
-    let woke = "datname = current_database() AND state = 'idle' AND query = 'SELECT pg_catalog.pg_current_xact_id()'";
-    world.db.until(&format!("SELECT FROM pg_stat_activity WHERE {woke}")).await;
-    gate.commit().await;
-    world.assert_purged(&purge.finish().await.succeeded()).await;
+async fn a_lane_that_ends_early_is_replaced_by_half_of_another() {
+    for lanes in [1, 2] {
+        // Tenant 1 is dense, and all of it lies in the last half of the table.
+        let mut world = World::new(
+            "CREATE TABLE clicks (workspace_id bigint, n int)",
+            "INSERT INTO clicks SELECT :w, n FROM generate_series(1, :w * 5000) n",
+            &by_column("clicks"),
+        )
+        .await;
+        world.config.limits = format!("batch_rows = 250\nlanes = {lanes}");
+        world.run(&["migrate"]).await.succeeded();
+        world
+            .db
+            .run(
+                "ANALYZE; CREATE TABLE tenant_purge.forks (lane int);
+                 CREATE FUNCTION harness.note() RETURNS trigger LANGUAGE plpgsql AS
+                 $$ BEGIN INSERT INTO tenant_purge.forks VALUES (NEW.lane); RETURN NULL; END $$;
+                 CREATE TRIGGER note AFTER INSERT ON tenant_purge.lanes FOR EACH ROW EXECUTE FUNCTION harness.note()",
+            )
+            .await;
+        world.purges_cleanly().await;
+        assert_eq!(world.db.count("tenant_purge.forks WHERE lane > 0").await > lanes, lanes > 1);
+        assert_eq!(world.db.count(&format!("tenant_purge.forks WHERE lane > {lanes}")).await, 0);
+        assert_eq!(world.db.count("tenant_purge.events WHERE kind = 'verified'").await, 1);
+    }
+}
+
+#[tokio::test]
+async fn one_lane_verifies_a_large_tenant_without_parallel_workers() {
+    // A count that may have helpers finds the neighbour's row, and so fails the purge.
+    let helped =
+        "current_setting('transaction_read_only')::bool AND current_setting('max_parallel_workers_per_gather') <> '0'";
+    let mut world = World::new(
+        "CREATE TABLE clicks (workspace_id bigint); CREATE TABLE views (workspace_id bigint)",
+        "INSERT INTO clicks SELECT :w FROM generate_series(1, CASE :w WHEN 1 THEN 100001 ELSE 1 END); INSERT INTO views VALUES (:w)",
+        &format!("{}views = {{ match = \"workspace_id = $1 OR ({helped})\" }}", by_column("clicks")),
+    )
+    .await;
+    world.config.limits = "lanes = 1".into();
+    world.purges_cleanly().await;
 }
 
 #[tokio::test]

@@ -147,6 +147,8 @@ pub struct Catalog {
     pub role: String,
     pub may_skip_triggers: bool,
     pub skips_triggers_by_default: bool,
+    /// The server has LZ4 and archives no WAL, nobody has set `wal_compression`, and our role may.
+    pub may_compress_wal: bool,
     /// Whether our role may run each function that could be a guard, by its qualified name.
     pub guards: BTreeMap<String, bool>,
     version: String,
@@ -168,8 +170,14 @@ impl Catalog {
         let triggers: Vec<Trigger> = sqlx::query_as(include_str!("triggers.sql")).fetch_all(&mut *tx).await?;
         let mut keys: Vec<ForeignKey> = sqlx::query_as(include_str!("keys.sql")).fetch_all(&mut *tx).await?;
         let session = "SELECT quote_ident(current_user), has_parameter_privilege('session_replication_role', 'SET'),
-                              current_setting('session_replication_role') = 'replica'";
-        let (role, may_skip_triggers, skips_triggers_by_default) = sqlx::query_as(session).fetch_one(&mut *tx).await?;
+                              current_setting('session_replication_role') = 'replica',
+                              has_parameter_privilege('wal_compression', 'SET')";
+        let (role, may_skip_triggers, skips_triggers_by_default, may_set_compression) =
+            sqlx::query_as(session).fetch_one(&mut *tx).await?;
+        let compressible =
+            "SELECT source = 'default' AND 'lz4' = ANY (enumvals) AND current_setting('archive_mode') = 'off'
+                            FROM pg_settings WHERE name = 'wal_compression'";
+        let may_compress_wal = may_set_compression && sqlx::query_scalar(compressible).fetch_one(&mut *tx).await?;
         let guards = "SELECT nspname || '.' || proname, has_schema_privilege(n.oid, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')
                       FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
                       WHERE proargtypes = format('%s %s %s %s', 'text'::regtype::oid, 'int4'::regtype::oid,
@@ -199,6 +207,7 @@ impl Catalog {
             role,
             may_skip_triggers,
             skips_triggers_by_default,
+            may_compress_wal,
             guards: guards.into_iter().collect(),
             version,
         })

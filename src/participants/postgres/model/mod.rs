@@ -277,6 +277,11 @@ impl Model {
 }
 
 impl Table {
+    /// All that can give one of its rows to a tenant.
+    pub fn links(&self) -> impl Iterator<Item = &Claim> {
+        self.claims.iter().chain(&self.witnesses)
+    }
+
     pub fn is_by_reference(&self) -> bool {
         self.claims.iter().any(|claim| matches!(claim, Claim::Referred(_)))
     }

@@ -4,11 +4,14 @@
 //! must look its parent up and lock it. Where parents have few such rows, those ride along instead:
 //! the parents' keys are looked up in that table anyway, once the parents are deleted.
 
+use std::collections::BTreeSet;
+
 use petgraph::algo::has_path_connecting;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::order::{children_first, graph};
 use super::{Claim, Leaf, Model, Pass, Reference, ReferenceId, TableId};
+use crate::participants::postgres::catalog::Oid;
 
 /// With more rows than this for each parent, on average, batches of parents are too coarse.
 const MAX_LOAD: f64 = 32.0;
@@ -109,6 +112,18 @@ impl Model {
     pub fn party<'a>(&'a self, leaf: &'a Leaf) -> Vec<&'a Leaf> {
         let escorts = self.escorts(leaf).into_iter().flat_map(|(_, escort)| self.party(escort));
         [leaf].into_iter().chain(escorts).collect()
+    }
+
+    /// The leaves from which a batch of this one is sure to delete, itself included.
+    pub fn retinue(&self, leaf: &Leaf) -> Vec<Oid> {
+        let (mut all, mut open) = (BTreeSet::new(), self.party(leaf));
+        while let Some(leaf) = open.pop() {
+            if all.insert(leaf.oid) {
+                let riding = self.checked_keys(leaf).into_iter().filter(|key| self.takes_along(key));
+                open.extend(riding.map(|key| &self.leaves[&self.tables[key.child].leaves[0]]));
+            }
+        }
+        all.into_iter().collect()
     }
 
     /// Whether rows that refer to deleted ones in this way can be deleted after them.

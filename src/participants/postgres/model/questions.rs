@@ -1,8 +1,6 @@
 //! What the statements and batches ask of a finished model.
 
-use std::collections::BTreeSet;
-
-use super::{Claim, Leaf, Model, Pair, Reference, TableId};
+use super::{Claim, Leaf, Model, Pair, Pass, Reference, TableId};
 use crate::participants::postgres::catalog::Relation;
 
 impl Model {
@@ -14,6 +12,10 @@ impl Model {
     /// Whether removing its rows makes others the tenant's, in tables that have been passed.
     pub fn is_trailed(&self, table: TableId) -> bool {
         self.tables[table].inbound.iter().any(|id| self.references[*id].trails)
+    }
+
+    pub fn is_knotted(&self, pass: Pass) -> bool {
+        matches!(pass, Pass::Rows(oid, _) if self.table_of.get(&oid).is_some_and(|table| self.tables[*table].knotted))
     }
 
     /// Whether any rows may have to wait for the tenant's own.
@@ -74,17 +76,6 @@ impl Model {
             Claim::Referred(id) | Claim::Released(id) => self.references[*id].parent_columns(),
             Claim::Match(_) => Vec::new(),
         }
-    }
-
-    /// The columns by which these links could give a row to another tenant.
-    pub fn rival_columns<'a>(&'a self, links: &[&'a Claim]) -> BTreeSet<&'a str> {
-        let mut columns = BTreeSet::new();
-        for link in links {
-            let (Claim::Column { filter, .. } | Claim::Via(_, filter)) = link else { continue };
-            let on_reference = link.reference().into_iter().flat_map(|id| self.references[id].filter.keys());
-            columns.extend(filter.keys().chain(on_reference).map(String::as_str).chain(self.lookup_columns(link)));
-        }
-        columns
     }
 
     pub fn has_index(&self, leaf: &Leaf, claim: &Claim) -> bool {

@@ -91,12 +91,20 @@ impl Work<'_> {
         let (is_small, has_index) =
             (self.model.catalog[leaf.oid].pages <= SMALL_TABLE_PAGES, self.model.has_index(leaf, claim));
         let access = match claim {
+            Claim::Column { .. }
+                if has_index && self.model.catalog[leaf.oid].has_plain_index(&self.model.lookup_columns(claim)) =>
+            {
+                Access::FirstFew
+            }
             Claim::Column { .. } if has_index => Access::Lookups,
             _ if is_small => Access::Any,
             _ if has_index => Access::Indexes,
             _ => return Ok(None),
         };
-        let query = self.sql.query(self.sql.first_rows(leaf, claim)).persistent(access == Access::Lookups);
+        let query = self
+            .sql
+            .query(self.sql.first_rows(leaf, claim))
+            .persistent(matches!(access, Access::FirstFew | Access::Lookups));
         let found = self.places(access, query.bind(most as i64 + 1)).await?;
         Ok(Some(found).filter(|found| found.len() <= most))
     }
@@ -131,7 +139,8 @@ impl Work<'_> {
         most: usize,
         wanted: impl Fn(&Place) -> bool,
     ) -> Attempt<(Vec<Place>, Span)> {
-        let query = self.sql.query(self.sql.rows_in(leaf, claim, &span.window(most)));
+        let window = span.window(most);
+        let query = window.bind(self.sql.query(self.sql.rows_in(leaf, claim, &window)));
         let (mut found, mut rest) = (self.places(Access::Any, query).await?, span.clone());
         found.retain(wanted);
         found.sort_unstable();

@@ -80,7 +80,7 @@ impl Work<'_> {
                 break;
             }
             if needs_savepoint {
-                self.begin_step().await?;
+                self.begin_step();
             }
             let (before, step_started, mut moved) = (self.touched, Instant::now(), cursor.clone());
             let flow = match self.step(pass, &mut moved, Room { step: size, batch: left }).await {
@@ -128,9 +128,7 @@ impl Work<'_> {
             cursor.expected = Some(self.estimate_rows().await?);
         }
         let unfinished = cursor.queue.iter().find(|(_, span)| span.more_to_list).map(|(pass, _)| *pass);
-        // In a knot, one lane's rows would drag in all of the next lane's.
-        let is_knotted = |pass| matches!(pass, Pass::Rows(oid, _) if model.table_of.get(&oid).is_some_and(|table| model.tables[*table].knotted));
-        let lanes = cursor.deal(limits.lanes.get(), Cursor::default().size(limits.rows_per_batch()), is_knotted);
+        let lanes = cursor.deal(model, limits.lanes.get(), Cursor::default().size(limits.rows_per_batch()));
         cursor.pass = unfinished.or(cursor.pass);
         Ok(Some(Next::Split { lanes: lanes.iter().map(write_cursor).collect(), then: write_cursor(cursor) }))
     }

@@ -174,7 +174,7 @@ impl<'a> Work<'a> {
         if reference.set_null.is_empty() {
             return Err(Trouble::InTheWay(Fault::blocked(wording::strangers(self.model, reference, "rows"))));
         }
-        self.silence(false).await?;
+        self.silence(false);
         match self.clear(reference, rows, &reference.set_null, false).await? {
             0 => {
                 Err(Fault::passing(format!("{} did not take the NULL; a trigger may be undoing it", reference.name))
@@ -189,7 +189,7 @@ impl<'a> Work<'a> {
         if reference.cut.is_empty() || self.model.tables[reference.child].rule.delete_with.is_some() {
             return Ok(false);
         }
-        self.silence(self.model.updates_silently(reference.child)).await?;
+        self.silence(self.model.updates_silently(reference.child));
         self.run("SAVEPOINT cut").await?;
         let cleared = match self.clear(reference, rows, &reference.cut, true).await {
             Err(Trouble::Sql(error)) if database::code(&error).starts_with("23") || database::is_raised(&error) => 0,

@@ -1,7 +1,8 @@
 //! Where a lane is, from one batch to the next.
 //!
 //! The first lane goes through the passes in order, and removes what is small. What is large it
-//! queues, and at the end of each wave it deals the queue out to lanes that run side by side.
+//! queues, and at the end of each wave it deals the queue out to lanes that run side by side. When one
+//! of those ends early, the next to finish a batch gives half of what it has left to a new one.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::access::Span;
 use super::timing::Spent;
-use crate::participants::postgres::model::Pass;
+use crate::participants::postgres::model::{Model, Pass};
 
 /// Rows for the first step in a table, whose cost is not known yet.
 const FIRST_SIZE: usize = 2000;
@@ -74,14 +75,14 @@ impl Cursor {
         self.span.is_some()
     }
 
-    /// Deals the queue out. Each lane gets a share of each large span, unless it `must_stay_whole`.
-    pub(super) fn deal(&mut self, lanes: u32, size: usize, must_stay_whole: impl Fn(Pass) -> bool) -> Vec<Self> {
+    /// Deals the queue out. Each lane gets a share of each span that has several times `size` rows.
+    pub(super) fn deal(&mut self, model: &Model, lanes: u32, size: usize) -> Vec<Self> {
         let mut queue = std::mem::take(&mut self.queue);
         queue.sort_by(|a, b| b.1.cost().total_cmp(&a.1.cost()));
         let mut hands = vec![Self { forked: true, ..self.clone() }; lanes as usize];
-        let cost = |hand: &Self| hand.queue.iter().map(|(_, span)| span.cost()).sum::<f64>();
         for (pass, span) in queue {
-            let parts = if must_stay_whole(pass) { 1 } else { (span.cost() / size as f64) as i64 };
+            // In a knot, one lane's rows would drag in all of the next lane's.
+            let parts = if model.is_knotted(pass) { 1 } else { (span.cost() / size as f64) as i64 };
             for part in span.split(parts.clamp(1, lanes.into())).into_iter().filter(|part| !part.is_empty()) {
                 let lightest = hands.iter_mut().min_by(|a, b| cost(a).total_cmp(&cost(b)));
                 lightest.expect("there is a lane").queue.insert(0, (pass, part));
@@ -91,8 +92,24 @@ impl Cursor {
         hands
     }
 
+    /// What a forked lane has left, as the work of two, if that is worth a message.
+    pub fn halves(&self, model: &Model, batch_rows: usize) -> Option<[Self; 2]> {
+        let (mut rest, size) = (Self { span: None, ..self.clone() }, self.size(batch_rows));
+        rest.queue.extend(self.pass.zip(self.span.clone()));
+        if !self.forked || cost(&rest) < size as f64 {
+            return None;
+        }
+        let mut halves: [Self; 2] = rest.deal(model, 2, size.div_ceil(2)).try_into().ok()?;
+        halves.iter_mut().filter(|half| half.pass == self.pass).for_each(|half| half.size = self.size);
+        Some(halves)
+    }
+
     /// For the first lane: go through all passes again, with nothing riding.
     pub(super) fn back_on_foot(&self) -> Self {
         Self { on_foot: true, lap: self.lap, expected: self.expected, timeouts: self.timeouts, ..Self::default() }
     }
+}
+
+fn cost(lane: &Cursor) -> f64 {
+    lane.queue.iter().map(|(_, span)| span.cost()).sum()
 }

@@ -43,7 +43,7 @@ impl Work<'_> {
         for (leaf, places) in parts {
             lists.push(self.save_keys(leaf, places).await?);
         }
-        self.silence(silent).await?;
+        self.silence(silent);
         let counts = self.delete_parts(parts).await?;
         let mut triggers_ran = false;
         for (((leaf, places), count), lists) in parts.iter().zip(counts).zip(lists) {
@@ -109,8 +109,8 @@ impl Work<'_> {
     /// other tenant's rows.
     pub(super) async fn refresh(&mut self, view: Oid) -> Attempt<()> {
         let Some(refresh) = self.sql.refresh(view) else { return Ok(()) };
-        set_local(self.connection, self.settings, None).await?;
-        self.allow(Access::Any).await?;
+        set_local(self.connection.ready().await?, self.settings, None).await?;
+        self.allow(Access::Any);
         self.run("SET LOCAL row_security TO DEFAULT; SET LOCAL statement_timeout = 0").await?;
         Ok(self.run(refresh).await?)
     }
@@ -126,20 +126,22 @@ impl Work<'_> {
 
     /// Whether triggers have run or rows have moved since this was last asked, in any batch.
     pub(super) async fn take_stirred(&mut self) -> Attempt<bool> {
-        let earlier = tallies::take_stirred(self.connection, self.request()?).await?;
+        let request = self.request()?;
+        let earlier = tallies::take_stirred(self.connection.ready().await?, request).await?;
         Ok(self.tallies.iter_mut().fold(earlier, |any, tally| std::mem::take(&mut tally.stirred) | any))
     }
 
     /// Must precede the commit. Returns how much this transaction has removed, and the whole request.
-    pub async fn finish(self) -> Attempt<(u64, Counts)> {
-        let request = self.request()?;
-        tallies::add(self.connection, request, &self.tallies).await?;
-        Ok((self.tallies.iter().map(|tally| tally.removed).sum(), tallies::read(self.connection, request).await?))
+    pub async fn finish(mut self) -> Attempt<(u64, Counts)> {
+        let (request, connection) = (self.request()?, self.connection.ready().await?);
+        tallies::add(connection, request, &self.tallies).await?;
+        Ok((self.tallies.iter().map(|tally| tally.removed).sum(), tallies::read(connection, request).await?))
     }
 
     /// Instead of `finish`, where the request completes with this commit. Returns all that it has removed.
-    pub async fn total(self) -> Attempt<Counts> {
-        let mut total = tallies::read(self.connection, self.request()?).await?;
+    pub async fn total(mut self) -> Attempt<Counts> {
+        let request = self.request()?;
+        let mut total = tallies::read(self.connection.ready().await?, request).await?;
         self.tallies.iter().for_each(|tally| total.add(&tally.resource, tally.removed));
         Ok(total)
     }

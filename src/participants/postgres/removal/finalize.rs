@@ -72,7 +72,7 @@ impl Work<'_> {
     async fn remove_root_quickly(&mut self, root: &Rows) -> Attempt<bool> {
         let Some((oid, places)) = root.leaves().next().filter(|_| !self.model.pins_any()) else { return Ok(false) };
         let Some(leaf) = self.model.leaves.get(&oid).filter(|leaf| leaf.quick) else { return Ok(false) };
-        self.begin_step().await?;
+        self.begin_step();
         let places: Vec<_> = places.iter().copied().collect();
         Ok(self.remove_quickly(leaf, Seed::Places(&places), 1).await? == Quick::Gone(1))
     }

@@ -28,7 +28,7 @@ use self::quick::{Quick, Seed};
 use super::catalog::Oid;
 use super::model::{Leaf, Model};
 use super::sql::{Aim, Sql, fence};
-use crate::database::{self, set_local};
+use crate::database::{self, Deferring, set_local};
 use crate::domain::fault::Fault;
 use crate::domain::tenant::Subject;
 use crate::store::tallies::Tally;
@@ -85,7 +85,7 @@ enum Outcome {
 
 /// One transaction's work for one tenant.
 pub struct Work<'a> {
-    pub connection: &'a mut PgConnection,
+    pub connection: Deferring<'a>,
     pub model: &'a Model,
     pub sql: Sql<'a>,
     subject: &'a Subject,
@@ -93,7 +93,7 @@ pub struct Work<'a> {
     /// The leaves that are locked, and whose entries in the catalog were found unchanged.
     trusted: Vec<Oid>,
     in_force: session::Settings,
-    mark: Option<session::Mark>,
+    mark: session::Mark,
     /// Written last, since every lane updates the same rows.
     tallies: Vec<Tally>,
     /// Rows deleted or updated.
@@ -121,8 +121,11 @@ impl<'a> Work<'a> {
             fence::PASS,
             database::PLANNED
         );
-        database::run(connection, setup).await?;
-        set_local(connection, settings, Some(&subject.key)).await?;
+        let mut connection = Deferring::new(connection);
+        connection.defer(setup);
+        if !settings.is_empty() {
+            set_local(connection.ready().await?, settings, Some(&subject.key)).await?;
+        }
         Ok(Self {
             connection,
             model,
@@ -131,7 +134,7 @@ impl<'a> Work<'a> {
             settings,
             trusted: Vec::new(),
             in_force: session::Settings::at_start(),
-            mark: None,
+            mark: session::Mark::default(),
             tallies: Vec::new(),
             touched: 0,
             saved_keys: 0,

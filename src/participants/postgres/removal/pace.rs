@@ -23,7 +23,8 @@ const STRAIN: &str = "
 impl Work<'_> {
     /// Ask before the commit, while this batch's locks are held.
     pub async fn rest(&mut self, limits: &Limits) -> Attempt<Option<Rest>> {
-        let (lag, is_in_the_way): (Option<f64>, bool) = sqlx::query_as(STRAIN).fetch_one(&mut *self.connection).await?;
+        let (lag, is_in_the_way): (Option<f64>, bool) =
+            sqlx::query_as(STRAIN).fetch_one(self.connection.ready().await?).await?;
         let lag = Duration::try_from_secs_f64(lag.unwrap_or_default()).unwrap_or_default();
         Ok(if lag > limits.replica_lag {
             let why = format!("a replica is {:.1} s behind (`replica_lag`)", lag.as_secs_f64());

@@ -73,7 +73,7 @@ impl Work<'_> {
                 with_new_keys = Some(self.model.tables[leaf.table].name.clone());
             }
             if let Some(update) = self.sql.let_go_of_objects(leaf) {
-                self.silence(self.model.updates_silently(leaf.table)).await?;
+                self.silence(self.model.updates_silently(leaf.table));
                 self.execute(self.sql.query(update).bind(places::print(&locked))).await?;
             }
         }

@@ -59,7 +59,7 @@ impl<'a> Work<'a> {
             other => other?,
         };
         match outcome {
-            Quick::Gone(_) if self.model.relies_on_row_security => self.run("SET LOCAL row_security = on").await?,
+            Quick::Gone(_) if self.model.relies_on_row_security => self.connection.defer("SET LOCAL row_security = on"),
             Quick::Gone(_) => {}
             Quick::NeedsCare | Quick::Overloaded => self.undo_step().await?,
         }
@@ -67,17 +67,24 @@ impl<'a> Work<'a> {
     }
 
     async fn delete_and_check(&mut self, leaf: &'a Leaf, seed: Seed<'_>, room: usize) -> Attempt<Quick> {
+        let (is_escorted, before) = (!self.model.escorts(leaf).is_empty(), self.touched);
         let (delete, access) = match seed {
             Seed::Places(places) => (
                 self.sql.prepared(self.sql.delete_returning(leaf, Pick::Given)).bind(places::print(places)),
                 self.access_by_address(leaf),
             ),
             Seed::Window(window, claim) => {
-                (self.sql.query(self.sql.delete_returning(leaf, Pick::Within(window, claim))), Access::Any)
+                let delete = self.sql.delete_returning(leaf, Pick::Within(window, claim));
+                match self.access_by_address(leaf) {
+                    // It needs no index, and the statements that follow it want this.
+                    Access::Lookups if !is_escorted => (window.bind(self.sql.prepared(delete)), Access::Bitmaps),
+                    _ => (window.bind(self.sql.query(delete)), Access::Any),
+                }
             }
         };
-        let (is_escorted, before) = (!self.model.escorts(leaf).is_empty(), self.touched);
         let access = if is_escorted && access == Access::Any { Access::Indexes } else { access };
+        self.silence(leaf.silent);
+        self.trust(&self.model.retinue(leaf)).await?;
         let Some(first) = self.delete_unchecked(leaf, delete, access, room, 0).await? else {
             return Ok(Quick::NeedsCare);
         };
@@ -92,7 +99,7 @@ impl<'a> Work<'a> {
             // A deferred key would otherwise fail the whole batch at its commit.
             self.run("SET CONSTRAINTS ALL IMMEDIATE").await?;
         } else if self.model.relies_on_row_security {
-            self.run("SET LOCAL row_security = off").await?;
+            self.connection.defer("SET LOCAL row_security = off");
         }
         let (mut open, mut room) = (VecDeque::from([first]), room - count);
         while let Some(deleted) = open.pop_front() {
@@ -159,7 +166,7 @@ impl<'a> Work<'a> {
     ) -> Attempt<Option<Deleted<'a>>> {
         let party = self.model.party(leaf);
         self.trust(&party.iter().map(|leaf| leaf.oid).collect::<Vec<_>>()).await?;
-        self.silence(leaf.silent).await?;
+        self.silence(leaf.silent);
         let answer = self.row(access, delete.bind(room as i64)).await?;
         let count = |at: usize| answer.try_get::<i64, _>(at + 1).map(|count| count as usize);
         for (at, leaf) in party.iter().enumerate() {
@@ -204,7 +211,7 @@ impl<'a> Work<'a> {
     fn with_keys(&self, sql: String, access: Access, deleted: &Deleted, columns: &[&str]) -> Query {
         let returned = key_columns(&self.model.checked_keys(deleted.leaf));
         let query = match access {
-            Access::Lookups => self.sql.prepared(sql),
+            Access::Lookups | Access::FirstFew => self.sql.prepared(sql),
             // A plan is kept under its statement's text.
             Access::Bitmaps => self.sql.prepared(sql + " -- for many keys"),
             Access::Any | Access::Indexes => self.sql.query(sql),

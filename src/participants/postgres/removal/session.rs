@@ -5,7 +5,7 @@ use sqlx::postgres::PgRow;
 
 use super::places::{self, Place, Rows};
 use super::{Attempt, Trouble, Work};
-use crate::database::{self, Query};
+use crate::database::Query;
 use crate::participants::postgres::catalog::Oid;
 use crate::participants::postgres::model::{Claim, Leaf, Reference};
 
@@ -17,6 +17,8 @@ pub(super) enum Access {
     Indexes,
     /// Nor may it read a whole index to join it. One plan then serves every tenant.
     Lookups,
+    /// Nor may it ask the index for all rows, when only the first are wanted.
+    FirstFew,
     /// For many keys at once: it asks the index for all, and then reads each page once, in order and ahead.
     Bitmaps,
 }
@@ -34,9 +36,11 @@ impl Settings {
     }
 }
 
-/// How much had been done when the savepoint `step` was set.
+/// How much had been done when a step's savepoint was set.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Mark {
+    /// In its name, so that a step whose own was never set cannot undo the one before it.
+    step: usize,
     touched: usize,
     tallies: usize,
     trusted: usize,
@@ -44,21 +48,21 @@ pub(super) struct Mark {
 
 impl Work<'_> {
     /// What came before can no longer be undone.
-    pub(super) async fn begin_step(&mut self) -> sqlx::Result<()> {
-        let mark = Mark { touched: self.touched, tallies: self.tallies.len(), trusted: self.trusted.len() };
-        match self.mark.replace(mark) {
-            Some(_) => self.run("RELEASE step; SAVEPOINT step").await,
-            None => self.run("SAVEPOINT step").await,
+    pub(super) fn begin_step(&mut self) {
+        if self.mark.step > 0 {
+            self.connection.defer(format!("RELEASE step_{}", self.mark.step));
         }
+        let step = self.mark.step + 1;
+        self.mark = Mark { step, touched: self.touched, tallies: self.tallies.len(), trusted: self.trusted.len() };
+        self.connection.defer(format!("SAVEPOINT step_{step}"));
     }
 
     pub(super) async fn undo_step(&mut self) -> sqlx::Result<()> {
-        let mark = self.mark.unwrap_or_default();
-        self.touched = mark.touched;
-        self.tallies.truncate(mark.tallies);
+        self.touched = self.mark.touched;
+        self.tallies.truncate(self.mark.tallies);
         // Their locks go with the rollback.
-        self.trusted.truncate(mark.trusted);
-        self.roll_back("ROLLBACK TO step").await
+        self.trusted.truncate(self.mark.trusted);
+        self.roll_back(&format!("ROLLBACK TO step_{}", self.mark.step)).await
     }
 
     pub(super) async fn roll_back(&mut self, sql: &str) -> sqlx::Result<()> {
@@ -74,12 +78,12 @@ impl Work<'_> {
         }
         let lock = |oid| self.model.leaves.get(oid).map(|leaf| self.sql.lock_table(leaf)).ok_or(Trouble::Stale);
         let locks: Vec<String> = new.iter().map(lock).collect::<Attempt<_>>()?;
-        self.run(locks.join("; ")).await?;
+        self.connection.defer(locks.join("; "));
         let mut lineage: Vec<Oid> =
             new.iter().flat_map(|oid| self.model.catalog.lineage(*oid)).map(|relation| relation.oid).collect();
         lineage.sort_unstable();
         lineage.dedup();
-        if !self.model.catalog.still_holds(self.connection, &lineage).await? {
+        if !self.model.catalog.still_holds(self.connection.ready().await?, &lineage).await? {
             return Err(Trouble::Stale);
         }
         self.trusted.extend(new);
@@ -87,29 +91,28 @@ impl Work<'_> {
     }
 
     /// Turns triggers and foreign keys off or on.
-    pub(super) async fn silence(&mut self, silent: bool) -> sqlx::Result<()> {
+    pub(super) fn silence(&mut self, silent: bool) {
         if self.model.catalog.may_skip_triggers && self.in_force.silent.replace(silent) != Some(silent) {
             let role = if silent { "replica" } else { "origin" };
-            self.run(format!("SET LOCAL session_replication_role = {role}")).await?;
+            self.connection.defer(format!("SET LOCAL session_replication_role = {role}"));
         }
-        Ok(())
     }
 
-    pub(super) async fn allow(&mut self, access: Access) -> sqlx::Result<()> {
+    pub(super) fn allow(&mut self, access: Access) {
         if self.in_force.access.replace(access) == Some(access) {
-            return Ok(());
+            return;
         }
-        let (scans, joins, row_by_row, plans) = match access {
-            Access::Any => ("DEFAULT", "DEFAULT", "DEFAULT", "DEFAULT"),
-            Access::Indexes => ("off", "DEFAULT", "DEFAULT", "DEFAULT"),
-            Access::Lookups => ("off", "off", "DEFAULT", "force_generic_plan"),
-            Access::Bitmaps => ("off", "off", "off", "force_generic_plan"),
+        let (scans, joins, row_by_row, bitmaps, plans) = match access {
+            Access::Any => ("DEFAULT", "DEFAULT", "DEFAULT", "DEFAULT", "DEFAULT"),
+            Access::Indexes => ("off", "DEFAULT", "DEFAULT", "DEFAULT", "DEFAULT"),
+            Access::Lookups => ("off", "off", "DEFAULT", "DEFAULT", "force_generic_plan"),
+            Access::FirstFew => ("off", "off", "DEFAULT", "off", "force_generic_plan"),
+            Access::Bitmaps => ("off", "off", "off", "DEFAULT", "force_generic_plan"),
         };
-        self.run(format!(
+        self.connection.defer(format!(
             "SET LOCAL enable_seqscan TO {scans}; SET LOCAL enable_hashjoin TO {joins}; SET LOCAL enable_mergejoin TO {joins};
-             SET LOCAL enable_indexscan TO {row_by_row}; SET LOCAL plan_cache_mode TO {plans}"
-        ))
-        .await
+             SET LOCAL enable_indexscan TO {row_by_row}; SET LOCAL enable_bitmapscan TO {bitmaps}; SET LOCAL plan_cache_mode TO {plans}"
+        ));
     }
 
     pub(super) fn access_to_referrers(&self, reference: &Reference) -> Access {
@@ -123,18 +126,18 @@ impl Work<'_> {
     }
 
     pub(super) async fn run(&mut self, sql: impl Into<String>) -> sqlx::Result<()> {
-        database::run(self.connection, sql).await
+        self.connection.run(sql).await
     }
 
     /// Returns how many rows it changed.
     pub(super) async fn execute(&mut self, query: Query) -> sqlx::Result<u64> {
-        self.allow(Access::Any).await?;
-        Ok(query.execute(&mut *self.connection).await?.rows_affected())
+        self.allow(Access::Any);
+        Ok(query.execute(self.connection.ready().await?).await?.rows_affected())
     }
 
     pub(super) async fn row(&mut self, access: Access, query: Query) -> sqlx::Result<PgRow> {
-        self.allow(access).await?;
-        query.fetch_one(&mut *self.connection).await
+        self.allow(access);
+        query.fetch_one(self.connection.ready().await?).await
     }
 
     pub async fn value<T>(&mut self, query: Query) -> sqlx::Result<T>
@@ -144,9 +147,16 @@ impl Work<'_> {
         self.row(Access::Any, query).await?.try_get(0)
     }
 
+    /// Limits the server's processes that may share one query.
+    pub fn use_at_most(&mut self, processes: u32) {
+        let (helpers, most) = ("'max_parallel_workers_per_gather'", processes - 1);
+        self.connection
+            .defer(format!("SELECT set_config({helpers}, least(current_setting({helpers})::int, {most})::text, true)"));
+    }
+
     /// Runs a query that may hold the configuration's own SQL, and sees to it that this writes nothing.
     pub async fn read(&mut self, sql: String) -> sqlx::Result<Vec<i64>> {
-        self.run("SET TRANSACTION READ ONLY").await?;
+        self.connection.defer("SET TRANSACTION READ ONLY");
         self.value(self.sql.query(sql)).await
     }
 
@@ -161,9 +171,9 @@ impl Work<'_> {
 
     /// Reads leaves, addresses and ownership. Returns the tenant's rows, then the others.
     pub(super) async fn rows(&mut self, access: Access, query: Query) -> sqlx::Result<(Rows, Rows)> {
-        self.allow(access).await?;
+        self.allow(access);
         let (mut ours, mut others) = (Rows::default(), Rows::default());
-        for row in query.fetch_all(&mut *self.connection).await? {
+        for row in query.fetch_all(self.connection.ready().await?).await? {
             let (leaf, place): (Oid, &str) = (row.try_get(0)?, row.try_get(1)?);
             let side = if row.try_get(2)? { &mut ours } else { &mut others };
             side.extend(places::parse(place).into_iter().map(|place| (leaf, place)));

@@ -15,7 +15,7 @@ impl Work<'_> {
             // An object whose key is stripped must go. One that a row still names stays.
             self.save_keys(leaf, places).await?;
             let silent = self.model.updates_silently(leaf.table);
-            self.silence(silent).await?;
+            self.silence(silent);
             let stripped: i64 = self.value(self.sql.query(self.sql.strip(leaf)).bind(places::print(places))).await?;
             if stripped as usize != places.len() {
                 return Err(wording::not_stripped(self.model, leaf).into());

@@ -48,3 +48,25 @@ impl Stopwatch {
         self.last.as_ref().map_or(usize::MAX, fit)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn next_size(size: usize, rows: usize, ms: u64, scanning_ms: u64) -> Option<usize> {
+        Spent::new(size, rows, Duration::from_millis(ms), Duration::from_millis(scanning_ms)).next_size()
+    }
+
+    #[test]
+    fn the_next_step_aims_at_its_time_and_changes_at_most_fourfold() {
+        assert_eq!(next_size(2000, 2000, 200, 0), Some(1000));
+        assert_eq!(next_size(2000, 2000, 1, 0), Some(8000));
+        assert_eq!(next_size(2000, 2000, 4000, 0), Some(500));
+    }
+
+    #[test]
+    fn a_step_that_found_little_says_nothing_and_a_long_scan_allows_more_rows() {
+        assert_eq!(next_size(2000, 10, 5, 0), None);
+        assert_eq!(next_size(2000, 2000, 1500, 1000), Some(4000));
+    }
+}

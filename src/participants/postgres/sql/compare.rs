@@ -21,13 +21,18 @@ pub fn key_in(column: &Column, key: &TenantKey) -> Result<bool> {
     }
 }
 
-pub fn holds_key(column: &Column, value: &str, key: Option<&TenantKey>) -> String {
+/// With `once`, the key is converted in a subquery. The planner cannot see it there, but a plan that is kept
+/// would otherwise convert it for each row.
+pub fn holds_key(column: &Column, value: &str, key: Option<&TenantKey>, once: bool) -> String {
+    let convert =
+        |key: &str, to: &str| if once { format!("(SELECT {key}::{to})::{to}") } else { format!("{key}::{to}") };
     match key.map(|key| key_in(column, key)) {
         Some(Ok(false) | Err(_)) => "false".to_owned(),
         _ if column.is_string() && matches!(key, Some(TenantKey::Uuid(_))) => {
-            format!("{value} {} ANY (ARRAY[$1::text, upper($1::text)]::{}[])", equals(column), column.base_type)
+            let spellings = convert("ARRAY[$1::text, upper($1::text)]", &format!("{}[]", column.base_type));
+            format!("{value} {} ANY ({spellings})", equals(column))
         }
-        _ => format!("{value} {} $1::text::{}", equals(column), column.base_type),
+        _ => format!("{value} {} {}", equals(column), convert("$1::text", &column.base_type)),
     }
 }
 

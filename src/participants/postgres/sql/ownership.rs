@@ -1,8 +1,11 @@
 //! The conditions that say whose a row is.
 
+use std::collections::BTreeSet;
+
 use super::compare::{as_parent, holds_key, matches, wide_type};
 use super::{Row, Sql, all, any};
 use crate::database::literal;
+use crate::participants::postgres::catalog::Column;
 use crate::participants::postgres::model::{Claim, Filter, Pair, Reference};
 
 /// Whether a condition keeps the parents that it looks at from moving to another tenant.
@@ -23,9 +26,7 @@ impl Sql<'_> {
 
     pub(super) fn claimed(&self, row: &Row, claim: &Claim, parents: Parents) -> String {
         match claim {
-            Claim::Column { column, filter, .. } => {
-                all([holds_key(column, &row.column(&column.name), self.key), filtered(row, filter)])
-            }
+            Claim::Column { column, filter, .. } => all([self.is_tenants(row, column), filtered(row, filter)]),
             // On its own line, in case it ends in a comment.
             Claim::Match(sql) => format!("({sql}\n)"),
             Claim::Via(id, filter) => {
@@ -51,6 +52,11 @@ impl Sql<'_> {
                 all([filtered(row, &reference.filter), self.is_saved(row, claim), format!("NOT {lives}")])
             }
         }
+    }
+
+    fn is_tenants(&self, row: &Row, column: &Column) -> String {
+        // A batch's own rows are given, so there the key has no bearing on the plan.
+        holds_key(column, &row.column(&column.name), self.key, self.is_batch && row.outer.is_none())
     }
 
     /// Whether the tenant refers to the row, or did, whoever else does.
@@ -88,18 +94,28 @@ impl Sql<'_> {
 
     /// Whether some link gives the row to another tenant.
     pub(super) fn rival(&self, row: &Row) -> String {
-        let table = &self.model.tables[row.table];
-        self.rival_by(row, table.claims.iter().chain(&table.witnesses))
+        self.rival_by(row, self.model.tables[row.table].links())
     }
 
-    /// Of a contestable table's row it reads only the `rival_columns`.
+    /// All that `rival_by` reads of a contestable table's row.
+    pub(super) fn rival_columns<'c>(&'c self, links: &[&'c Claim]) -> BTreeSet<&'c str> {
+        let mut columns = BTreeSet::new();
+        for link in links {
+            let (Claim::Column { filter, .. } | Claim::Via(_, filter)) = link else { continue };
+            let on_reference = link.reference().into_iter().flat_map(|id| self.model.references[id].filter.keys());
+            columns
+                .extend(filter.keys().chain(on_reference).map(String::as_str).chain(self.model.lookup_columns(link)));
+        }
+        columns
+    }
+
     pub(super) fn rival_by<'c>(&self, row: &Row, links: impl Iterator<Item = &'c Claim>) -> String {
         let rival = any(links.map(|claim| match claim {
             Claim::Column { column, filter, .. } => {
                 let value = row.column(&column.name);
                 all([
                     format!("{value} IS NOT NULL"),
-                    format!("NOT ({})", holds_key(column, &value, self.key)),
+                    format!("NOT ({})", self.is_tenants(row, column)),
                     filtered(row, filter),
                 ])
             }

@@ -50,12 +50,12 @@ impl Sql<'_> {
     /// a leaf may go for their parents' sake. At one more, the statement stops with `TOO_MANY`.
     pub fn delete_returning(&self, leaf: &Leaf, pick: Pick) -> String {
         let (party, row) = (self.model.party(leaf), self.row(leaf.table, None));
-        let in_aim = || self.in_aim(&row, Parents::Locked);
+        let in_aim = || self.for_a_batch().in_aim(&row, Parents::Locked);
         let (deletions, riders, most) = match pick {
             Pick::Given => (self.deletions(leaf, Self::is_given(&row), in_aim(), None), &party[1..], 4),
             Pick::Within(window, claim) => {
-                let owned = self.picked(&row, claim, Parents::Locked);
-                (self.deletions(leaf, window.holds(&row), owned, None), &party[1..], 3)
+                let owned = self.for_a_batch().picked(&row, claim, Parents::Locked);
+                (self.deletions(leaf, window.holds(&row), owned, None), &party[1..], 5)
             }
             Pick::Referring(key) => {
                 let place = self.refers_to_keys(key, &row, &key.parent_columns());
@@ -87,12 +87,13 @@ impl Sql<'_> {
         let is_by_deleted_parent = |claim: &Claim| by.is_some_and(|key| self.model.is_whole_link(claim, key));
         // The parent was the tenant's alone when we deleted it, and we hold its lock.
         let owned = if table.claims.iter().any(is_by_deleted_parent) { "true" } else { &owned };
-        let links = table.claims.iter().chain(&table.witnesses);
-        let links: Vec<&Claim> = links.filter(|claim| table.contestable && !is_by_deleted_parent(claim)).collect();
+        let links: Vec<&Claim> =
+            table.links().filter(|claim| table.contestable && !is_by_deleted_parent(claim)).collect();
+        let telling = self.rival_columns(&links);
 
         let (escorts, mut keys) = (self.model.escorts(leaf), self.model.checked_keys(leaf));
         keys.extend(escorts.iter().map(|(key, _)| key));
-        let returned: BTreeSet<&str> = key_columns(&keys).into_iter().chain(self.model.rival_columns(&links)).collect();
+        let returned: BTreeSet<&str> = key_columns(&keys).into_iter().chain(telling.clone()).collect();
         let returned: Vec<String> = returned.into_iter().map(|name| row.column(name)).collect();
         let returned = if returned.is_empty() { "1".to_owned() } else { returned.join(", ") };
         let (relation, only) = self.leaf(leaf, &row);
@@ -107,12 +108,12 @@ impl Sql<'_> {
             let place = format!("{} = ANY ({keys})", row.column(&child.name));
             self.deletions(escort, place, self.in_aim(&row, Parents::Locked), Some(key))
         });
-        [Deletion { named, contested: self.any_contested(leaf, &links) }].into_iter().chain(escorted).collect()
+        [Deletion { named, contested: self.any_contested(leaf, &links, telling) }].into_iter().chain(escorted).collect()
     }
 
     /// Whether one of these links gives any of the leaf's deleted rows to another tenant.
-    fn any_contested(&self, leaf: &Leaf, links: &[&Claim]) -> String {
-        let (row, columns) = (self.row(leaf.table, None), self.model.rival_columns(links));
+    fn any_contested(&self, leaf: &Leaf, links: &[&Claim], columns: BTreeSet<&str>) -> String {
+        let row = self.row(leaf.table, None);
         if columns.is_empty() {
             return "false".to_owned();
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::compare::wide_type;
 use super::ownership::{Parents, filtered, refers};
 use super::{GIVEN, Row, Sql, all, any};
-use crate::database::{literal, quote};
+use crate::database::{Query, literal, quote};
 use crate::participants::postgres::model::{Claim, LARGE_OBJECTS, Leaf, Reference, TableId};
 
 /// A part of a leaf that one step of a walk covers.
@@ -16,14 +16,22 @@ pub enum Window {
 }
 
 impl Window {
+    /// Its ends are `$3` and `$4`, so that one plan can serve a whole walk.
     pub(super) fn holds(&self, row: &Row) -> String {
         let ctid = format!("{}.ctid", row.alias);
         match self {
-            Self::Pages(Range { start, end }) => format!("{ctid} >= '({start},0)' AND {ctid} < '({end},0)'"),
-            Self::Chunks(Range { start, end }) => format!(
+            Self::Pages(_) => format!("{ctid} >= $3::tid AND {ctid} < $4::tid"),
+            Self::Chunks(_) => format!(
                 "{ctid} = ANY (ARRAY(SELECT unnest(places) FROM tenant_purge.worklists
-                                     WHERE request_id = $2 AND chunk >= {start} AND chunk < {end}))"
+                                     WHERE request_id = $2 AND chunk >= $3 AND chunk < $4))"
             ),
+        }
+    }
+
+    pub fn bind(&self, query: Query) -> Query {
+        match self {
+            Self::Pages(Range { start, end }) => query.bind(format!("({start},0)")).bind(format!("({end},0)")),
+            Self::Chunks(Range { start, end }) => query.bind(start).bind(end),
         }
     }
 }
