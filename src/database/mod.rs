@@ -140,6 +140,14 @@ impl Database {
         Ok(())
     }
 
+    /// Like `run`, for a query whose first value is a number.
+    pub async fn number(&self, sql: &'static str) -> Result<i64> {
+        let mut connection = self.connection(Start::Plainly).await?;
+        let row = sqlx::raw_sql(sql).fetch_one(&mut *connection).await?;
+        connection.release();
+        Ok(sqlx::Row::try_get(&row, 0)?)
+    }
+
     /// A connection of its own that hears of each NOTIFY on a channel. A pooler cannot pass those on.
     pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>> {
         if self.is_pooled() {

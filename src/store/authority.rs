@@ -18,6 +18,7 @@ pub struct Authority {
     key: TenantKey,
     request: Request,
     job_number: i32,
+    round: u32,
 }
 
 impl Authority {
@@ -33,7 +34,7 @@ impl Authority {
         if tenants.recognises(connection, &key, &request.fingerprint).await? == Some(false) {
             return Err(tenants.stranger(&request.fingerprint));
         }
-        Ok(Self { key, request, job_number: job.number })
+        Ok(Self { key, request, job_number: job.number, round: job.position.round })
     }
 
     pub fn key(&self) -> &TenantKey {
@@ -42,6 +43,10 @@ impl Authority {
 
     pub fn request(&self) -> &Request {
         &self.request
+    }
+
+    pub fn round(&self) -> u32 {
+        self.round
     }
 
     pub fn subject(&self) -> Subject {

@@ -24,7 +24,7 @@ use uuid::Uuid;
 
 use self::model::Model;
 use self::removal::cursor::Cursor;
-use self::removal::{Trouble, Work};
+use self::removal::{Trouble, Work, read_ahead};
 use self::wal::WalWaker;
 use super::{Batch, Finding, Inventory, Next, Participant, Preview, Rest, read_cursor, write_cursor};
 use crate::config::{self, Limits};
@@ -110,6 +110,9 @@ impl Postgres {
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
         authority.hold(&mut tx).await?;
         let must_wait = self.capped(&mut tx).await?.is_some();
+        if cursor.reads_directly() {
+            database::run(&mut tx, read_ahead::OFF).await?;
+        }
         if cursor.is_forked() || subject.is_large {
             wal::compress(&mut tx, &model.catalog).await?;
         }
@@ -255,7 +258,9 @@ impl Participant for Postgres {
     }
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
-        let cursor: Cursor = read_cursor(cursor);
+        let mut cursor: Cursor = read_cursor(cursor);
+        // What hitches may leave a row for the next round.
+        cursor.unhitched |= authority.round() > 1 || self.limits.rounds.get() == 1;
         let model = self.planned_model(planned, cursor.is_at_start()).await?;
         let _writing = cursor.is_forked().then(|| self.wal.during());
         let batch = match self.try_batch(authority, &model, cursor.clone()).await {

@@ -10,9 +10,13 @@ use super::catalog::Catalog;
 use crate::database::Database;
 use crate::domain::fault::Result;
 
-const EVERY: Duration = Duration::from_millis(20);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(160);
+/// In bytes. The buffers usually hold 16 MiB.
+const LITTLE_WAL: i64 = 1 << 20;
 /// A transaction that has an id and has written nothing commits without waiting, and wakes the WAL writer.
-const EMPTY_COMMIT: &str = "SELECT pg_catalog.pg_current_xact_id()";
+/// Returns how much that has to write.
+const EMPTY_COMMIT: &str = "SELECT (pg_current_wal_insert_lsn() - pg_current_wal_lsn())::int8, pg_current_xact_id()";
 
 /// Not `pg_stat_replication`, which would freeze what the transaction later sees of other sessions.
 const COMPRESS: &str = "SELECT set_config('wal_compression', 'lz4', true)
@@ -48,12 +52,22 @@ impl WalWaker {
 
     /// Returns only with an error.
     pub(super) async fn run(&self, database: &Database) -> Result<bool> {
+        let mut pause = SHORTEST_PAUSE;
         loop {
-            tokio::time::sleep(EVERY).await;
-            match Arc::strong_count(&self.batches) {
-                1 => self.began.notified().await,
-                _ => database.run(EMPTY_COMMIT.to_owned()).await?,
+            tokio::time::sleep(pause).await;
+            if Arc::strong_count(&self.batches) == 1 {
+                self.began.notified().await;
+                continue;
             }
+            let waiting = database.number(EMPTY_COMMIT).await?;
+            pause = if waiting < LITTLE_WAL {
+                pause * 2
+            } else if waiting > 2 * LITTLE_WAL {
+                pause / 4
+            } else {
+                pause
+            };
+            pause = pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         }
     }
 }

@@ -4,6 +4,7 @@
 mod check;
 mod guards;
 mod hiding;
+mod hitching;
 mod init;
 mod neighbours;
 mod pacing;

@@ -43,7 +43,7 @@ async fn forum(role: Role, more_rows: &str) -> World {
 }
 
 /// Purges, and returns what each batch removed, as the tallies saw it.
-async fn batches(world: &World) -> Vec<(usize, String)> {
+pub async fn batches(world: &World) -> Vec<(usize, String)> {
     world.run(&["migrate"]).await.succeeded();
     world
         .db

@@ -9,7 +9,7 @@ async fn the_wal_writer_is_woken_while_a_large_batch_runs() {
     world.config.limits = "batch_rows = 100".into();
     let (gate, purge) = (world.db.close_gate().await, world.start_delete());
     world.db.until_blocked().await;
-    let woke = "datname = current_database() AND state = 'idle' AND query = 'SELECT pg_catalog.pg_current_xact_id()'";
+    let woke = "datname = current_database() AND state = 'idle' AND query LIKE '%, pg_current_xact_id()'";
     world.db.until(&format!("SELECT FROM pg_stat_activity WHERE {woke}")).await;
     gate.commit().await;
     world.assert_purged(&purge.finish().await.succeeded()).await;

@@ -29,6 +29,9 @@ const VERSION: &str = "SELECT concat(count(*), '/', sum(xmin::text::int8)) FROM 
     UNION ALL SELECT xmin, connamespace FROM pg_catalog.pg_constraint WHERE oid >= 16384 AND contype = 'f') changes
     WHERE relnamespace NOT IN (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname IN ('tenant_purge', 'pg_toast'))";
 
+const WAL_IS_COMPRESSIBLE: &str = "SELECT source = 'default' AND 'lz4' = ANY (enumvals)
+    AND current_setting('archive_mode') = 'off' FROM pg_settings WHERE name = 'wal_compression'";
+
 #[derive(Clone, Copy, PartialEq, sqlx::Type)]
 #[sqlx(type_name = "text")]
 pub enum Kind {
@@ -174,10 +177,8 @@ impl Catalog {
                               has_parameter_privilege('wal_compression', 'SET')";
         let (role, may_skip_triggers, skips_triggers_by_default, may_set_compression) =
             sqlx::query_as(session).fetch_one(&mut *tx).await?;
-        let compressible =
-            "SELECT source = 'default' AND 'lz4' = ANY (enumvals) AND current_setting('archive_mode') = 'off'
-                            FROM pg_settings WHERE name = 'wal_compression'";
-        let may_compress_wal = may_set_compression && sqlx::query_scalar(compressible).fetch_one(&mut *tx).await?;
+        let may_compress_wal =
+            may_set_compression && sqlx::query_scalar(WAL_IS_COMPRESSIBLE).fetch_one(&mut *tx).await?;
         let guards = "SELECT nspname || '.' || proname, has_schema_privilege(n.oid, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')
                       FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
                       WHERE proargtypes = format('%s %s %s %s', 'text'::regtype::oid, 'int4'::regtype::oid,

@@ -2,6 +2,7 @@
 //! in which order and manner they go. Built without I/O.
 
 mod claims;
+mod hitches;
 mod leaves;
 mod order;
 mod passes;
@@ -92,6 +93,8 @@ pub struct Table {
     pub strip: Strip,
     /// Its rows can go in their parents' batches, and then need no pass of their own.
     pub rides: bool,
+    /// The reference by which its rows may ride, though it has a tenant column.
+    pub hitch: Option<ReferenceId>,
     /// The references by which others ride in the very statement that deletes its rows. That is where PostgreSQL
     /// checks the keys, which it does at the end of each statement.
     pub escorts: Vec<ReferenceId>,

@@ -14,7 +14,7 @@ use super::{Claim, Leaf, Model, Pass, Reference, ReferenceId, TableId};
 use crate::participants::postgres::catalog::Oid;
 
 /// With more rows than this for each parent, on average, batches of parents are too coarse.
-const MAX_LOAD: f64 = 32.0;
+pub(super) const MAX_LOAD: f64 = 32.0;
 
 impl Model {
     pub(super) fn add_passes(&mut self) {
@@ -45,6 +45,7 @@ impl Model {
                 passes.extend(table.leaves.iter().map(|leaf| ((Some((level, turn)), claim), Pass::Rows(*leaf, claim))));
             }
         }
+        self.add_hitches(levels, |id| order.neighbors(NodeIndex::new(id)).map(NodeIndex::index).collect());
         passes.sort_by_key(|(wave, _)| *wave);
         for (wave, alike) in passes.chunk_by(|a, b| a.0 == b.0).enumerate() {
             self.passes.extend(alike.iter().map(|(_, pass)| *pass));
@@ -60,7 +61,7 @@ impl Model {
     fn try_to_ride(&mut self, id: TableId, order: &mut DiGraph<(), ()>) {
         let Some(by) = self.carrier(id) else { return };
         let carrier = self.references[by].parent;
-        let load = (1.0 + self.tables[id].load) * self.rows(id) / self.rows(carrier).max(1.0);
+        let load = self.load_by(&self.references[by], self.tables[id].load);
         let parent = NodeIndex::new(carrier);
         let later: Vec<NodeIndex> = order.neighbors(NodeIndex::new(id)).filter(|other| *other != parent).collect();
         if load > MAX_LOAD || later.iter().any(|other| has_path_connecting(&*order, *other, parent, None)) {
@@ -115,11 +116,11 @@ impl Model {
     }
 
     /// The leaves from which a batch of this one is sure to delete, itself included.
-    pub fn retinue(&self, leaf: &Leaf) -> Vec<Oid> {
+    pub fn retinue(&self, leaf: &Leaf, hitching: &[Oid]) -> Vec<Oid> {
         let (mut all, mut open) = (BTreeSet::new(), self.party(leaf));
         while let Some(leaf) = open.pop() {
             if all.insert(leaf.oid) {
-                let riding = self.checked_keys(leaf).into_iter().filter(|key| self.takes_along(key));
+                let riding = self.checked_keys(leaf).into_iter().filter(|key| self.takes_along(key, hitching));
                 open.extend(riding.map(|key| &self.leaves[&self.tables[key.child].leaves[0]]));
             }
         }
@@ -134,14 +135,18 @@ impl Model {
     }
 
     /// Whether one DELETE removes every row that refers to deleted ones in this way, and so needs no count.
-    pub fn takes_along(&self, reference: &Reference) -> bool {
+    pub fn takes_along(&self, reference: &Reference, hitching: &[Oid]) -> bool {
         let child = &self.tables[reference.child];
-        child.rides
-            && child.claims.iter().any(|claim| self.is_whole_link(claim, reference))
-            && self.may_follow(reference)
+        let rides = child.rides && child.claims.iter().any(|claim| self.is_whole_link(claim, reference));
+        (rides && self.may_delete_referrers(reference)) || self.is_hitched(reference, hitching)
+    }
+
+    /// Whether one DELETE by an index reaches all of them.
+    pub(super) fn may_delete_referrers(&self, reference: &Reference) -> bool {
+        self.may_follow(reference)
             && self.is_looked_up(reference)
             && self.root != Some(reference.parent)
-            && reference.key.is_some_and(|key| child.leaves == [key.child])
+            && reference.key.is_some_and(|key| self.tables[reference.child].leaves == [key.child])
     }
 
     /// Whether this claim gives every row that refers in this way to its parent's tenant.
@@ -149,7 +154,7 @@ impl Model {
         matches!(claim, Claim::Via(id, filter) if filter.is_empty() && std::ptr::eq(reference, &self.references[*id]))
     }
 
-    fn goes_silently(&self, id: TableId) -> bool {
+    pub(super) fn goes_silently(&self, id: TableId) -> bool {
         self.goes_quickly(id, |leaf| leaf.silent)
     }
 
@@ -157,6 +162,11 @@ impl Model {
         let is_quick = |oid| self.leaves.get(oid).is_some_and(|leaf| leaf.quick && also(leaf));
         let table = &self.tables[id];
         self.is_purged(id) && !table.pinnable && table.rule.retain.is_none() && table.leaves.iter().all(is_quick)
+    }
+
+    /// The rows that this reference brings for each parent, if each child carries `own` more.
+    pub(super) fn load_by(&self, by: &Reference, own: f64) -> f64 {
+        (1.0 + own) * self.rows(by.child) / self.rows(by.parent).max(1.0)
     }
 
     fn rows(&self, table: TableId) -> f64 {

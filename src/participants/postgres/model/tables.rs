@@ -206,6 +206,7 @@ impl Table {
             clearable_keys: Vec::new(),
             strip: rule.retain.iter().flat_map(|retain| retain.strip.clone()).collect(),
             rides: false,
+            hitch: None,
             escorts: Vec::new(),
             load: 0.0,
             rule,

@@ -28,7 +28,7 @@ const MAX_LISTED_ROWS: usize = 1_000_000;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Span {
     /// Chunks of the worklist, or else pages of the table.
-    listed: bool,
+    pub listed: bool,
     range: Range<i64>,
     /// The tenant's rows to expect in each.
     density: f64,

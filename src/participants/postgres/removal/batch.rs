@@ -113,6 +113,9 @@ impl Work<'_> {
             needs_savepoint = !matches!(flow, Flow::Nothing);
             writing_steps += usize::from(!matches!(flow, Flow::Nothing | Flow::Moved));
         }
+        if cursor.forked {
+            cursor.note_batch(self.touched, watch.started.elapsed());
+        }
         Ok((Next::More(write_cursor(cursor)), progressed))
     }
 
@@ -152,6 +155,7 @@ impl Work<'_> {
 
     async fn step(&mut self, pass: Pass, cursor: &mut Cursor, room: Room) -> Attempt<Flow> {
         let is_alone = self.touched == 0;
+        self.hitching.clone_from(&cursor.hitching);
         Ok(match pass {
             Pass::Strip(oid, claim) => {
                 self.sql.aim = Aim::Stripping;

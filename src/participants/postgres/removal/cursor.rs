@@ -9,7 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::access::Span;
+use super::read_ahead::ReadAhead;
 use super::timing::Spent;
+use crate::participants::postgres::catalog::Oid;
 use crate::participants::postgres::model::{Model, Pass};
 
 /// Rows for the first step in a table, whose cost is not known yet.
@@ -27,12 +29,17 @@ pub struct Cursor {
     pub(super) lap: u32,
     /// Some parent has too many rows to carry, so every table gets its own pass.
     pub(super) on_foot: bool,
+    /// The leaves whose passes were left to their parents'.
+    pub(super) hitching: Vec<Oid>,
+    /// None may be.
+    pub unhitched: bool,
     /// How many rows the tenant had, by the planner's estimate.
     pub(super) expected: Option<u64>,
     /// Rows for the next step.
     size: Option<usize>,
     /// How often a statement has timed out. Some are slow however few rows they have.
     timeouts: u32,
+    read_ahead: ReadAhead,
 }
 
 impl Cursor {
@@ -65,6 +72,20 @@ impl Cursor {
         if let Some(size) = last.next_size() {
             // The first lane's next step is in another table.
             self.size = Some(if self.forked { size } else { size.min(FIRST_SIZE) });
+        }
+    }
+
+    /// Whether the next batch does without reading ahead.
+    pub fn reads_directly(&self) -> bool {
+        self.span.as_ref().is_some_and(|span| span.listed) && !self.read_ahead.is_on()
+    }
+
+    pub(super) fn note_batch(&mut self, rows: usize, took: Duration) {
+        let was_on = self.read_ahead.is_on();
+        self.read_ahead = self.read_ahead.after(rows, took);
+        if was_on && self.reads_directly() {
+            // Rows may now take many times as long.
+            self.size = self.size.min(Some(FIRST_SIZE));
         }
     }
 
@@ -104,9 +125,10 @@ impl Cursor {
         Some(halves)
     }
 
-    /// For the first lane: go through all passes again, with nothing riding.
+    /// For the first lane: go through all passes again, with nothing hitching, or if nothing did, with nothing riding.
     pub(super) fn back_on_foot(&self) -> Self {
-        Self { on_foot: true, lap: self.lap, expected: self.expected, timeouts: self.timeouts, ..Self::default() }
+        let Self { lap, expected, timeouts, .. } = *self;
+        Self { on_foot: self.hitching.is_empty(), unhitched: true, lap, expected, timeouts, ..Self::default() }
     }
 }
 

@@ -13,6 +13,7 @@ pub mod pace;
 mod pinned;
 mod places;
 mod quick;
+pub mod read_ahead;
 mod session;
 mod strip;
 mod timing;
@@ -92,6 +93,8 @@ pub struct Work<'a> {
     settings: &'a BTreeMap<String, String>,
     /// The leaves that are locked, and whose entries in the catalog were found unchanged.
     trusted: Vec<Oid>,
+    /// As in the cursor.
+    hitching: Vec<Oid>,
     in_force: session::Settings,
     mark: session::Mark,
     /// Written last, since every lane updates the same rows.
@@ -133,6 +136,7 @@ impl<'a> Work<'a> {
             subject,
             settings,
             trusted: Vec::new(),
+            hitching: Vec::new(),
             in_force: session::Settings::at_start(),
             mark: session::Mark::default(),
             tallies: Vec::new(),

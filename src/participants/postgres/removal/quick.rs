@@ -20,7 +20,7 @@ use super::session::Access;
 use super::{Attempt, Trouble, Work};
 use crate::database::{self, Opaque, Query};
 use crate::participants::postgres::model::{Claim, Leaf, Reference};
-use crate::participants::postgres::sql::{Pick, TOO_MANY, Window, key_columns};
+use crate::participants::postgres::sql::{Pick, STRANGER, TOO_MANY, Window, key_columns};
 
 /// From here on, looking keys up all at once is worth the setting up.
 const MANY_KEYS: usize = 256;
@@ -54,7 +54,9 @@ impl<'a> Work<'a> {
     /// Deletes at most `room` rows in all. The caller has begun a step, and written nothing in it.
     pub(super) async fn remove_quickly(&mut self, leaf: &'a Leaf, seed: Seed<'_>, room: usize) -> Attempt<Quick> {
         let outcome = match self.delete_and_check(leaf, seed, room).await {
-            Err(Trouble::Sql(error)) if matches!(database::code(&error), "23503" | "23001") => Quick::NeedsCare,
+            Err(Trouble::Sql(error)) if matches!(database::code(&error), "23503" | "23001" | STRANGER) => {
+                Quick::NeedsCare
+            }
             Err(Trouble::Sql(error)) if database::code(&error) == TOO_MANY => Quick::Overloaded,
             other => other?,
         };
@@ -84,7 +86,7 @@ impl<'a> Work<'a> {
         };
         let access = if is_escorted && access == Access::Any { Access::Indexes } else { access };
         self.silence(leaf.silent);
-        self.trust(&self.model.retinue(leaf)).await?;
+        self.trust(&self.model.retinue(leaf, &self.hitching)).await?;
         let Some(first) = self.delete_unchecked(leaf, delete, access, room, 0).await? else {
             return Ok(Quick::NeedsCare);
         };
@@ -104,7 +106,7 @@ impl<'a> Work<'a> {
         let (mut open, mut room) = (VecDeque::from([first]), room - count);
         while let Some(deleted) = open.pop_front() {
             let keys = self.model.checked_keys(deleted.leaf).into_iter().filter(|_| deleted.count > 0);
-            let (riding, others): (Vec<_>, Vec<_>) = keys.partition(|key| self.model.takes_along(key));
+            let (riding, others): (Vec<_>, Vec<_>) = keys.partition(|key| self.model.takes_along(key, &self.hitching));
             for key in riding {
                 let Some(gone) = self.follow(key, &deleted, deleted.hops, room, &mut open).await? else {
                     return Ok(Quick::NeedsCare);
@@ -143,10 +145,11 @@ impl<'a> Work<'a> {
     ) -> Attempt<Option<usize>> {
         let (model, mut followed) = (self.model, 0);
         // Asking whose a row is takes lookups of its own, one at a time.
-        let is_only_found = model.takes_along(key) && !model.tables[key.child].contestable;
+        let is_only_found = model.takes_along(key, &self.hitching) && !model.tables[key.child].contestable;
         let access = if is_only_found { self.access_by(&[key], deleted) } else { self.access_to_referrers(key) };
+        let pick = if model.is_hitched(key, &self.hitching) { Pick::AllReferring(key) } else { Pick::Referring(key) };
         for leaf in model.tables[key.child].leaves.iter().map(|oid| &model.leaves[oid]) {
-            let delete = self.sql.delete_returning(leaf, Pick::Referring(key));
+            let delete = self.sql.delete_returning(leaf, pick);
             let delete = self.with_keys(delete, access, deleted, &key.parent_columns());
             let Some(next) = self.delete_unchecked(leaf, delete, access, room, hops).await? else { return Ok(None) };
             followed += next.count;

@@ -33,7 +33,7 @@ impl Spent {
 }
 
 pub(super) struct Stopwatch {
-    started: Instant,
+    pub started: Instant,
     pub last: Option<Spent>,
 }
 

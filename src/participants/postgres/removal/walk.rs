@@ -15,7 +15,8 @@ impl Work<'_> {
         if table.rides && !cursor.on_foot {
             return Ok(Flow::Nothing);
         }
-        let (claim, load) = (&table.claims[claim], if cursor.on_foot { 0.0 } else { table.load });
+        let (claim, load) =
+            (&table.claims[claim], if cursor.on_foot { 0.0 } else { self.model.load(leaf.table, &cursor.hitching) });
         if let Some(mut places) = self.few_rows(leaf, claim, room.parents(load)).await? {
             if places.is_empty() {
                 return Ok(Flow::Nothing);
@@ -34,6 +35,10 @@ impl Work<'_> {
         }
         let mut span = match self.pages_to_walk(leaf, claim).await? {
             Some(span) => span,
+            None if table.hitch.is_some() && !cursor.unhitched && !cursor.on_foot => {
+                cursor.hitching.push(oid);
+                return Ok(Flow::Next);
+            }
             // Listing may take long, so it must not keep rows locked.
             None if self.touched > 0 => return Ok(Flow::Pause),
             None => self.list_rows(leaf, claim, cursor.queue.len()).await?,

@@ -19,7 +19,7 @@ use crate::database::{Query, keyed, quote};
 use crate::domain::tenant::{Subject, TenantKey};
 
 pub use compare::key_in;
-pub use quick::{Pick, TOO_MANY, key_columns};
+pub use quick::{Pick, STRANGER, TOO_MANY, key_columns};
 pub use reading::Window;
 pub use retention::Aim;
 

@@ -18,6 +18,8 @@ pub enum Pick<'a> {
     Within(&'a Window, &'a Claim),
     /// Those that refer to deleted keys, with an array for each column from `$3` on.
     Referring(&'a Reference),
+    /// The same, but at one that is not the tenant's the statement stops with `STRANGER`.
+    AllReferring(&'a Reference),
 }
 
 /// One DELETE of a statement.
@@ -30,6 +32,8 @@ struct Deletion {
 
 /// Division by zero. A DELETE has no LIMIT, and nothing but an error stops one that has begun.
 pub const TOO_MANY: &str = "22012";
+/// The square root of a negative number.
+pub const STRANGER: &str = "2201F";
 
 /// Each column that these keys refer to, once.
 pub fn key_columns<'a>(keys: &[&'a Reference]) -> Vec<&'a str> {
@@ -57,9 +61,13 @@ impl Sql<'_> {
                 let owned = self.for_a_batch().picked(&row, claim, Parents::Locked);
                 (self.deletions(leaf, window.holds(&row), owned, None), &party[1..], 5)
             }
-            Pick::Referring(key) => {
+            Pick::Referring(key) | Pick::AllReferring(key) => {
+                let owned = match pick {
+                    Pick::AllReferring(_) => format!("sqrt((({}) IS TRUE)::int - 1) = 0", in_aim()),
+                    _ => in_aim(),
+                };
                 let place = self.refers_to_keys(key, &row, &key.parent_columns());
-                (self.deletions(leaf, place, in_aim(), Some(key)), &party[..], key.pairs.len() + 3)
+                (self.deletions(leaf, place, owned, Some(key)), &party[..], key.pairs.len() + 3)
             }
         };
         let fit =
