@@ -89,11 +89,8 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
 
 /// A purge that blocks has passed the boundary, so a person should hear of it first.
 async fn warn_of_blockers(deployment: &Deployment, subject: &Subject) -> Result<()> {
-    for (name, preview) in deployment.previews(subject).await? {
-        preview
-            .blockers
-            .iter()
-            .for_each(|blocker| note(format!("This will stop the purge part-way: {name}: {}", blocker.summary)));
+    for (name, blocker) in deployment.blockers(subject).await? {
+        note(format!("This will stop the purge part-way: {name}: {}", blocker.summary));
     }
     Ok(())
 }

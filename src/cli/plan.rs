@@ -32,8 +32,9 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     let served = lookup.request.as_ref().map(|request| request.served_by(chrono::Utc::now())).unwrap_or_default();
     let subject = Subject { request, with_parent, served, ..Subject::of(lookup.key.clone()) };
     let previews = deployment.previews(&subject).await?;
+    let blockers = deployment.blockers(&subject).await?;
     let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
-    let exit = Exit::of(refusal.is_none() && previews.iter().all(|(_, preview)| preview.blockers.is_empty()));
+    let exit = Exit::of(refusal.is_none() && blockers.is_empty());
     let (tenant, label) = (lookup.key.to_string(), lookup.row.map(|row| row.label));
     if args.graph {
         let diagram = mermaid(&previews);
@@ -49,13 +50,11 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     lines.extend(previews.iter().flat_map(|(name, preview)| describe(name, preview)));
     lines.push(format!("{} in all", HumanCount(previews.iter().map(|(_, preview)| preview.counts.sum()).sum())));
     lines.extend(refusal.iter().cloned());
-    for (name, blocker) in
-        previews.iter().flat_map(|(name, preview)| preview.blockers.iter().map(move |blocker| (name, blocker)))
-    {
+    for (name, blocker) in &blockers {
         lines.push(format!("blocker: {name}: {}", blocker.summary));
         lines.extend(blocker.query.iter().flat_map(|query| query.lines()).map(|line| format!("    {line}")));
     }
-    let participants: Vec<_> = previews.iter().map(|(name, p)| json!({ "name": name, "order": p.order, "counts": p.counts, "stays": p.stays, "retained": p.retained, "blockers": p.blockers })).collect();
+    let participants: Vec<_> = previews.iter().map(|(name, p)| json!({ "name": name, "order": p.order, "counts": p.counts, "stays": p.stays, "retained": p.retained, "blockers": blockers.iter().filter(|(own, _)| own == name).map(|(_, blocker)| blocker).collect::<Vec<_>>() })).collect();
     out.print(&json!({ "tenant": tenant, "label": label, "refusal": refusal, "participants": participants }), lines);
     Ok(exit)
 }

@@ -1,5 +1,6 @@
 //! The product's words as types. Nothing here does I/O or reads a clock.
 
+pub mod blocker;
 pub mod counts;
 pub mod delay;
 pub mod entry;

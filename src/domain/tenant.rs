@@ -109,10 +109,27 @@ pub struct Subject {
     pub served: Duration,
     /// Its purge has removed a lot.
     pub is_large: bool,
+    /// An earlier purge has removed this tenant. What its rows name may be gone, or another tenant's by now.
+    pub was_purged: bool,
+    /// No purge is under way: this looks for what has come back since one completed.
+    pub is_recount: bool,
 }
 
 impl Subject {
     pub fn of(key: TenantKey) -> Self {
-        Self { key, request: None, with_parent: false, served: Duration::ZERO, is_large: false }
+        Self {
+            key,
+            request: None,
+            with_parent: false,
+            served: Duration::ZERO,
+            is_large: false,
+            was_purged: false,
+            is_recount: false,
+        }
+    }
+
+    /// Whether this is a recount for which the purge's saved keys are no longer there.
+    pub fn has_lost_its_keys(&self) -> bool {
+        self.is_recount && self.request.is_none()
     }
 }

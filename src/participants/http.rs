@@ -201,6 +201,6 @@ impl Participant for Http {
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
-        Ok(Inventory { left: self.count(subject, &self.manifest().await?).await?, tally: None })
+        Ok(Inventory { left: self.count(subject, &self.manifest().await?).await?, ..Inventory::default() })
     }
 }

@@ -12,12 +12,12 @@ use async_trait::async_trait;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use uuid::Uuid;
 
+use crate::domain::blocker::Blocker;
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Kind, Result};
 use crate::domain::plan::Manifest;
-use crate::domain::tenant::Subject;
+use crate::domain::tenant::{Subject, TenantKey};
 use crate::store::authority::Authority;
 
 /// What follows a batch. A cursor is the participant's own note of where it is.
@@ -72,18 +72,15 @@ impl Batch {
     }
 }
 
+#[derive(Default)]
 pub struct Inventory {
     pub left: Counts,
+    /// What the tenant's rows referred to or named, and what stays because others use it too.
+    pub spared: Counts,
+    /// Some of the tenant's data could only be found by saved keys, and those are gone.
+    pub is_incomplete: bool,
     /// The exact count of all removals, where the participant keeps one.
     pub tally: Option<Counts>,
-}
-
-/// Something that will stop a purge.
-#[derive(Serialize)]
-pub struct Blocker {
-    pub summary: String,
-    /// Finds the rows behind it.
-    pub query: Option<String>,
 }
 
 /// What a purge would do, for `plan`.
@@ -91,10 +88,9 @@ pub struct Blocker {
 pub struct Preview {
     pub order: Vec<String>,
     pub counts: Counts,
-    /// Rows that the tenant refers to and that stay, because others do too.
+    /// What the tenant refers to or names, and what stays because others use it too.
     pub stays: Counts,
     pub retained: Vec<Kept>,
-    pub blockers: Vec<Blocker>,
     pub owners: Vec<Ownership>,
 }
 
@@ -165,6 +161,13 @@ pub trait Participant: Send + Sync {
     /// Read afresh from the store. Blocked where the rules do not fit it.
     async fn manifest(&self) -> Result<Manifest>;
 
+    /// This participant's part of the preflight: all that would stop this tenant's purge part-way, or leave its
+    /// data behind. It writes nothing. `manifest` has passed. What belongs to the `leaving` tenants is no blocker,
+    /// since they are purged first.
+    async fn blockers(&self, _subject: &Subject, _leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
+        Ok(Vec::new())
+    }
+
     /// Runs before any participant has removed anything for this job.
     async fn prepare(&self, _: &Authority) -> Result<()> {
         Ok(())
@@ -181,17 +184,13 @@ pub trait Participant: Send + Sync {
     async fn inventory(&self, subject: &Subject) -> Result<Inventory>;
 
     async fn preview(&self, subject: &Subject) -> Result<Preview> {
-        let (order, counts) = (self.manifest().await?.resources, self.inventory(subject).await?.left);
-        Ok(Preview { order, counts, ..Preview::default() })
+        let order = self.manifest().await?.resources;
+        let Inventory { left, spared, .. } = self.inventory(subject).await?;
+        Ok(Preview { order, counts: left, stays: spared, ..Preview::default() })
     }
 
     async fn findings(&self) -> Result<Vec<Finding>> {
         Finding::about(self.manifest().await)
-    }
-
-    /// Forgets what it kept for a request that has completed.
-    async fn clean_up(&self, _request: Uuid, _tenant: &str) -> Result<()> {
-        Ok(())
     }
 }
 

@@ -96,7 +96,7 @@ async fn pay(deployment: &Deployment, owed: &Owed) -> Result<Option<(&'static st
         }
         Debt::Announcement | Debt::Cancellation(_) => Ok(None),
         Debt::Cleanup => {
-            for (request, (name, participant)) in owed.request_id.into_iter().cycle().zip(&deployment.participants) {
+            for (request, (name, participant)) in owed.request_id.into_iter().cycle().zip(&deployment.databases) {
                 participant.clean_up(request, &owed.tenant).await.within(name)?;
             }
             Ok(None)

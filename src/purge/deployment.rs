@@ -11,12 +11,13 @@ use super::assemble::{self, Located};
 use super::notices::Receivers;
 use crate::config::{Config, Limits};
 use crate::database::{Commit, Database, Start, Transaction};
-use crate::domain::fault::{Fault, Kind, Result, Within};
+use crate::domain::blocker::Blocker;
+use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::plan::{Plan, Planned};
 use crate::domain::tenant::Subject;
 use crate::ledger::Ledger;
 use crate::participants::postgres::{Postgres, Surroundings};
-use crate::participants::{Blocker, Participant, Preview};
+use crate::participants::{Participant, Preview};
 use crate::receipt::Signer;
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
@@ -208,16 +209,17 @@ impl Deployment {
     pub async fn previews(&self, subject: &Subject) -> Result<Vec<(&String, Preview)>> {
         let mut previews = Vec::new();
         for (name, participant) in &self.participants {
-            let preview = match participant.preview(subject).await {
-                Err(fault) if fault.kind == Kind::Blocked => Preview {
-                    blockers: vec![Blocker { summary: fault.to_string(), query: None }],
-                    ..Preview::default()
-                },
-                other => other.within(name)?,
-            };
-            previews.push((name, preview));
+            previews.push((name, participant.preview(subject).await.within(name)?));
         }
         Ok(previews)
+    }
+
+    pub async fn blockers(&self, subject: &Subject) -> Result<Vec<(&String, Blocker)>> {
+        let mut all = Vec::new();
+        for (name, participant) in &self.participants {
+            all.extend(participant.blockers(subject, &[]).await.within(name)?.into_iter().map(|found| (name, found)));
+        }
+        Ok(all)
     }
 
     pub async fn stored_plan(&self, connection: &mut PgConnection, digest: &str) -> Result<Arc<Plan>> {

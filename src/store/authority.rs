@@ -53,7 +53,8 @@ impl Authority {
         let Request { id, with_parent, ref totals, .. } = self.request;
         // Fixed at the boundary, so that no period ends in the middle of a purge.
         let served = self.request.started_at.map(|at| self.request.served_by(at)).unwrap_or_default();
-        Subject { key: self.key.clone(), request: Some(id), with_parent, served, is_large: totals.sum() > LARGE }
+        let is_large = totals.sum() > LARGE;
+        Subject { request: Some(id), with_parent, served, is_large, ..Subject::of(self.key.clone()) }
     }
 
     /// Enters this job in a participant's database. If the request is there already, this worker may

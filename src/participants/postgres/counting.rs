@@ -9,10 +9,11 @@ use super::removal::{QUERIES_AT_ONCE, Work};
 use super::sql::{Aim, Sql, key_in};
 use super::{COUNT_TIMEOUT, Postgres, wal, wording};
 use crate::config::Objects;
+use crate::domain::blocker::Blocker;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::tenant::Subject;
-use crate::participants::{Blocker, Inventory, Ownership, Preview};
+use crate::participants::{Inventory, Ownership, Preview};
 use crate::store::tallies;
 
 fn count_of(rows: &str) -> String {
@@ -110,6 +111,7 @@ impl Postgres {
         Ok(Inventory {
             left: all.iter().map(|(table, count)| (table, count.saturating_sub(pinned.get(table)))).collect(),
             tally,
+            ..Inventory::default()
         })
     }
 
@@ -117,22 +119,28 @@ impl Postgres {
         let sql = Sql::new(model, subject);
         let mut preview =
             Preview { order: model.manifest.resources.clone(), owners: owners(model), ..Preview::default() };
-        if let Err(fault) = self.require_clear_key(model, subject).await {
-            preview.blockers.push(Blocker { summary: fault.summary, query: None });
-        }
         let all = self.count_all(model, subject, Aim::Removal).await?;
         preview.retained = self.retained(subject).await?;
         let root = model.root.map(|root| model.tables[root].name.as_str());
         let kept_root = root.filter(|root| preview.retained.iter().any(|kept| kept.resource == *root));
         preview.counts = all.iter().filter(|(table, _)| Some(*table) != kept_root).collect();
         let name = |table: usize| model.tables[table].name.as_str();
-        let has_rows = |table: usize| all.get(name(table)) > 0;
 
         let shared = model.order.iter().filter(|table| model.tables[**table].is_by_reference());
         let shared: Vec<(&str, String)> =
             shared.map(|table| (name(*table), count_of(&sql.shared_rows(*table)))).collect();
         preview.stays = shared.iter().map(|(name, _)| name).zip(self.numbers(model, subject, &shared).await?).collect();
+        Ok(preview)
+    }
 
+    pub(super) async fn find_blockers(&self, model: &Model, subject: &Subject) -> Result<Vec<Blocker>> {
+        let (sql, mut blockers) = (Sql::new(model, subject), Vec::new());
+        if let Err(fault) = self.require_clear_key(model, subject).await {
+            blockers.push(Blocker::new(fault.summary));
+        }
+        let all = self.count_all(model, subject, Aim::Removal).await?;
+        let name = |table: usize| model.tables[table].name.as_str();
+        let has_rows = |table: usize| all.get(name(table)) > 0;
         type Words<'a> = Box<dyn Fn(&str) -> String + Send + Sync + 'a>;
         let mut suspects: Vec<(&str, String, Words)> = Vec::new();
         let doubtful: Vec<&Reference> = model.doubtful_ends().collect();
@@ -157,17 +165,15 @@ impl Postgres {
         let queries: Vec<(&str, String)> = suspects.iter().map(|(table, rows, _)| (*table, count_of(rows))).collect();
         let unpublishable =
             self.without_replica_identity(model).await?.into_iter().filter(|(table, _)| has_rows(*table));
-        let unpublishable: Vec<Blocker> =
-            unpublishable.map(|(_, finding)| Blocker { summary: finding.to_string(), query: None }).collect();
+        let unpublishable: Vec<Blocker> = unpublishable.map(|(_, finding)| Blocker::new(finding.to_string())).collect();
         for ((_, rows, words), count) in suspects.iter().zip(self.numbers(model, subject, &queries).await?) {
             if count > 0 {
-                preview
-                    .blockers
-                    .push(Blocker { summary: words(&wording::rows(count)), query: Some(sql.for_people(rows)) });
+                let query = Some(sql.for_people(rows));
+                blockers.push(Blocker { query, ..Blocker::new(words(&wording::rows(count))) });
             }
         }
-        preview.blockers.extend(unpublishable);
-        Ok(preview)
+        blockers.extend(unpublishable);
+        Ok(blockers)
     }
 
     /// A tenant column whose type differs from the key's may not tell this tenant from another.

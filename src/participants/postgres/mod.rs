@@ -1,5 +1,6 @@
 //! The PostgreSQL participant.
 
+mod bookkeeping;
 mod catalog;
 mod check;
 mod counting;
@@ -20,7 +21,6 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use sqlx::PgConnection;
 use tokio::sync::Mutex;
-use uuid::Uuid;
 
 use self::model::Model;
 use self::removal::cursor::Cursor;
@@ -29,14 +29,15 @@ use self::wal::WalWaker;
 use super::{Batch, Finding, Inventory, Next, Participant, Preview, Rest, read_cursor, write_cursor};
 use crate::config::{self, Limits};
 use crate::database::{self, Commit, Database, Start, Transaction};
+use crate::domain::blocker::Blocker;
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
-use crate::domain::tenant::Subject;
+use crate::domain::tenant::{Subject, TenantKey};
 use crate::store::authority::{self, Authority};
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
-use crate::store::{identity, pace, saved_keys, tallies};
+use crate::store::{identity, pace};
 
 /// For statements that read all of a tenant's rows in a table.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -156,7 +157,7 @@ impl Postgres {
     async fn explain(&self, trouble: Trouble, model: &Model, subject: &Subject) -> Fault {
         self.forget_model().await;
         let Trouble::InTheWay(first) = trouble else { return trouble.into() };
-        let blockers = self.foresee(model, subject).await.map(|preview| preview.blockers).unwrap_or_default();
+        let blockers = self.find_blockers(model, subject).await.unwrap_or_default();
         Fault::blocked(wording::in_the_way(first.summary, blockers, &subject.key))
     }
 
@@ -182,14 +183,6 @@ impl Postgres {
             }
             Err(trouble) => Err(trouble.into()),
         }
-    }
-
-    /// Forgets a request's notes, and returns true. Saved keys may be too many for the caller's transaction.
-    pub async fn forget_unless_keys_are_saved(&self, tx: &mut PgConnection, request: Uuid) -> Result<bool> {
-        if saved_keys::any(tx, request).await? {
-            return Ok(false);
-        }
-        tallies::forget(tx, request).await.map(|()| true)
     }
 
     /// Read before finalization takes its locks.
@@ -244,6 +237,10 @@ impl Participant for Postgres {
         }
     }
 
+    async fn blockers(&self, subject: &Subject, _leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
+        self.find_blockers(&*self.model().await?, subject).await
+    }
+
     async fn prepare(&self, authority: &Authority) -> Result<()> {
         if !self.is_home {
             schema::require(&self.database, Part::Local).await?;
@@ -290,19 +287,5 @@ impl Participant for Postgres {
 
     async fn findings(&self) -> Result<Vec<Finding>> {
         self.examine().await
-    }
-
-    async fn clean_up(&self, request: Uuid, tenant: &str) -> Result<()> {
-        let mut after = Some(saved_keys::Place::default());
-        while let Some(place) = after {
-            let mut tx = self.begin_batch(Start::Plainly).await?;
-            authority::close(&mut tx, request, tenant).await?;
-            after = saved_keys::forget_some(&mut tx, request, &place).await?;
-            if after.is_none() {
-                tallies::forget(&mut tx, request).await?;
-            }
-            tx.commit().await?;
-        }
-        Ok(())
     }
 }

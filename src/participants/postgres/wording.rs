@@ -1,10 +1,10 @@
 //! What we say when rows stand in the way. `plan` and a blocked purge use the same words.
 
 use super::model::{Claim, Leaf, Model, Reference, TableId};
+use crate::domain::blocker::Blocker;
 use crate::domain::fault::Fault;
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::{argument, list};
-use crate::participants::Blocker;
 
 const NAMED_BLOCKERS: usize = 3;
 

@@ -133,7 +133,7 @@ impl Participant for S3 {
                 }
             }
         }
-        Ok(Inventory { left, tally: None })
+        Ok(Inventory { left, ..Inventory::default() })
     }
 
     async fn preview(&self, subject: &Subject) -> Result<Preview> {

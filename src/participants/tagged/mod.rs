@@ -10,7 +10,8 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::ids::Ids;
-use super::{Batch, Blocker, Inventory, Next, Participant, Preview, read_cursor, write_cursor};
+use super::{Batch, Inventory, Next, Participant, read_cursor, write_cursor};
+use crate::domain::blocker::Blocker;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Kind, Result};
 use crate::domain::plan::Manifest;
@@ -124,19 +125,23 @@ impl Participant for Tagged {
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
-        Ok(Inventory { left: self.preview(subject).await?.counts, tally: None })
+        let (parts, own) = self.service.resources();
+        let mut inventory = Inventory::default();
+        for id in self.ids.of(subject).await? {
+            let Some(found) = self.service.find(&id).await? else { continue };
+            inventory.left.add(own, 1);
+            inventory.left.add(parts.unwrap_or(own), found.parts.len() as u64);
+        }
+        Ok(inventory)
     }
 
-    async fn preview(&self, subject: &Subject) -> Result<Preview> {
-        let (mut preview, (parts, own)) =
-            (Preview { order: self.manifest().await?.resources, ..Preview::default() }, self.service.resources());
-        for (position, id) in self.ids.of(subject).await?.iter().enumerate() {
-            let Some(found) = self.service.find(id).await? else { continue };
-            preview.counts.add(own, 1);
-            preview.counts.add(parts.unwrap_or(own), found.parts.len() as u64);
+    async fn blockers(&self, subject: &Subject, _: &[TenantKey]) -> Result<Vec<Blocker>> {
+        let mut blockers = Vec::new();
+        for (position, id) in self.ids.of(subject).await?.into_iter().enumerate() {
+            let Some(found) = self.service.find(&id).await? else { continue };
             let obstacle = self.obstacle(&found, &subject.key, position);
-            preview.blockers.extend(obstacle.map(|why| Blocker { summary: format!("{id}: {why}"), query: None }));
+            blockers.extend(obstacle.map(|why| Blocker { keys: vec![id], ..Blocker::new(why) }));
         }
-        Ok(preview)
+        Ok(blockers)
     }
 }

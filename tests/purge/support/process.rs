@@ -38,7 +38,9 @@ fn read(file: &tempfile::NamedTempFile) -> String {
 impl Process {
     pub fn start(folder: &Path, args: &[&str], env: impl Iterator<Item = (&'static str, String)>) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tenant-purge"));
+        // Another binary shows that a test fails on an earlier release.
+        let binary = std::env::var("TENANT_PURGE").unwrap_or(env!("CARGO_BIN_EXE_tenant-purge").into());
+        let mut command = Command::new(binary);
         command.args(args).current_dir(folder).envs(env).env_remove("RUST_LOG").kill_on_drop(true);
         let child = command
             .stdin(Stdio::piped())
