@@ -4,19 +4,18 @@ use std::collections::{BTreeMap, HashSet};
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
-use super::model::{Claim, LARGE_OBJECTS, Model, Reference, TableId, objects_list};
+use super::model::{Claim, LARGE_OBJECTS, Model, TableId, objects_list};
 use super::removal::{QUERIES_AT_ONCE, Work};
 use super::sql::{Aim, Sql, key_in};
 use super::{COUNT_TIMEOUT, Postgres, wal, wording};
 use crate::config::Objects;
-use crate::domain::blocker::Blocker;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::tenant::Subject;
 use crate::participants::{Inventory, Ownership, Preview};
 use crate::store::tallies;
 
-fn count_of(rows: &str) -> String {
+pub(super) fn count_of(rows: &str) -> String {
     format!("SELECT count(*) {rows}")
 }
 
@@ -131,49 +130,6 @@ impl Postgres {
             shared.map(|table| (name(*table), count_of(&sql.shared_rows(*table)))).collect();
         preview.stays = shared.iter().map(|(name, _)| name).zip(self.numbers(model, subject, &shared).await?).collect();
         Ok(preview)
-    }
-
-    pub(super) async fn find_blockers(&self, model: &Model, subject: &Subject) -> Result<Vec<Blocker>> {
-        let (sql, mut blockers) = (Sql::new(model, subject), Vec::new());
-        if let Err(fault) = self.require_clear_key(model, subject).await {
-            blockers.push(Blocker::new(fault.summary));
-        }
-        let all = self.count_all(model, subject, Aim::Removal).await?;
-        let name = |table: usize| model.tables[table].name.as_str();
-        let has_rows = |table: usize| all.get(name(table)) > 0;
-        type Words<'a> = Box<dyn Fn(&str) -> String + Send + Sync + 'a>;
-        let mut suspects: Vec<(&str, String, Words)> = Vec::new();
-        let doubtful: Vec<&Reference> = model.doubtful_ends().collect();
-        let may_stay = |r: &Reference| !r.confined || doubtful.iter().any(|end| std::ptr::eq(*end, r));
-        for table in model.order.iter().copied().filter(|table| has_rows(*table)) {
-            if model.tables[table].contestable {
-                suspects.push((
-                    name(table),
-                    sql.contested_rows(table),
-                    Box::new(move |rows| wording::contested(model, table, rows)),
-                ));
-            }
-            let inbound = model.tables[table].inbound.iter().map(|id| &model.references[*id]);
-            for reference in inbound.filter(|r| may_stay(r) && r.set_null.is_empty() && !model.is_left_to_postgres(r)) {
-                suspects.push((
-                    name(reference.child),
-                    sql.strangers(reference),
-                    Box::new(move |rows| wording::strangers(model, reference, rows)),
-                ));
-            }
-        }
-        let queries: Vec<(&str, String)> = suspects.iter().map(|(table, rows, _)| (*table, count_of(rows))).collect();
-        let unpublishable =
-            self.without_replica_identity(model).await?.into_iter().filter(|(table, _)| has_rows(*table));
-        let unpublishable: Vec<Blocker> = unpublishable.map(|(_, finding)| Blocker::new(finding.to_string())).collect();
-        for ((_, rows, words), count) in suspects.iter().zip(self.numbers(model, subject, &queries).await?) {
-            if count > 0 {
-                let query = Some(sql.for_people(rows));
-                blockers.push(Blocker { query, ..Blocker::new(words(&wording::rows(count))) });
-            }
-        }
-        blockers.extend(unpublishable);
-        Ok(blockers)
     }
 
     /// A tenant column whose type differs from the key's may not tell this tenant from another.

@@ -1,5 +1,6 @@
 //! The PostgreSQL participant.
 
+mod blockers;
 mod bookkeeping;
 mod catalog;
 mod check;
@@ -157,7 +158,7 @@ impl Postgres {
     async fn explain(&self, trouble: Trouble, model: &Model, subject: &Subject) -> Fault {
         self.forget_model().await;
         let Trouble::InTheWay(first) = trouble else { return trouble.into() };
-        let blockers = self.find_blockers(model, subject).await.unwrap_or_default();
+        let blockers = self.find_blockers(model, subject, &[]).await.unwrap_or_default();
         Fault::blocked(wording::in_the_way(first.summary, blockers, &subject.key))
     }
 
@@ -237,8 +238,8 @@ impl Participant for Postgres {
         }
     }
 
-    async fn blockers(&self, subject: &Subject, _leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
-        self.find_blockers(&*self.model().await?, subject).await
+    async fn blockers(&self, subject: &Subject, leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
+        self.find_blockers(&*self.model().await?, subject, leaving).await
     }
 
     async fn prepare(&self, authority: &Authority) -> Result<()> {

@@ -35,6 +35,14 @@ pub fn strangers(model: &Model, reference: &Reference, rows: &str) -> String {
     }
     let nullable = reference.pairs.iter().rev().find(|pair| !pair.child.not_null);
     let or_rule = nullable.map(|pair| format!(", or add set_null = [\"{}\"]", pair.child.name));
+    if model.root == Some(reference.child) {
+        return format!(
+            "{child} has {rows} of other tenants, pointing at the tenant's {parent} through {}. Purge or repoint those \
+             tenants first{}",
+            reference.name,
+            or_rule.unwrap_or_default()
+        );
+    }
     format!(
         "{child} has {rows} that its rule does not give to this tenant, pointing at the tenant's {parent} through {}. If they \
          are the tenant's, add {{ via = \"{parent}\" }} to the rule; if not, repoint or remove them{}",
@@ -57,6 +65,14 @@ pub fn contested(model: &Model, table: TableId, rows: &str) -> String {
          the link that decides, or add remove_shared = true to the rule",
         table.name,
         list(links)
+    )
+}
+
+pub fn foreign_large_objects(model: &Model, table: TableId, rows: &str) -> String {
+    format!(
+        "{} has {rows} naming large objects that this role does not own, and so cannot unlink; make {} a member of \
+         their owner's role, or their owner",
+        model.tables[table].name, model.catalog.role
     )
 }
 

@@ -1,6 +1,7 @@
 //! The PostgreSQL participant: the database ends as if the tenant had never existed, or the purge
 //! stops and says why.
 
+mod blockers;
 mod check;
 mod guards;
 mod hiding;

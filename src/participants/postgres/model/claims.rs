@@ -233,17 +233,20 @@ impl Model {
         })
     }
 
+    /// Whether this claim alone can give a row to two tenants: it has several parents, or one that has two owners.
+    pub fn may_name_two_owners(&self, claim: &Claim) -> bool {
+        let Claim::Via(id, _) = claim else { return false };
+        let reference = &self.references[*id];
+        let is_unique =
+            reference.key.is_some() || self.relation(reference.parent).is_unique(&reference.parent_columns());
+        !is_unique || self.tables[reference.parent].contestable
+    }
+
     fn is_contestable(&self, table: TableId) -> bool {
         let table = &self.tables[table];
         let can_name_another = table.claims.iter().any(|claim| matches!(claim, Claim::Column { .. } | Claim::Via(..)));
         let several = table.claims.iter().filter(|claim| !claim.uses_saved_keys()).count() > 1;
-        let has_unclear_parent = table.claims.iter().any(|claim| {
-            let Claim::Via(id, _) = claim else { return false };
-            let reference = &self.references[*id];
-            let is_unique =
-                reference.key.is_some() || self.relation(reference.parent).is_unique(&reference.parent_columns());
-            !is_unique || self.tables[reference.parent].contestable
-        });
+        let has_unclear_parent = table.claims.iter().any(|claim| self.may_name_two_owners(claim));
         !table.rule.remove_shared
             && (!table.witnesses.is_empty() || (can_name_another && (several || has_unclear_parent)))
     }

@@ -34,6 +34,27 @@ impl Model {
         !holder.may_select || (holder.filtered && !self.tables[reference.child].rule.trust_row_security)
     }
 
+    /// Whether the schema and the rules allow a row that stays to refer in this way to one that goes, and our role
+    /// can look for such a row.
+    pub fn may_block(&self, reference: &Reference) -> bool {
+        let is_doubtful = || self.doubtful_ends().any(|end| std::ptr::eq(end, reference));
+        let by_reference = |claim: &Claim| matches!(claim, Claim::Referred(_) | Claim::Released(_));
+        let spares_it =
+            self.keeps_shared_row(reference) && self.tables[reference.parent].claims.iter().all(by_reference);
+        let is_ruled_out = reference.confined || spares_it;
+        reference.set_null.is_empty() && !self.is_left_to_postgres(reference) && (!is_ruled_out || is_doubtful())
+    }
+
+    /// Whether a row that stays, and refers in this way to a `referenced_by` row, makes that row shared. Rows that
+    /// follow it by `via` do not.
+    pub fn keeps_shared_row(&self, reference: &Reference) -> bool {
+        let Reference { child, parent, .. } = *reference;
+        let follows = reference.trails || child == parent || self.tables[child].depends_on.contains(&parent);
+        // Only another tenant keeps the tenant's parent. Any other row that refers to it blocks.
+        let may_keep = self.parent != Some(parent) || self.root == Some(child);
+        self.tables[parent].is_by_reference() && !follows && may_keep && reference.set_null.is_empty()
+    }
+
     /// Whether the update that opens a cycle skips the table's triggers, as its deletes do.
     pub fn updates_silently(&self, table: TableId) -> bool {
         let table = &self.tables[table];

@@ -1,9 +1,11 @@
 //! All SQL that is built from the catalog. In every statement `$1` is the tenant's key, `$2` the
 //! request, and `$3`, where there is one, a list of row addresses.
 
+mod blockers;
 mod compare;
 pub mod fence;
 pub mod guards;
+mod literals;
 mod objects;
 mod ownership;
 mod quick;

@@ -74,14 +74,7 @@ impl Sql<'_> {
     /// No row that stays refers to this one. Rows that follow it by `via` have no say.
     fn unshared(&self, row: &Row) -> String {
         let references = self.model.tables[row.table].inbound.iter().map(|id| &self.model.references[*id]);
-        let with_a_say = references.filter(|reference| {
-            let follows = reference.trails
-                || reference.child == row.table
-                || self.model.tables[reference.child].depends_on.contains(&row.table);
-            // Only another tenant keeps the parent. Any other row that refers to it blocks.
-            let may_keep = self.model.parent != Some(row.table) || self.model.root == Some(reference.child);
-            !follows && may_keep && reference.set_null.is_empty()
-        });
+        let with_a_say = references.filter(|reference| self.model.keeps_shared_row(reference));
         all(with_a_say.map(|reference| {
             let stays = |child: &Row| match row.enclosing().any(|outer| outer.asked_by == Some(row.table)) {
                 false => self.unowned(&Row { asked_by: Some(row.table), alias: child.alias.clone(), ..*child }),

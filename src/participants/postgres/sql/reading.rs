@@ -147,22 +147,6 @@ impl Sql<'_> {
         format!("{} AND {referred} AND {}", self.all_of(&row), self.unowned(&row))
     }
 
-    /// `FROM … WHERE …` for rows that are the tenant's and another's.
-    pub fn contested_rows(&self, table: TableId) -> String {
-        let row = self.row(table, None);
-        format!("{} AND {} AND {}", self.all_of(&row), self.owned(&row, Parents::Free), self.contested(&row))
-    }
-
-    /// `FROM … WHERE …` for rows that stay and refer to the tenant's.
-    pub fn strangers(&self, reference: &Reference) -> String {
-        let child = self.row(reference.child, None);
-        let refers = self.has_parent(&child, reference, |parent| self.in_aim(parent, Parents::Free));
-        // Retained rows keep the tenant's own, and let go of what they are stripped of.
-        let may_be_kept = self.model.root == Some(reference.parent) || self.model.is_stripped(reference);
-        let stays = if may_be_kept { self.unowned(&child) } else { self.stays(&child) };
-        format!("{} AND {refers} AND {stays}", self.children_of(reference, &child))
-    }
-
     /// `FROM … WHERE …` for rows that a claim on saved keys can give to nobody.
     pub fn ownerless(&self, table: TableId, claim: &Claim) -> String {
         let row = self.row(table, None);
@@ -219,16 +203,6 @@ impl Sql<'_> {
              WHERE s.request_id = $2 AND s.list = {list} AND {}",
             all(unnamed)
         )
-    }
-
-    /// A query that a person can run as it stands, from a `FROM … WHERE …`.
-    pub fn for_people(&self, rows: &str) -> String {
-        let key =
-            self.key.map(|key| format!("{}::{}", literal(&key.to_string()), key.key_type().sql())).unwrap_or_default();
-        let request = format!("{}::uuid", literal(&self.request.unwrap_or_default().to_string()));
-        let parts: Vec<String> =
-            rows.split("$1").map(|part| part.replace("$2", &request).replace("WHERE true AND", "WHERE")).collect();
-        format!("SELECT * {};", parts.join(&key))
     }
 
     pub(super) fn is_given(row: &Row) -> String {

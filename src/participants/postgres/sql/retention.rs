@@ -52,7 +52,7 @@ impl Sql<'_> {
     /// Never NULL. A row goes with a `via` parent of which only some are retained, unless another such
     /// parent stays: then it stays too, and blocks. A row that is the tenant's by reference stays only
     /// for the sake of a retained one.
-    fn retained(&self, row: &Row) -> String {
+    pub(super) fn retained(&self, row: &Row) -> String {
         self.retained_for(row, &[])
     }
 
