@@ -185,6 +185,7 @@ fn read_one(source: &Source, section: &Spanned<DeValue>) -> Result<Participant> 
     let kind_at = kind.span().start;
     let (Name(name), kind): (Name, String) = (source.deserialize(name)?, source.deserialize(kind)?);
     let rules = table.get("tables").cloned();
+    let prefixes = table.get("prefixes").cloned();
     let rest = Spanned::new(section.span(), DeValue::Table(table));
     let kind = match kind.as_str() {
         "postgres" => {
@@ -196,7 +197,14 @@ fn read_one(source: &Source, section: &Spanned<DeValue>) -> Result<Participant> 
             }
             Kind::Postgres(postgres)
         }
-        "s3" => Kind::S3(check_prefixes(source.deserialize(rest)?).map_err(|problem| source.error_at(at, problem))?),
+        "s3" => {
+            let s3: S3 = source.deserialize(rest)?;
+            for (prefix, at) in s3.prefixes.iter().zip(prefixes.iter().flat_map(offsets)) {
+                check_prefix(prefix, s3.delimiter)
+                    .map_err(|problem| source.error_at(at, format!("the prefix `{prefix}` {problem}")))?;
+            }
+            Kind::S3(s3)
+        }
         "http" => Kind::Http(source.deserialize(rest)?),
         "ses" => Kind::Ses(source.deserialize(rest)?),
         "cognito" => match source.deserialize(rest)? {
@@ -215,17 +223,30 @@ fn read_one(source: &Source, section: &Spanned<DeValue>) -> Result<Participant> 
     Ok(Participant { name, kind })
 }
 
-fn check_prefixes(s3: S3) -> Result<S3, String> {
-    for prefix in &s3.prefixes {
-        if !prefix.contains("{tenant}") {
-            return Err(format!("the prefix `{prefix}` lacks {{tenant}}, so it would match every tenant's objects"));
-        }
-        if !prefix.ends_with(s3.delimiter) {
-            return Err(format!(
-                "the prefix `{prefix}` must end in `{}`, or tenant 1 would match tenant 10",
-                s3.delimiter
-            ));
-        }
+/// Where each item of a list begins, or else the one value that stands for a list.
+fn offsets(value: &Spanned<DeValue>) -> Vec<usize> {
+    match value.get_ref().as_array() {
+        Some(items) => items.iter().map(|item| item.span().start).collect(),
+        None => vec![value.span().start],
     }
-    Ok(s3)
+}
+
+/// S3 compares a prefix letter by letter. One that is meant as a pattern would match nothing, and the purge would
+/// complete with every object still there.
+fn check_prefix(prefix: &str, delimiter: char) -> Result<(), String> {
+    let literal = prefix.replace("{tenant}", "");
+    let instead = "list each prefix in full, or have rows name the objects with `objects`";
+    if literal.contains(['{', '}']) || prefix.contains("${") {
+        Err(format!("has a placeholder other than {{tenant}}, which nothing would fill in; {instead}"))
+    } else if literal.contains('*') {
+        Err(format!("has a `*`, but S3 has no wildcards; {instead}"))
+    } else if literal.contains("://") {
+        Err("is a URL; write only the part of the key that follows the bucket's name".to_owned())
+    } else if literal == prefix {
+        Err("lacks {tenant}, so it would match every tenant's objects".to_owned())
+    } else if !prefix.ends_with(delimiter) {
+        Err(format!("must end in `{delimiter}`, or tenant 1 would match tenant 10"))
+    } else {
+        Ok(())
+    }
 }

@@ -58,6 +58,12 @@ fn a_mistake_gets_its_line_and_the_nearest_name() {
         (format!("{HEAD}settings = {{ row_security = 'on' }}"), "may not set row_security"),
         (bucket("t/{tenant}"), "must end in `/`"),
         (bucket("t/"), "lacks {tenant}"),
+        (bucket("raw/{date}/{tenant}/"), "line 11: the prefix `raw/{date}/{tenant}/` has a placeholder other than"),
+        (bucket("t/{tenant}/',\n'raw/*/{tenant}/"), "line 12: the prefix `raw/*/{tenant}/` has a `*`"),
+        (bucket("t/{{tenant}}/"), "has a placeholder other than"),
+        (bucket("t/${tenant}/"), "has a placeholder other than"),
+        (bucket("${STAGE}/{tenant}/"), "has a placeholder other than"),
+        (bucket("s3://b/{tenant}/"), "is a URL"),
         (
             format!("{HEAD}[[participants]]\nname = 'f'\nkind = 's3'\nbucket = 'b'\nprefixes = '{{tenant}}/'"),
             "list `f` before `app`",
