@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use aws_config::SdkConfig;
 use aws_config::timeout::TimeoutConfig;
+use aws_config::{ConfigLoader, Region, SdkConfig};
 use aws_sdk_s3::error::{DisplayErrorContext, ProvideErrorMetadata, SdkError};
+use aws_types::service_config::ServiceConfigKey;
 use tokio::sync::OnceCell;
 
 use crate::domain::fault::{Fault, root_cause};
@@ -20,18 +21,33 @@ pub async fn s3() -> &'static aws_sdk_s3::Client {
     static CLIENT: OnceCell<aws_sdk_s3::Client> = OnceCell::const_new();
     let build = || async {
         // Other stores seldom have a host name for each bucket.
-        let builder = aws_sdk_s3::config::Builder::from(config().await).force_path_style(other_store().is_some());
+        let path_style = other_store().await.is_some();
+        let builder = aws_sdk_s3::config::Builder::from(config().await).force_path_style(path_style);
         aws_sdk_s3::Client::from_conf(builder.build())
     };
     CLIENT.get_or_init(build).await
 }
 
 /// The host and port of the S3 endpoint, unless it is Amazon's own.
-pub fn other_store() -> Option<String> {
-    let mut names = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"].into_iter();
-    let url: url::Url = names.find_map(|name| std::env::var(name).ok()?.parse().ok())?;
-    let host = url.host_str().filter(|host| !host.ends_with(".amazonaws.com"))?;
-    Some(format!("{host}:{}", url.port_or_known_default()?))
+pub async fn other_store() -> Option<&'static str> {
+    static ADDRESS: OnceCell<Option<String>> = OnceCell::const_new();
+    let resolve = || async {
+        let url: url::Url = s3_endpoint(aws_config::from_env()).await?.parse().ok()?;
+        let host = url.host_str().filter(|host| !host.ends_with(".amazonaws.com"))?;
+        Some(format!("{host}:{}", url.port_or_known_default()?))
+    };
+    ADDRESS.get_or_init(resolve).await.as_deref()
+}
+
+/// The endpoint that the variables or the profile give to S3. The client does not tell which one it uses, so this
+/// makes the same lookup in the SDK's configuration as the client's builder does.
+async fn s3_endpoint(loader: ConfigLoader) -> Option<String> {
+    // Every command needs the endpoint, for its plan. With a region given, the loader reads only variables and
+    // files, and does not wait for the instance metadata service.
+    let config = loader.region(Region::from_static("us-east-1")).no_credentials().load().await;
+    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL").profile("endpoint_url").build();
+    let for_s3 = config.service_config().and_then(|services| services.load_config(key.expect("each part is set")));
+    for_s3.or_else(|| config.endpoint_url().map(str::to_owned))
 }
 
 pub fn is_passing(code: &str) -> bool {
@@ -66,5 +82,22 @@ pub fn fault<E: ProvideErrorMetadata + std::error::Error + 'static>(doing: &str,
     match error.message() {
         Some(message) => fault.because(message),
         None => fault,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[tokio::test]
+    #[allow(deprecated, reason = "the types' new names are in a crate that we do not otherwise need")]
+    async fn an_endpoint_that_the_sdk_ignores_is_not_taken_for_the_store() {
+        use aws_config::profile::profile_file::{ProfileFileKind, ProfileFiles};
+        let endpoint = async |ignore: bool| {
+            let profile =
+                format!("[default]\nendpoint_url = http://127.0.0.1:1\nignore_configured_endpoint_urls = {ignore}");
+            let files = ProfileFiles::builder().with_contents(ProfileFileKind::Config, profile).build();
+            super::s3_endpoint(aws_config::from_env().profile_name("default").profile_files(files)).await
+        };
+        assert!(endpoint(false).await.is_some());
+        assert_eq!(endpoint(true).await, None);
     }
 }

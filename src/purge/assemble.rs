@@ -50,12 +50,12 @@ pub async fn locate<'a>(config: &'a Config, control: &Database) -> Result<Vec<Lo
     Ok(all)
 }
 
-pub fn participant(
+pub async fn participant(
     section: &config::Participant,
     config: &Config,
     databases: &[(String, Arc<Postgres>)],
     ledger: &Ledger,
-    around: &Surroundings,
+    around: &Surroundings<'_>,
 ) -> Result<Arc<dyn Participant>> {
     let name = &section.name;
     let ids = |query: Option<&String>| Ids::new(name, query.cloned(), around.control, around.tenants);
@@ -98,11 +98,14 @@ pub fn participant(
                 control: around.control.clone(),
                 tenants: around.tenants.clone(),
             };
-            Arc::new(S3::new(
-                bucket,
-                Layout { templates: own.prefixes.clone(), all_templates, delimiter: own.delimiter, ledger },
-                rows,
-            ))
+            Arc::new(
+                S3::new(
+                    bucket,
+                    Layout { templates: own.prefixes.clone(), all_templates, delimiter: own.delimiter, ledger },
+                    rows,
+                )
+                .await,
+            )
         }
     })
 }

@@ -81,7 +81,7 @@ impl Deployment {
         let mut participants = Vec::new();
         for section in config.participants.iter().rev() {
             let participant =
-                assemble::participant(section, &config, &databases, &ledger, &around).within(&section.name)?;
+                assemble::participant(section, &config, &databases, &ledger, &around).await.within(&section.name)?;
             participants.push((section.name.clone(), participant));
         }
         let receivers = Receivers::new(&config)?;

@@ -6,7 +6,7 @@ mod catalog;
 mod check;
 mod counting;
 mod model;
-mod objects;
+pub mod objects;
 mod reading;
 mod removal;
 mod retained;

@@ -4,106 +4,154 @@ use std::collections::BTreeSet;
 
 use aws_sdk_s3::config::interceptors::BeforeTransmitInterceptorContextMut;
 use aws_sdk_s3::config::{ConfigBag, Intercept, RuntimeComponents};
-use aws_sdk_s3::error::{BoxError, ProvideErrorMetadata};
+use aws_sdk_s3::error::{BoxError, ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::types::{Delete, EncodingType, ObjectIdentifier};
 use base64::Engine;
 use md5::{Digest, Md5};
-use serde::{Deserialize, Serialize};
 
+use super::listing::{Decoder, Item, Listing, Marker, Page, fits_xml};
 use crate::aws;
 use crate::domain::fault::{Fault, Result};
 
 pub const PAGE: i32 = 1000;
 
-pub struct Bucket(pub String);
+/// The codes with which stores say that no object can have a name.
+const NAME_ERRORS: [&str; 4] = ["InvalidObjectName", "InvalidResourceName", "KeyTooLong", "ObjectNameTooLong"];
 
-/// A version, a delete marker or an unfinished upload.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Item {
-    pub key: String,
-    pub id: String,
-    pub is_marker: bool,
-}
+pub const HIDDEN: &str = "an object is named like a folder that has the tenant's objects, without the final `/`. This \
+    store may hide what lies under it, so they cannot be counted; move or delete every version of that object";
 
-/// The key and the id after which a listing goes on.
-pub type Marker = (String, Option<String>);
-
-pub struct Page {
-    pub items: Vec<Item>,
-    pub next: Option<Marker>,
-    /// Keys that were asked for by name, and have no version.
-    pub absent: Vec<String>,
+pub struct Bucket {
+    pub name: String,
+    /// The store's host and port, unless it is Amazon's own.
+    pub endpoint: Option<&'static str>,
+    /// A prefix that the credentials must be allowed to list.
+    listable: String,
+    // A store may encode the keys of one listing and not those of the other.
+    version_keys: Decoder,
+    upload_keys: Decoder,
 }
 
 impl Bucket {
+    pub async fn new(name: &str, listable: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            endpoint: aws::other_store().await,
+            listable: listable.to_owned(),
+            version_keys: Decoder::default(),
+            upload_keys: Decoder::default(),
+        }
+    }
+
+    /// Proves that the bucket is there and may be listed.
+    pub async fn require_listable(&self) -> Result<()> {
+        self.versions(&self.listable, None, 1).await.map(drop)
+    }
+
     pub async fn versions(&self, prefix: &str, after: Option<Marker>, limit: i32) -> Result<Page> {
         let (key, id) = after.unzip();
-        let call = aws::s3().await.list_object_versions().bucket(&self.0).prefix(prefix).max_keys(limit);
-        let call = call.encoding_type(EncodingType::Url).set_key_marker(key).set_version_id_marker(id.flatten());
-        let page = call.send().await.map_err(|error| aws::fault(&format!("list the bucket {}", self.0), error))?;
-        let encoded = page.encoding_type().is_some();
-        let versions = page.versions().iter().map(|version| (version.key(), version.version_id(), false));
-        let markers = page.delete_markers().iter().map(|marker| (marker.key(), marker.version_id(), true));
-        let next =
-            page.is_truncated().unwrap_or(false).then(|| (page.next_key_marker(), page.next_version_id_marker()));
-        read_page(versions.chain(markers), next, encoded, prefix)
+        let call = aws::s3().await.list_object_versions().bucket(&self.name).prefix(prefix).max_keys(limit);
+        let call = call.set_key_marker(key).set_version_id_marker(id.flatten());
+        let list = |encoding| {
+            let sent = call.clone().set_encoding_type(encoding).send();
+            async move {
+                let page = sent.await.map_err(|error| self.listing_fault(prefix, error))?;
+                let versions = page.versions().iter().map(|version| (version.key(), version.version_id(), false));
+                let markers = page.delete_markers().iter().map(|marker| (marker.key(), marker.version_id(), true));
+                let next = (page.next_key_marker(), page.next_version_id_marker());
+                Listing::new(versions.chain(markers), page.is_truncated(), next, page.encoding_type())
+            }
+        };
+        Ok(self.version_keys.read(list(Some(EncodingType::Url)).await?, || list(None)).await?.under(prefix))
+    }
+
+    /// Like `versions`, for a prefix that comes from a row's value. None if the store allows no such name.
+    pub async fn versions_by_name(&self, name: &str, after: Option<Marker>, limit: i32) -> Result<Option<Page>> {
+        match self.versions(name, after, limit).await {
+            // MinIO judges some names before the bucket and the credentials, so those need a proof of their own.
+            Err(fault) if fault.is_not_found => self.require_listable().await.map(|()| None),
+            other => other.map(Some),
+        }
+    }
+
+    /// The fault is `not_found` only where the store objects to the prefix itself.
+    fn listing_fault<E>(&self, prefix: &str, error: SdkError<E>) -> Fault
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let code = error.code().unwrap_or_default();
+        let is_bad_request = error.raw_response().is_some_and(|response| response.status().as_u16() == 400);
+        let is_about_name = NAME_ERRORS.iter().any(|known| code.contains(known))
+            || (is_bad_request && !aws::is_passing(code) && is_no_file_path(prefix));
+        let fault = aws::fault(&format!("list the bucket {}", self.name), error);
+        if is_about_name { fault.not_found() } else { fault }
     }
 
     pub async fn uploads(&self, prefix: &str, after: Option<Marker>) -> Result<Page> {
-        if aws::other_store().is_none() {
-            return self.list_uploads(prefix, after, prefix).await;
+        if self.endpoint.is_none() {
+            return Ok(self.list_uploads(prefix, after).await?.under(prefix));
         }
         // MinIO lists no upload under a folder. Under an empty prefix it lists those of every
         // bucket, and only under an exact key those of this one.
-        let mut page = self.list_uploads("", after, prefix).await?;
+        let mut page = self.list_uploads("", after).await?.under(prefix);
         for upload in std::mem::take(&mut page.items) {
-            let here = self.list_uploads(&upload.key, None, prefix).await?;
-            if here.next.is_some() || here.items.contains(&upload) {
+            let here = self.list_uploads(&upload.key, None).await?;
+            // A key that the listing has garbled cannot be asked for, but its upload must still be counted.
+            if here.next.is_some() || here.items.contains(&upload) || self.upload_keys.may_have_garbled(&upload.key) {
                 page.items.push(upload);
             }
         }
         Ok(page)
     }
 
-    async fn list_uploads(&self, asked: &str, after: Option<Marker>, prefix: &str) -> Result<Page> {
+    async fn list_uploads(&self, prefix: &str, after: Option<Marker>) -> Result<Page> {
         let (key, id) = after.unzip();
-        let call = aws::s3().await.list_multipart_uploads().bucket(&self.0).prefix(asked);
-        let call = call.encoding_type(EncodingType::Url).set_key_marker(key).set_upload_id_marker(id.flatten());
-        let page = call.send().await.map_err(|error| aws::fault(&format!("list the uploads in {}", self.0), error))?;
-        let uploads = page.uploads().iter().map(|upload| (upload.key(), upload.upload_id(), false));
-        let next = page.is_truncated().unwrap_or(false).then(|| (page.next_key_marker(), page.next_upload_id_marker()));
-        read_page(uploads, next, page.encoding_type().is_some(), prefix)
+        let call = aws::s3().await.list_multipart_uploads().bucket(&self.name).prefix(prefix);
+        let call = call.set_key_marker(key).set_upload_id_marker(id.flatten());
+        let list = |encoding| {
+            let sent = call.clone().set_encoding_type(encoding).send();
+            async move {
+                let page =
+                    sent.await.map_err(|error| aws::fault(&format!("list the uploads in {}", self.name), error))?;
+                let uploads = page.uploads().iter().map(|upload| (upload.key(), upload.upload_id(), false));
+                let next = (page.next_key_marker(), page.next_upload_id_marker());
+                Listing::new(uploads, page.is_truncated(), next, page.encoding_type())
+            }
+        };
+        self.upload_keys.read(list(Some(EncodingType::Url)).await?, || list(None)).await
     }
 
-    /// On MinIO an object named `a/b` hides all of `a/b/` from every listing.
-    pub async fn require_unhidden(&self, paths: Vec<&str>) -> Result<()> {
-        if aws::other_store().is_none() {
-            return Ok(());
+    /// On MinIO an object named `a/b` hides all of `a/b/` from every listing. Returns such an object's key.
+    pub async fn hiding_object<'a>(&self, paths: Vec<&'a str>) -> Result<Option<&'a str>> {
+        if self.endpoint.is_none() {
+            return Ok(None);
         }
         let folders = paths.iter().flat_map(|path| path.match_indices('/').map(|(at, _)| &path[..at]));
-        for bare in folders.filter(|bare| !bare.is_empty()).collect::<BTreeSet<&str>>() {
-            if self.versions(bare, None, 1).await?.items.iter().any(|item| item.key == bare) {
-                return Err(Fault::blocked(
-                    "an object is named like a folder that has the tenant's objects, without the final `/`. This store may hide \
-                     what lies under it, so they cannot be counted; move or delete every version of that object",
-                )
-                .because(bare));
+        // MinIO has no object with a name that is no file path, and answers a listing of one with an error.
+        for bare in folders.filter(|bare| !bare.is_empty() && !is_no_file_path(bare)).collect::<BTreeSet<&str>>() {
+            let page = self.versions_by_name(bare, None, 1).await?;
+            if page.is_some_and(|page| page.items.iter().any(|item| item.key == bare)) {
+                return Ok(Some(bare));
             }
         }
-        Ok(())
+        Ok(None)
+    }
+
+    pub async fn require_unhidden(&self, paths: Vec<&str>) -> Result<()> {
+        self.hiding_object(paths).await?.map_or(Ok(()), |key| Err(Fault::blocked(HIDDEN).because(key)))
     }
 
     /// Returns each item that is still there, with the store's code for why.
     pub async fn delete(&self, items: &[Item]) -> Result<Vec<(Item, String)>> {
         let client = aws::s3().await;
-        let doing = format!("delete from the bucket {}", self.0);
+        let doing = format!("delete from the bucket {}", self.name);
         let (plain, awkward): (Vec<&Item>, Vec<&Item>) = items.iter().partition(|item| fits_xml(&item.key));
         let mut refused = Vec::new();
         if !plain.is_empty() {
             let identify = |item: &&Item| ObjectIdentifier::builder().key(&item.key).version_id(&item.id).build();
             let objects = plain.iter().map(identify).collect::<Result<_, _>>().expect("each has its key");
             let list = Delete::builder().set_objects(Some(objects)).quiet(true).build().expect("the list is set");
-            let call = client.delete_objects().bucket(&self.0).delete(list).customize().interceptor(ContentMd5);
+            let call = client.delete_objects().bucket(&self.name).delete(list).customize().interceptor(ContentMd5);
             // The status is 200 even where every key failed.
             for error in call.send().await.map_err(|error| aws::fault(&doing, error))?.errors() {
                 let named = |item: &&&Item| {
@@ -115,7 +163,7 @@ impl Bucket {
             }
         }
         for item in awkward {
-            match client.delete_object().bucket(&self.0).key(&item.key).version_id(&item.id).send().await {
+            match client.delete_object().bucket(&self.name).key(&item.key).version_id(&item.id).send().await {
                 Ok(_) => {}
                 Err(error) if error.code().is_some() => {
                     refused.push((item.clone(), refusal(error.code(), error.message())))
@@ -131,46 +179,25 @@ impl Bucket {
         match aws::s3()
             .await
             .abort_multipart_upload()
-            .bucket(&self.0)
+            .bucket(&self.name)
             .key(&upload.key)
             .upload_id(&upload.id)
             .send()
             .await
         {
             Err(error) if error.code() != Some("NoSuchUpload") => {
-                Err(aws::fault(&format!("abort an upload in {}", self.0), error))
+                Err(aws::fault(&format!("abort an upload in {}", self.name), error))
             }
             _ => Ok(()),
         }
     }
 }
 
-fn read_page<'a>(
-    entries: impl Iterator<Item = (Option<&'a str>, Option<&'a str>, bool)>,
-    next: Option<(Option<&str>, Option<&str>)>,
-    encoded: bool,
-    prefix: &str,
-) -> Result<Page> {
-    let decode = |key: Option<&str>| {
-        let key = key.ok_or_else(|| Fault::blocked("the store's listing lacks a key"))?;
-        match encoded {
-            true => Ok(percent_encoding::percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into_owned()),
-            false => Ok::<_, Fault>(key.to_owned()),
-        }
-    };
-    let mut items = Vec::new();
-    for (key, id, is_marker) in entries {
-        items.push(Item { key: decode(key)?, id: id.unwrap_or("null").to_owned(), is_marker });
-    }
-    // Whatever the store lists, nothing outside the prefix may reach a delete.
-    items.retain(|item| item.key.starts_with(prefix));
-    let next = next.map(|(key, id)| decode(key).map(|key| (key, id.map(str::to_owned)))).transpose()?;
-    Ok(Page { items, next, absent: Vec::new() })
-}
-
-/// XML 1.0 cannot carry most control characters, and parsers rewrite line ends.
-fn fits_xml(key: &str) -> bool {
-    !key.chars().any(|c| c.is_control() || matches!(c, '\u{2028}' | '\u{fffe}' | '\u{ffff}'))
+/// Whether a store that keeps objects as files may refuse this name: a URL, say, or a path with `..` in it.
+fn is_no_file_path(name: &str) -> bool {
+    name.starts_with('/')
+        || name.contains("//")
+        || name.split('/').any(|part| matches!(part, "." | "..") || part.len() > 255)
 }
 
 /// Stores report a lock under several codes, and tell it apart only in words that may quote the key.

@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use super::bucket::{Item, Marker};
+use super::listing::{Item, Marker};
 use super::prefix::Prefix;
 use super::{S3, Stage, resource};
 use crate::aws;
@@ -83,7 +83,7 @@ impl S3 {
             Fault::blocked(format!(
                 "the bucket {} refuses to delete some versions ({code}); all else is gone. Lift the lock or grant \
                  s3:DeleteObjectVersion, then retry",
-                self.bucket.0
+                self.bucket.name
             ))
         });
         Ok(Batch::of(Counts::default(), refused.map_or(Next::Done, |fault| Next::Stopped(fault, None))))
@@ -151,7 +151,7 @@ impl S3 {
         swept.refusal = lasting.into_iter().next().or(swept.refusal.take());
         passing
             .first()
-            .map_or(Ok(()), |code| Err(Fault::passing(format!("the bucket {} answered {code}", self.bucket.0))))
+            .map_or(Ok(()), |code| Err(Fault::passing(format!("the bucket {} answered {code}", self.bucket.name))))
     }
 }
 

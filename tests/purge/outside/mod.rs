@@ -6,7 +6,10 @@ mod notices;
 mod parent;
 mod platform;
 mod prefixes;
+mod sparing;
+mod stores;
 mod tagged;
+mod wrong_keys;
 
 const SECRET: &str = "whsec_aHVudGVyMiBpcyBub3QgYSBzZWNyZXQ=";
 

@@ -5,26 +5,19 @@ use serde_json::json;
 use crate::support::bucket::{Bucket, control_characters};
 use crate::support::{Database, QUEUES, World};
 
-const UPLOADS: &str = "CREATE TABLE uploads (workspace_id bigint, key text); CREATE INDEX ON uploads (key);";
-const RULE: &str = "uploads = { column = 'workspace_id', objects = [{ store = 'files', key = 'key' }] }\n";
-
-async fn versioned(keys: &[&str]) -> Bucket {
-    let bucket = Bucket::new(false).await;
-    bucket.keep_versions().await;
-    bucket.put_all(keys.iter().map(ToString::to_string)).await;
-    bucket
-}
+pub const UPLOADS: &str = "CREATE TABLE uploads (workspace_id bigint, key text); CREATE INDEX ON uploads (key);";
+pub const RULE: &str = "uploads = { column = 'workspace_id', objects = [{ store = 'files', key = 'key' }] }\n";
 
 #[tokio::test]
 async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_names_it() {
     let spared =
         ["shared", "template", "archived", "w/1/lent", "w/2/borrowed", "own-2", "own-10", "own-1x", "thumbs/own-2"];
-    let bucket = versioned(&spared).await;
+    let bucket = Bucket::with(&spared).await;
     let expected = bucket.contents().await;
     let odd = format!("odd +%{}end", control_characters());
     bucket.put_all(["own-1", "own-1", &odd, "w/1/both", "thumbs/own-1", "logo-1"].map(String::from)).await;
     bucket.client.delete_object().bucket(&bucket.name).key("own-1").send().await.unwrap();
-    bucket.client.create_multipart_upload().bucket(&bucket.name).key("half").send().await.unwrap();
+    bucket.start_upload("half").await;
 
     let mut world = World::new(
         &format!(
@@ -57,7 +50,7 @@ async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_nam
 async fn many_named_objects_go_whole_though_a_worker_is_killed() {
     for queue in QUEUES {
         let rows = "INSERT INTO uploads SELECT :w, 'k' || CASE WHEN n > 1 OR :w = 2 THEN md5(:w || '/' || n) ELSE '' END FROM generate_series(1, CASE :w WHEN 1 THEN 1100 ELSE 300 END) n";
-        let (mut world, bucket) = (World::new(UPLOADS, rows, RULE).await.on(queue), versioned(&[]).await);
+        let (mut world, bucket) = (World::new(UPLOADS, rows, RULE).await.on(queue), Bucket::with(&[]).await);
         bucket.put_all(world.db.texts("SELECT key FROM uploads WHERE workspace_id = 2").await).await;
         let expected = bucket.contents().await;
         bucket.put_all(world.db.texts("SELECT key FROM uploads WHERE workspace_id = 1").await).await;
@@ -75,7 +68,7 @@ async fn many_named_objects_go_whole_though_a_worker_is_killed() {
 #[tokio::test]
 async fn a_named_object_that_is_written_again_is_found_by_verification() {
     let (mut world, bucket) =
-        (World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'own-:w')", RULE).await, versioned(&["own-2"]).await);
+        (World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'own-:w')", RULE).await, Bucket::with(&["own-2"]).await);
     let expected = bucket.contents().await;
     world.config.others = bucket.section();
     world.cross_boundary().await;
@@ -95,7 +88,7 @@ async fn objects_that_are_declared_after_their_rows_went_block() {
     let schema = format!("{UPLOADS} ALTER TABLE workspaces ADD parent_id bigint REFERENCES workspaces");
     let mut world =
         World::new(&schema, "INSERT INTO uploads VALUES (:w, 'own-:w')", "uploads = { column = 'workspace_id' }").await;
-    world.config.others = versioned(&["own-1"]).await.section();
+    world.config.others = Bucket::with(&["own-1"]).await.section();
     world.db.change_neighbour("UPDATE workspaces SET parent_id = 1 WHERE id = 2").await;
     world.blocks("workspaces_parent_id_fkey").await;
     world.config.tables = RULE.replace("'files'", "'file'");
@@ -112,7 +105,7 @@ async fn an_object_that_the_tenants_own_row_comes_to_name_at_the_last_moment_goe
         "workspaces.objects = { store = 'files', key = 'logo' }",
     )
     .await;
-    let bucket = versioned(&["other"]).await;
+    let bucket = Bucket::with(&["other"]).await;
     let expected = bucket.contents().await;
     bucket.put("late").await;
     world.config.others = bucket.section();

@@ -10,7 +10,7 @@ use crate::support::stub::Stub;
 use crate::support::{Queue, World};
 use crate::workflow::crm;
 
-async fn with_files(bucket: &Bucket) -> World {
+pub async fn with_files(bucket: &Bucket) -> World {
     let mut world = crm(Queue::InProcess).await;
     world.config.others = bucket.section();
     world
@@ -21,10 +21,8 @@ async fn every_version_marker_and_upload_under_the_prefix_goes_and_nothing_besid
     let bucket = Bucket::new(false).await;
     bucket.put("w/1/from before versioning").await;
     bucket.keep_versions().await;
-    let upload =
-        async |key: &str| bucket.client.create_multipart_upload().bucket(&bucket.name).key(key).send().await.unwrap();
     bucket.put_all(["w/10/a", "w/1x/a", "w/2/a", "w/2/a", "1/a", "x/w/1/a"].map(String::from)).await;
-    upload("w/10/half").await;
+    bucket.start_upload("w/10/half").await;
     let mut neighbours = bucket.contents().await;
     neighbours.retain(|entry| !entry.contains("versioning"));
 
@@ -32,9 +30,9 @@ async fn every_version_marker_and_upload_under_the_prefix_goes_and_nothing_besid
     let awkward = ["w/1/folder/", "w/1/a+b c%20d", "w/1/<&>\"", &odd, "w/1/a+b", "w/1/żółć"];
     bucket.put_all(awkward.map(String::from).into_iter().chain((0..1100).map(|n| format!("w/1/{}", n % 600)))).await;
     bucket.client.delete_object().bucket(&bucket.name).key("w/1/7").send().await.unwrap();
-    upload("w/1/half").await;
+    bucket.start_upload("w/1/half").await;
     let elsewhere = Bucket::new(false).await;
-    elsewhere.client.create_multipart_upload().bucket(&elsewhere.name).key("w/1/half").send().await.unwrap();
+    elsewhere.start_upload("w/1/half").await;
 
     let world = with_files(&bucket).await;
     let expected = json!({ "versions": 1107, "delete_markers": 1, "uploads": 1 });
@@ -87,6 +85,17 @@ async fn a_missing_bucket_is_refused_before_anything_is_removed() {
     let mut bucket = Bucket::new(false).await;
     bucket.name += "-typo";
     with_files(&bucket).await.refuses("NoSuchBucket").await;
+}
+
+#[tokio::test]
+async fn a_prefix_that_is_meant_as_a_pattern_is_refused() {
+    let bucket = Bucket::with(&["raw/2026/1/a", "raw/2026/2/a"]).await;
+    let (mut world, before) = (with_files(&bucket).await, bucket.contents().await);
+    for (prefix, words) in [("raw/{date}/", "has a placeholder other than {tenant}"), ("raw/*/", "has a `*`")] {
+        world.config.others = bucket.section().replace("'w/", &format!("'{prefix}"));
+        world.refuses(words).await;
+    }
+    assert_eq!(bucket.contents().await, before);
 }
 
 #[tokio::test]

@@ -35,6 +35,14 @@ impl Bucket {
         Self { name, client }
     }
 
+    /// A versioned bucket with these keys.
+    pub async fn with(keys: &[&str]) -> Self {
+        let bucket = Self::new(false).await;
+        bucket.keep_versions().await;
+        bucket.put_all(keys.iter().map(ToString::to_string)).await;
+        bucket
+    }
+
     pub async fn keep_versions(&self) {
         let versioning = VersioningConfiguration::builder().status(BucketVersioningStatus::Enabled).build();
         self.client
@@ -50,6 +58,11 @@ impl Bucket {
     pub async fn put(&self, key: &str) -> Option<String> {
         let body = if key.ends_with('/') { Vec::new() } else { b"body".to_vec() };
         self.client.put_object().bucket(&self.name).key(key).body(body.into()).send().await.unwrap().version_id
+    }
+
+    /// Leaves an unfinished upload.
+    pub async fn start_upload(&self, key: &str) {
+        self.client.create_multipart_upload().bucket(&self.name).key(key).send().await.unwrap();
     }
 
     pub async fn put_all(&self, keys: impl IntoIterator<Item = String>) {

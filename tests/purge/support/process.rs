@@ -37,10 +37,21 @@ fn read(file: &tempfile::NamedTempFile) -> String {
 
 impl Process {
     pub fn start(folder: &Path, args: &[&str], env: impl Iterator<Item = (&'static str, String)>) -> Self {
+        Self::start_without(folder, args, env, &[])
+    }
+
+    /// The child does not inherit the variables in `unset`.
+    pub fn start_without(
+        folder: &Path,
+        args: &[&str],
+        env: impl Iterator<Item = (&'static str, String)>,
+        unset: &[&str],
+    ) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         // Another binary shows that a test fails on an earlier release.
         let binary = std::env::var("TENANT_PURGE").unwrap_or(env!("CARGO_BIN_EXE_tenant-purge").into());
         let mut command = Command::new(binary);
+        unset.iter().for_each(|name| _ = command.env_remove(name));
         command.args(args).current_dir(folder).envs(env).env_remove("RUST_LOG").kill_on_drop(true);
         let child = command
             .stdin(Stdio::piped())

@@ -1,7 +1,9 @@
-//! A TCP proxy on loopback whose connections a test can cut.
+//! Proxies on loopback: one whose connections a test can cut, and one that rewrites a server's answers.
 
 use std::sync::{Arc, Mutex};
 
+use axum::body::Bytes;
+use axum::http::{HeaderMap, Method, Uri};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -39,4 +41,21 @@ impl Proxy {
     pub fn mend(&self) {
         *self.open.lock().unwrap() = Some(JoinSet::new());
     }
+}
+
+/// Passes each HTTP request on unchanged, so that its signature holds. `rewrite` is given the request's target and
+/// the answer's body. Returns the proxy's URL.
+pub async fn rewriting(server: String, rewrite: fn(&str, String) -> String) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, client) = (format!("http://{}", listener.local_addr().unwrap()), reqwest::Client::builder().no_proxy());
+    let client = client.build().unwrap();
+    let relay = move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
+        let sent = client.request(method, format!("{server}{uri}")).headers(headers).body(body).send();
+        async move {
+            let answer = sent.await.unwrap();
+            (answer.status(), rewrite(&uri.to_string(), answer.text().await.unwrap()))
+        }
+    };
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(relay)).into_future());
+    url
 }

@@ -21,6 +21,7 @@ use crate::database::{Query, keyed, quote};
 use crate::domain::tenant::{Subject, TenantKey};
 
 pub use compare::key_in;
+pub use objects::{MAX_KEY_BYTES, Whose};
 pub use quick::{Pick, STRANGER, TOO_MANY, key_columns};
 pub use reading::Window;
 pub use retention::Aim;

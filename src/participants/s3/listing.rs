@@ -1,0 +1,166 @@
+//! Reads the keys out of a listing.
+//!
+//! We ask for URL-encoded keys, since XML cannot carry every key. Some stores ignore that and say so. Others, such
+//! as SeaweedFS 4.18 for uploads, claim the encoding and send raw keys. Decoding those turns `a+b` into `a b` and
+//! `w%2F7/a` into `w/7/a`, so the purge would miss one object or take another's. The text alone cannot tell the two
+//! apart, so the claim is tested against the same page listed without encoding.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use aws_sdk_s3::types::EncodingType;
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+
+use crate::domain::fault::{Fault, Result};
+
+/// A version, a delete marker or an unfinished upload.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Item {
+    pub key: String,
+    pub id: String,
+    pub is_marker: bool,
+}
+
+/// The key and the id after which a listing goes on.
+pub type Marker = (String, Option<String>);
+
+#[derive(Clone, PartialEq)]
+pub struct Page {
+    pub items: Vec<Item>,
+    pub next: Option<Marker>,
+}
+
+impl Page {
+    /// Whatever the store lists, nothing outside the prefix may reach a delete.
+    pub fn under(mut self, prefix: &str) -> Self {
+        self.items.retain(|item| item.key.starts_with(prefix));
+        self
+    }
+
+    fn keys(&self) -> HashSet<&str> {
+        self.items
+            .iter()
+            .map(|item| &item.key)
+            .chain(self.next.iter().map(|(key, _)| key))
+            .map(String::as_str)
+            .collect()
+    }
+
+    fn decoded(mut self) -> Self {
+        for key in self.items.iter_mut().map(|item| &mut item.key).chain(self.next.iter_mut().map(|(key, _)| key)) {
+            *key = percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into_owned();
+        }
+        self
+    }
+}
+
+/// A page with its keys as the store wrote them.
+pub struct Listing {
+    page: Page,
+    claims_encoding: bool,
+}
+
+impl Listing {
+    /// Each entry is a key, an id, and whether it is a delete marker.
+    pub fn new<'a>(
+        entries: impl Iterator<Item = (Option<&'a str>, Option<&'a str>, bool)>,
+        is_truncated: Option<bool>,
+        (next_key, next_id): (Option<&str>, Option<&str>),
+        encoding: Option<&EncodingType>,
+    ) -> Result<Self> {
+        let required =
+            |key: Option<&str>| key.map(str::to_owned).ok_or_else(|| Fault::blocked("the store's listing lacks a key"));
+        let mut items = Vec::new();
+        for (key, id, is_marker) in entries {
+            items.push(Item { key: required(key)?, id: id.unwrap_or("null").to_owned(), is_marker });
+        }
+        let next = match is_truncated {
+            Some(true) => Some((required(next_key)?, next_id.map(str::to_owned))),
+            _ => None,
+        };
+        Ok(Self { page: Page { items, next }, claims_encoding: encoding == Some(&EncodingType::Url) })
+    }
+}
+
+/// Decodes the keys of one kind of listing, if the store really encodes them.
+#[derive(Default)]
+pub struct Decoder {
+    /// Only a true claim is remembered, so that a store which is repaired while a worker runs is read correctly.
+    is_proven: AtomicBool,
+}
+
+impl Decoder {
+    /// `list_plainly` asks for the same page without encoding.
+    pub async fn read<F>(&self, listing: Listing, list_plainly: impl FnOnce() -> F) -> Result<Page>
+    where
+        F: Future<Output = Result<Listing>>,
+    {
+        let Listing { page: raw, claims_encoding: true } = listing else { return Ok(listing.page) };
+        if self.is_proven.load(Ordering::Relaxed) {
+            return Ok(raw.decoded());
+        }
+        let decoded = raw.clone().decoded();
+        if decoded == raw {
+            return Ok(raw);
+        }
+        let (raw_keys, decoded_keys) = (raw.keys(), decoded.keys());
+        // With such a key the plain listing may be garbled, or no valid XML. Then the claim holds for this page only.
+        let needs_encoding = decoded_keys.iter().any(|key| !fits_xml(key));
+        let plain = match list_plainly().await {
+            Err(_) if needs_encoding && raw_keys.iter().all(|key| may_be_encoded(key)) => return Ok(decoded),
+            other => other?,
+        };
+        let plain_keys = plain.page.keys();
+        let confirms = |these: &HashSet<&str>, those| these.difference(those).any(|key| plain_keys.contains(key));
+        match (confirms(&raw_keys, &decoded_keys), confirms(&decoded_keys, &raw_keys)) {
+            (true, false) => Ok(raw),
+            (false, true) => {
+                self.is_proven.store(true, Ordering::Relaxed);
+                Ok(decoded)
+            }
+            (false, false) if needs_encoding => Ok(decoded),
+            _ => Err(Fault::passing("the store's listing changed while the encoding of its keys was being tested")),
+        }
+    }
+
+    /// A store that does not encode writes U+FFFD for a character that XML cannot carry.
+    pub fn may_have_garbled(&self, key: &str) -> bool {
+        key.contains(char::REPLACEMENT_CHARACTER) && !self.is_proven.load(Ordering::Relaxed)
+    }
+}
+
+/// An encoder leaves no space, and nothing but ASCII.
+fn may_be_encoded(key: &str) -> bool {
+    key.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// XML 1.0 cannot carry most control characters, and parsers rewrite line ends.
+pub fn fits_xml(key: &str) -> bool {
+    !key.chars().any(|c| c.is_control() || matches!(c, '\u{2028}' | '\u{fffe}' | '\u{ffff}'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listing(keys: &[&str], encoding: Option<&EncodingType>) -> Result<Listing> {
+        Listing::new(keys.iter().map(|key| (Some(*key), None, false)), None, (None, None), encoding)
+    }
+
+    async fn read(claimed: &[&str], plain: &[&str]) -> Option<Vec<String>> {
+        let claimed = listing(claimed, Some(&EncodingType::Url)).unwrap();
+        let page = Decoder::default().read(claimed, || async { listing(plain, None) }).await.ok()?;
+        Some(page.items.into_iter().map(|item| item.key).collect())
+    }
+
+    #[tokio::test]
+    async fn keys_are_decoded_only_where_the_plain_listing_agrees() {
+        assert_eq!(read(&["a+b", "a%2Bb"], &["a b", "a+b"]).await.unwrap(), ["a b", "a+b"]);
+        assert_eq!(read(&["a b", "a+b"], &["a b", "a+b"]).await.unwrap(), ["a b", "a+b"]);
+        assert_eq!(read(&["w%2F7/a"], &["w%2F7/a"]).await.unwrap(), ["w%2F7/a"]);
+        assert_eq!(read(&["a%07"], &["a\u{fffd}"]).await.unwrap(), ["a\u{7}"]);
+        assert_eq!(read(&["a%07"], &["a%07"]).await.unwrap(), ["a%07"]);
+        assert_eq!(read(&["a+b"], &[]).await, None);
+    }
+}
