@@ -8,11 +8,12 @@ use prometheus::{
     register_histogram_vec, register_int_counter, register_int_counter_vec,
 };
 
-const GAUGES: [(&str, &str); 10] = [
+const GAUGES: [(&str, &str); 11] = [
     ("database_up", "Whether the last scrape could read the control schema, and found no copy."),
     ("oldest_running_seconds", "Age of the oldest purge that is executing."),
     ("oldest_queued_seconds", "How long the oldest due message has waited for a worker."),
     ("oldest_due_seconds", "How long the oldest due request has waited for a watcher."),
+    ("waiting_requests", "Requests that cannot start until a person acts, other than for a hold or a pause."),
     ("failed_requests", "Purges that wait for a retry."),
     ("owed_ledger_entries", "Entries that are not in the ledger yet."),
     ("owed_notices", "Notices and flushes that are not delivered yet."),

@@ -2,7 +2,7 @@ use anyhow::Result;
 
 use super::output::{Output, note};
 use super::{Exit, Reason};
-use crate::operator::brakes;
+use crate::operator::brakes::{self, Change};
 use crate::operator::request::Lookup;
 use crate::purge::Deployment;
 use crate::store::owed;
@@ -16,17 +16,36 @@ pub struct Args {
     reason: Reason,
 }
 
-pub async fn run(args: Args, held: bool, deployment: &Deployment, out: &Output) -> Result<Exit> {
+#[derive(clap::Args)]
+pub struct ReleaseArgs {
+    #[command(flatten)]
+    common: Args,
+    /// The hold to lift, as `status` shows it. Needed if there are several
+    #[arg(long)]
+    id: Option<String>,
+}
+
+pub async fn hold(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+    run(args, Change::Add, deployment, out).await
+}
+
+pub async fn release(args: ReleaseArgs, deployment: &Deployment, out: &Output) -> Result<Exit> {
+    run(args.common, Change::Lift(args.id.as_deref()), deployment, out).await
+}
+
+async fn run(args: Args, change: Change<'_>, deployment: &Deployment, out: &Output) -> Result<Exit> {
     deployment.require_ready().await?;
     let lookup = Lookup::of(deployment, &args.tenant).await?;
-    let hold = brakes::set_hold(deployment, &lookup, held, &args.reason.decision(deployment).await?).await?;
+    let hold = brakes::change_hold(deployment, &lookup, change, &args.reason.decision(deployment).await?).await?;
     let tenant = &hold.tenant;
     let purge = hold.state.map(|state| format!(" Its purge is {state}.")).unwrap_or_default();
-    let line = format!(
-        "Tenant {tenant} is {}.{purge}",
-        if held { "held: nothing more of it is removed until `release`" } else { "released" }
-    );
-    out.print(&hold, [line]);
+    let state = match (hold.held, change) {
+        (false, _) => "released",
+        (true, Change::Add) => "held: nothing more of it is removed until `release`",
+        (true, Change::Lift(_)) => "still held",
+    };
+    let each = hold.holds.iter().map(|hold| format!("  held {hold}"));
+    out.print(&hold, [format!("Tenant {tenant} is {state}.{purge}")].into_iter().chain(each));
     warn_if_owed(deployment, tenant).await?;
     Ok(Exit::Success)
 }

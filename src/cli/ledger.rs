@@ -2,13 +2,15 @@ use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
+use super::confirm::ask_for_label;
 use super::hold::warn_if_owed;
-use super::output::Output;
+use super::output::{Output, note};
 use super::{Exit, Reason};
-use crate::domain::entry::{self, Entry, TENANTS};
+use crate::domain::entry::{self, Entry};
 use crate::domain::text::time;
 use crate::operator::install;
-use crate::operator::standing::{revoke, spell};
+use crate::operator::revoke::Revocation;
+use crate::operator::standing::spell;
 use crate::purge::Deployment;
 
 /// The record of deletions, and of decisions against them, that a restore cannot undo
@@ -29,12 +31,15 @@ pub enum Command {
         tenant: String,
         #[command(flatten)]
         reason: Reason,
+        /// Do not ask for the tenant's label
+        #[arg(long, short)]
+        yes: bool,
     },
 }
 
 pub async fn run(command: Command, deployment: &Deployment, out: &Output) -> Result<Exit> {
     match command {
-        Command::List => list(deployment, deployment.ledger.list(TENANTS).await?, out).await,
+        Command::List => list(deployment, deployment.ledger.list_all().await?, out).await,
         Command::Show { tenant } => {
             let key = spell(deployment, &mut *deployment.control.begin().await?, &tenant).await?;
             match deployment.ledger.list(&entry::folder_of(&key.to_string())).await? {
@@ -42,11 +47,17 @@ pub async fn run(command: Command, deployment: &Deployment, out: &Output) -> Res
                 paths => list(deployment, paths, out).await,
             }
         }
-        Command::Revoke { tenant, reason } => {
+        Command::Revoke { tenant, reason, yes } => {
             let decision = reason.decision(deployment).await?;
             deployment.ledger.require().await?;
             install::migrate(deployment).await?;
-            let revoked = revoke(deployment, &tenant, &decision).await?;
+            let revocation = Revocation::prepare(deployment, &tenant).await?;
+            revocation.effects().into_iter().for_each(note);
+            if !yes {
+                note(format!("Its label is \"{}\".", revocation.label));
+                ask_for_label(&revocation.key, &revocation.label, "nothing was revoked")?;
+            }
+            let revoked = revocation.apply(deployment, &decision).await?;
             revoked.iter().for_each(|entry| print(entry, out));
             warn_if_owed(deployment, &revoked[0].tenant).await?;
             Ok(Exit::Success)
@@ -86,8 +97,6 @@ async fn list(deployment: &Deployment, paths: Vec<String>, out: &Output) -> Resu
 fn print(entry: &Entry, out: &Output) {
     let removed = if entry.removed.is_empty() { String::new() } else { format!(" ({} removed)", entry.removed.sum()) };
     let (by, reason) = (&entry.decision.by, &entry.decision.reason);
-    out.print(
-        entry,
-        [format!("{}  tenant {}  {}{removed}: {reason}, by {by}", time(&entry.at), entry.tenant, entry.kind)],
-    );
+    let whose = if entry.is_about_a_pause() { "all tenants".to_owned() } else { format!("tenant {}", entry.tenant) };
+    out.print(entry, [format!("{}  {whose}  {}{removed}: {reason}, by {by}", time(&entry.at), entry.kind)]);
 }

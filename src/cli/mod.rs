@@ -70,19 +70,18 @@ enum Command {
     Check(check::Args),
     Plan(plan::Args),
     Delete(delete::Args),
-    /// Install or upgrade the tenant_purge schema in each database, and mark the ledger
-    Migrate,
+    Migrate(migrate::Args),
     Serve(serve::Args),
     Request(request::Args),
     Cancel(cancel::Args),
     /// Keep anything more of a tenant from being removed, with or without a request, until `release`
     Hold(hold::Args),
-    /// Lift a tenant's hold
-    Release(hold::Args),
+    /// Lift one of a tenant's holds
+    Release(hold::ReleaseArgs),
     /// Stop all removal, between batches
     Pause(Reason),
-    /// Let removal go on after `pause`
-    Resume(Reason),
+    /// Lift one pause. Removal goes on once none is left
+    Resume(pause::ResumeArgs),
     Retry(retry::Args),
     Status(status::Args),
     Events(events::Args),
@@ -163,14 +162,14 @@ async fn dispatch(cli: Cli) -> Result<Exit> {
         Command::Check(args) => check::run(args, &*open().await?, out).await,
         Command::Plan(args) => plan::run(args, &*open().await?, out).await,
         Command::Delete(args) => delete::run(args, open().await?, out).await,
-        Command::Migrate => migrate::run(&*open().await?, out).await,
+        Command::Migrate(args) => migrate::run(args, &cli.config, out).await,
         Command::Serve(args) => serve::run(args, open().await?, out).await,
         Command::Request(args) => request::run(args, &*open().await?, out).await,
         Command::Cancel(args) => cancel::run(args, &*open().await?, out).await,
-        Command::Hold(args) => hold::run(args, true, &*open().await?, out).await,
-        Command::Release(args) => hold::run(args, false, &*open().await?, out).await,
-        Command::Pause(reason) => pause::run(reason, true, &*open().await?, out).await,
-        Command::Resume(reason) => pause::run(reason, false, &*open().await?, out).await,
+        Command::Hold(args) => hold::hold(args, &*open().await?, out).await,
+        Command::Release(args) => hold::release(args, &*open().await?, out).await,
+        Command::Pause(reason) => pause::pause(reason, &*open().await?, out).await,
+        Command::Resume(args) => pause::resume(args, &*open().await?, out).await,
         Command::Ledger(command) => ledger::run(command, &*open().await?, out).await,
         Command::Reapply(args) => reapply::run(args, open().await?, out).await,
         Command::Token(command) => token::run(command, &*open().await?, out).await,

@@ -5,6 +5,7 @@ use std::io::Write;
 use indicatif::HumanCount;
 use serde::Serialize;
 
+use crate::domain::blocker::{Blocker, PREFLIGHT_FAILED};
 use crate::domain::request::State;
 use crate::domain::text::time;
 use crate::operator::status::Status;
@@ -50,16 +51,25 @@ impl Output {
             };
             lines.extend(counts.iter().map(line));
         }
+        lines.extend(
+            (!status.spared.is_empty()).then(|| format!("  spared, because others use it too: {}", status.spared)),
+        );
+        lines.extend(status.waived.iter().map(|waiver| format!("  waived: {}, by {}", waiver.name(), waiver.by)));
         lines.extend(status.retained.iter().map(|record| format!("  retained: {record}")));
         lines.extend(status.failure.iter().map(|failure| format!("  why: {}", failure.summary)));
         lines.extend(status.slowed.iter().map(|why| format!("  slowed by: {why}")));
-        lines.extend(status.waiting.iter().map(|why| format!("  waiting: {why}")));
+        // The reason repeats the blockers, unless it is a hold or a pause.
+        let repeats_blockers = |why: &&String| !status.blockers.is_empty() && why.starts_with(PREFLIGHT_FAILED);
+        let why = status.waiting.as_ref().map(|why| if repeats_blockers(&why) { PREFLIGHT_FAILED } else { why });
+        lines.extend(why.map(|why| format!("  waiting: {why}")));
+        lines.extend(describe_blockers(&status.blockers));
         lines.extend(
             status.owed.iter().map(|debt| {
                 format!("  owed: {} ({})", debt.what, debt.last_fault.as_deref().unwrap_or("not tried yet"))
             }),
         );
         match (&status.next, status.state) {
+            (Some(command), _) if status.unconfirmed => lines.push(format!("  to let it run: {command}")),
             (Some(command), State::Scheduled) => lines.push(format!("  to stop it: {command}")),
             (Some(command), State::Executing) => lines.push(format!("  to go on: {command}")),
             (Some(command), _) => lines.push(format!("  once that is put right: {command}")),
@@ -67,6 +77,16 @@ impl Output {
         }
         self.print(status, lines);
     }
+}
+
+pub fn describe_blockers(blockers: &[Blocker]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for blocker in blockers {
+        lines.push(format!("  blocker: {blocker}"));
+        lines.extend((!blocker.keys.is_empty()).then(|| format!("    such as: {}", blocker.keys.join("; "))));
+        lines.extend(blocker.query.iter().flat_map(|query| query.lines()).map(|line| format!("    {line}")));
+    }
+    lines
 }
 
 pub fn headline(status: &Status) -> String {

@@ -3,11 +3,11 @@ use indicatif::HumanCount;
 use serde_json::json;
 
 use super::Exit;
-use super::output::{Output, raw};
-use crate::domain::tenant::Subject;
+use super::output::{Output, describe_blockers, raw};
 use crate::operator::request::Lookup;
 use crate::participants::{Kept, Preview};
 use crate::purge::Deployment;
+use crate::purge::preflight::{Preflight, waived_by};
 
 /// Show what a purge would remove, in which order, and what would block it. Writes nothing
 #[derive(clap::Args)]
@@ -26,13 +26,10 @@ pub struct Args {
 pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
     let lookup = Lookup::of(deployment, &args.tenant).await?;
     deployment.full_plan().await?;
-    // A purge that is under way also owns what its saved keys name.
-    let request = lookup.open_request().filter(|request| request.job_id.is_some()).map(|request| request.id);
-    let with_parent = args.with_parent || lookup.open_request().is_some_and(|request| request.with_parent);
-    let served = lookup.request.as_ref().map(|request| request.served_by(chrono::Utc::now())).unwrap_or_default();
-    let subject = Subject { request, with_parent, served, ..Subject::of(lookup.key.clone()) };
-    let previews = deployment.previews(&subject).await?;
-    let blockers = deployment.blockers(&subject).await?;
+    let subject = lookup.subject(args.with_parent);
+    let waived = lookup.open_request().map(waived_by).unwrap_or_default();
+    let blockers = Preflight::start(deployment).await.blockers(&subject, &[], &waived).await;
+    let previews = deployment.previews(&subject, &blockers).await?;
     let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
     let exit = Exit::of(refusal.is_none() && blockers.is_empty());
     let (tenant, label) = (lookup.key.to_string(), lookup.row.map(|row| row.label));
@@ -50,11 +47,13 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     lines.extend(previews.iter().flat_map(|(name, preview)| describe(name, preview)));
     lines.push(format!("{} in all", HumanCount(previews.iter().map(|(_, preview)| preview.counts.sum()).sum())));
     lines.extend(refusal.iter().cloned());
-    for (name, blocker) in &blockers {
-        lines.push(format!("blocker: {name}: {}", blocker.summary));
-        lines.extend(blocker.query.iter().flat_map(|query| query.lines()).map(|line| format!("    {line}")));
-    }
-    let participants: Vec<_> = previews.iter().map(|(name, p)| json!({ "name": name, "order": p.order, "counts": p.counts, "stays": p.stays, "retained": p.retained, "blockers": blockers.iter().filter(|(own, _)| own == name).map(|(_, blocker)| blocker).collect::<Vec<_>>() })).collect();
+    lines.extend(describe_blockers(&blockers));
+    let as_json = |(name, preview): &(&String, Preview)| {
+        let Preview { order, counts, stays, retained, .. } = preview;
+        let own: Vec<_> = blockers.iter().filter(|blocker| blocker.participant == **name).collect();
+        json!({ "name": name, "order": order, "counts": counts, "stays": stays, "retained": retained, "blockers": own })
+    };
+    let participants: Vec<_> = previews.iter().map(as_json).collect();
     out.print(&json!({ "tenant": tenant, "label": label, "refusal": refusal, "participants": participants }), lines);
     Ok(exit)
 }

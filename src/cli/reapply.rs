@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use indicatif::ProgressBar;
 
 use super::output::{Output, note};
 use super::{Exit, Reason, follow};
+use crate::domain::text::list;
 use crate::operator::reapply::{Outcome, Reapplication};
 use crate::purge::Deployment;
 use crate::worker::{Roles, Worker};
@@ -38,6 +40,7 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     let (bar, mut reported_at) = (ProgressBar::new(reapplication.folders.len() as u64), Instant::now());
     let (mut reports, mut all_well, mut quiet, mut started) =
         (std::pin::pin!(reapplication.reports()), true, 0, Vec::new());
+    let mut uncounted = BTreeSet::new();
     while let Some(report) = reports.next().await {
         let is_quiet = report.outcome == Outcome::StillDeleted && args.tenant.is_empty();
         let detail = report.detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
@@ -45,6 +48,7 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
         if out.json || !is_quiet {
             bar.suspend(|| out.print(&report, line));
         }
+        uncounted.extend(report.uncounted.iter().cloned());
         (all_well, quiet) = (all_well && !report.needs_a_person(), quiet + u64::from(is_quiet));
         started.extend(report.request);
         bar.inc(1);
@@ -55,6 +59,9 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     }
     bar.finish_and_clear();
     note(format!("Tenants looked at: {}. Still deleted, and not listed: {quiet}.", reapplication.folders.len()));
+    if !uncounted.is_empty() {
+        note(format!("Uncounted for some of them, since their saved keys are gone: {}.", list(uncounted)));
+    }
     match worker.filter(|_| !started.is_empty()) {
         Some(worker) if worker.has_shared_broker() => {
             note("The running workers take it from here; `tenant-purge status --watch` follows them.")

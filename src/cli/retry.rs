@@ -21,8 +21,9 @@ pub struct Args {
     /// Retry every failed purge
     #[arg(long)]
     all_failed: bool,
-    /// Accept, on the record, that a participant which has left the configuration is not purged
-    #[arg(long, value_name = "PARTICIPANT")]
+    /// Accept, on the record, that a participant which has left the configuration is not purged, or a blocker
+    /// that says it may be waived. May be repeated
+    #[arg(long, value_name = "NAME")]
     waive: Vec<String>,
     #[command(flatten)]
     reason: Reason,

@@ -7,8 +7,9 @@ use super::output::{Output, headline, note};
 use super::{Exit, follow};
 use crate::domain::request::State;
 use crate::operator::request::Lookup;
+use crate::operator::status::with_live_blockers;
 use crate::purge::Deployment;
-use crate::store::requests;
+use crate::store::{entries, requests};
 
 const CLOSED_SHOWN: i64 = 20;
 
@@ -37,13 +38,22 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
         None if !deployment.is_installed().await? => Vec::new(),
         None => requests::recent(&mut *deployment.control.begin().await?, CLOSED_SHOWN).await?,
     };
+    if args.tenant.is_none() && deployment.is_installed().await? {
+        for pause in entries::pauses(&mut *deployment.control.begin().await?).await? {
+            note(format!("All removal is paused {pause}"));
+        }
+    }
     if requests.is_empty() {
         args.tenant.is_none().then(|| note("No purge has been requested."));
         return Ok(Exit::Success);
     }
     let ids: Vec<_> = requests.iter().map(|request| request.id).collect();
     let mut shown = follow::read(deployment, &ids).await?;
-    for status in &shown {
+    let live = match &requests[..] {
+        [request] if args.tenant.is_some() => Some(with_live_blockers(deployment, request.clone()).await?),
+        _ => None,
+    };
+    for status in live.as_ref().map_or(&shown[..], std::slice::from_ref) {
         match args.tenant.is_none() && !status.state.is_open() && status.owed.is_empty() {
             true => out.print(status, [format!("tenant {}: {}", status.tenant, headline(status))]),
             false => out.status(status),

@@ -1,14 +1,17 @@
 //! Connections to PostgreSQL, for the control schema and the participants alike.
 
+mod address;
 mod deferring;
 mod errors;
 mod opaque;
 mod pool;
 mod query;
 
+use std::borrow::Cow;
+use std::env;
 use std::str::FromStr;
 
-use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
+use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection};
 
 pub use deferring::Deferring;
@@ -46,7 +49,7 @@ pub struct Database {
     pool: Pool,
     /// May hold a password.
     url: String,
-    /// Host, port and name: safe to show and to store.
+    /// Host, port, name and route: safe to show and to store.
     pub address: String,
 }
 
@@ -60,9 +63,8 @@ impl Database {
                  percent-encoded"
             ))
         })?;
-        let host = options.get_socket().map_or(options.get_host().to_lowercase(), |path| path.display().to_string());
-        let address =
-            format!("{host}:{}/{}", options.get_port(), options.get_database().unwrap_or(options.get_username()));
+        let address = address::of(&options);
+        let options = verify_if_given_a_ca(options, url);
         let name = options.get_application_name().unwrap_or("tenant-purge").to_owned();
         // PgBouncer refuses this parameter at startup, and `BEGIN` sets it anyway.
         let options = options.extra_float_digits(None);
@@ -175,5 +177,17 @@ impl Database {
     fn unreachable(&self, error: sqlx::Error) -> Fault {
         let cause = Fault::from(error).summary;
         Fault::passing(format!("cannot connect to PostgreSQL at {}: {cause}", self.address))
+    }
+}
+
+/// libpq checks the server's certificate under `sslmode=require` once it has a root certificate, and sqlx does not.
+fn verify_if_given_a_ca(options: PgConnectOptions, url: &str) -> PgConnectOptions {
+    let names_a_ca = |(name, _): (Cow<str>, _)| ["sslrootcert", "ssl-root-cert", "ssl-ca"].contains(&&*name);
+    let query = url.split_once('?').map_or("", |(_, query)| query);
+    let has_ca =
+        url::form_urlencoded::parse(query.as_bytes()).any(names_a_ca) || env::var_os("PGSSLROOTCERT").is_some();
+    match options.get_ssl_mode() {
+        PgSslMode::Require if has_ca => options.ssl_mode(PgSslMode::VerifyCa),
+        _ => options,
     }
 }

@@ -78,6 +78,10 @@ impl Totals {
         self.0.values().map(Counts::sum).sum()
     }
 
+    pub fn sum_of(&self, participant: &str) -> u64 {
+        self.0.get(participant).map_or(0, Counts::sum)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Counts)> {
         self.0.iter().map(|(name, counts)| (name.as_str(), counts))
     }

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::entry::{Entry, Kind};
+use super::entry::{Entry, Kind, Suspension};
 use super::request::{Standing, State};
 use super::tenant::Fingerprint;
 
@@ -17,7 +17,7 @@ pub enum Likeness {
     Unclear,
 }
 
-/// All entries under one key.
+/// All entries under one key, and perhaps those of the pauses.
 #[derive(Default)]
 pub struct History(pub Vec<Entry>);
 
@@ -64,13 +64,55 @@ impl History {
         completed.into_iter().find_map(|entry| Some(entry.retention.as_ref()?.since))
     }
 
-    pub fn hold(&self) -> Option<&Entry> {
-        let latest = self
-            .0
-            .iter()
-            .filter(|entry| matches!(entry.kind, Kind::Held | Kind::Released))
-            .max_by_key(|entry| entry.at);
-        latest.filter(|entry| entry.kind == Kind::Held)
+    /// How often the ledger has seen this request complete.
+    pub fn completions(&self, request: Uuid) -> usize {
+        self.0.iter().filter(|entry| entry.kind == Kind::Completed && entry.request == Some(request)).count()
+    }
+
+    pub fn has_started(&self, request: Uuid) -> bool {
+        self.has(Kind::Intent, Some(request)) || self.has(Kind::Completed, Some(request))
+    }
+
+    /// The entry of the request that is scheduled, as far as the ledger knows.
+    pub fn scheduled(&self) -> Option<&Entry> {
+        let latest = self.0.iter().filter(|entry| entry.request.is_some()).max_by_key(|entry| entry.at)?;
+        let request = latest.request?;
+        (!self.has_started(request) && self.withdrawal(request).is_none()).then_some(latest)
+    }
+
+    /// The oldest first.
+    pub fn holds(&self) -> Vec<Suspension> {
+        self.in_force(Kind::Held, Kind::Released)
+    }
+
+    /// The oldest first.
+    pub fn pauses(&self) -> Vec<Suspension> {
+        self.in_force(Kind::Paused, Kind::Resumed)
+    }
+
+    fn in_force(&self, imposed: Kind, lifted: Kind) -> Vec<Suspension> {
+        let is_lifted = |suspension: &Suspension| {
+            self.0.iter().filter(|entry| entry.kind == lifted).any(|entry| match &entry.lifts {
+                Some(id) => *id == suspension.id,
+                None => entry.at >= suspension.at,
+            })
+        };
+        let mut all: Vec<Suspension> =
+            self.0.iter().filter(|entry| entry.kind == imposed).map(Suspension::from).collect();
+        all.retain(|suspension| !is_lifted(suspension));
+        all.sort_by_key(|suspension| suspension.at);
+        // The ledger and the database may each have given the same entry.
+        all.dedup();
+        all
+    }
+
+    /// Why nothing of the tenant may be removed for now: its holds, or else the pauses.
+    pub fn suspended(&self) -> Option<String> {
+        let describe = |what: &str, all: Vec<Suspension>| {
+            let each: Vec<String> = all.iter().map(Suspension::to_string).collect();
+            (!each.is_empty()).then(|| format!("{what} {}", each.join("; and ")))
+        };
+        describe("held", self.holds()).or_else(|| describe("all removal is paused", self.pauses()))
     }
 }
 

@@ -14,7 +14,9 @@ pub enum Step {
     /// The plan check and the ledger's intent: all that must precede the first removal.
     Prepare,
     Remove(String),
+    /// Counts everything, and completes the request at once if nothing is left.
     Verify,
+    /// Does the same again, where the completion had to wait or met a fault.
     Finalize,
 }
 

@@ -16,12 +16,15 @@ use tokio::net::TcpListener;
 
 use crate::domain::fault::{Fault, Result};
 use crate::metrics::{self, METRICS};
+use crate::operator::request::preflight_early;
 use crate::purge::Deployment;
+use crate::store::requests::{self, Request};
 use crate::store::settings;
 
 type App = Arc<Deployment>;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
+const PREFLIGHT_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; form-action 'self'; \
                       frame-ancestors 'none'; base-uri 'none'";
 
@@ -33,6 +36,15 @@ pub async fn serve_api(deployment: App, address: Option<SocketAddr>) -> Result<S
 
 pub async fn serve_metrics(deployment: App, address: Option<SocketAddr>) -> Result<SocketAddr> {
     listen(address, 9464, health().route("/metrics", get(scrape)).with_state(deployment)).await
+}
+
+/// Returns a new request with its blockers, if the preflight finds them in the time that a caller will wait. It
+/// goes on in the background otherwise, and `status` shows them then.
+async fn preflight_briefly(deployment: &App, request: Request) -> Result<Request> {
+    let (own_deployment, own_request) = (deployment.clone(), request.clone());
+    let preflight = tokio::spawn(async move { preflight_early(&own_deployment, &own_request).await });
+    tokio::time::timeout(PREFLIGHT_WAIT, preflight).await.ok();
+    requests::get(&mut *deployment.begin().await?, request.id).await
 }
 
 /// Without an address, takes the usual port on loopback, or any free one if another process has that.

@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 use crate::domain::entry::{self, Entry};
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::gate::History;
+use crate::domain::text::digest;
 
 const MARK: &str = "deployment.json";
+const DATABASES: &str = "databases/";
 
 #[async_trait]
 trait Shelf: Send + Sync {
@@ -27,6 +29,19 @@ trait Shelf: Send + Sync {
 struct Mark {
     version: u32,
     deployment: String,
+}
+
+/// A control database that has been set up or adopted under this ledger.
+#[derive(Serialize)]
+pub struct KnownDatabase {
+    pub address: String,
+    pub system_identifier: String,
+}
+
+impl KnownDatabase {
+    fn path(&self) -> String {
+        format!("{DATABASES}{}.json", &digest(format!("{} {}", self.system_identifier, self.address))[..16])
+    }
 }
 
 pub struct Ledger {
@@ -75,6 +90,16 @@ impl Ledger {
         }
     }
 
+    pub async fn add_database(&self, database: &KnownDatabase) -> Result<()> {
+        self.shelf.add(&database.path(), to_file(database)).await.within(self.name())
+    }
+
+    /// Whether the ledger knows of control databases, and this is none of them.
+    pub async fn belongs_to_other_databases(&self, database: &KnownDatabase) -> Result<bool> {
+        let known = self.list(DATABASES).await?;
+        Ok(!known.is_empty() && !known.contains(&database.path()))
+    }
+
     /// Appending an entry again changes nothing.
     pub async fn append(&self, entry: &Entry) -> Result<()> {
         self.require().await?;
@@ -88,6 +113,11 @@ impl Ledger {
         paths.retain(|path| path.ends_with(".json"));
         paths.sort_unstable();
         Ok(paths)
+    }
+
+    /// The paths of all entries: the tenants', and then the pauses'.
+    pub async fn list_all(&self) -> Result<Vec<String>> {
+        Ok([self.list(entry::TENANTS).await?, self.list(entry::PAUSES).await?].concat())
     }
 
     pub async fn read(&self, path: &str) -> Result<Entry> {

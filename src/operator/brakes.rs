@@ -1,52 +1,105 @@
-//! Holds on one tenant, and the pause of all removal.
+//! Holds on one tenant, and pauses of all removal. Both add up: each is lifted by itself.
 
 use serde::Serialize;
+use sqlx::PgConnection;
 
 use super::request::Lookup;
-use crate::domain::entry::Kind;
-use crate::domain::fault::Result;
+use crate::domain::entry::{ALL_TENANTS, Entry, Kind, Suspension};
+use crate::domain::fault::{Fault, Result};
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::Fingerprint;
 use crate::purge::{Deployment, debts, decisions};
-use crate::store::{events, requests, settings, standings};
+use crate::store::{entries, events, requests, settings, standings};
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub struct Hold {
     pub tenant: String,
     pub held: bool,
+    /// Those that are in force now, the oldest first.
+    pub holds: Vec<Suspension>,
     /// Of its latest purge, once the decision had been made.
     pub state: Option<State>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Change<'a> {
+    Add,
+    /// Lifts the one with this id, which may be left out if there is just one.
+    Lift(Option<&'a str>),
+}
+
 /// Takes effect at once, whether or not the ledger can be written.
-pub async fn set_hold(deployment: &Deployment, lookup: &Lookup, held: bool, decision: &Decision) -> Result<Hold> {
-    let (tenant, kind) = (lookup.key.to_string(), if held { Kind::Held } else { Kind::Released });
-    let known =
-        lookup.row.as_ref().map(|row| &row.fingerprint).or(lookup.request.as_ref().map(|request| &request.fingerprint));
+pub async fn change_hold(
+    deployment: &Deployment,
+    lookup: &Lookup,
+    change: Change<'_>,
+    decision: &Decision,
+) -> Result<Hold> {
+    let tenant = lookup.key.to_string();
+    if matches!(change, Change::Lift(_)) {
+        log_if_unread(decisions::catch_up(deployment, &tenant).await);
+    }
+    let of_request = lookup.request.as_ref().map(|request| &request.fingerprint);
+    let fingerprint = lookup.row.as_ref().map(|row| &row.fingerprint).or(of_request).cloned().unwrap_or_default();
     let mut tx = deployment.begin().await?;
     standings::lock(&mut tx, &tenant).await?;
-    // Recorded even if it changes nothing here: the ledger may know of a hold that a restore took away.
-    let entry = decisions::entry(
-        deployment,
-        kind,
-        &tenant,
-        known.unwrap_or(&Fingerprint::default()),
-        decision,
-        settings::now(&mut tx).await?,
-    );
-    decisions::record(&mut tx, entry).await?;
-    events::decided(&mut tx, Some(&tenant), None, &kind.to_string(), decision).await?;
+    let before = entries::history(&mut tx, &tenant).await?.holds();
+    let kind = if matches!(change, Change::Add) { Kind::Held } else { Kind::Released };
+    let entry = decisions::entry(deployment, kind, &tenant, &fingerprint, decision, settings::now(&mut tx).await?);
+    record(&mut tx, entry, change, &before).await?;
     requests::look_again(&mut tx, Some(&tenant)).await?;
+    let holds = entries::history(&mut tx, &tenant).await?.holds();
     let state = requests::latest(&mut tx, &tenant).await?.map(|request| request.state);
     tx.commit().await?;
     debts::pay_ledger(deployment, &tenant).await?;
-    Ok(Hold { tenant, held, state })
+    Ok(Hold { tenant, held: !holds.is_empty(), holds, state })
 }
 
-pub async fn set_pause(deployment: &Deployment, paused: bool, decision: &Decision) -> Result<()> {
+/// Returns the pauses that are in force afterwards.
+pub async fn change_pause(deployment: &Deployment, change: Change<'_>, decision: &Decision) -> Result<Vec<Suspension>> {
+    if matches!(change, Change::Lift(_)) {
+        log_if_unread(decisions::catch_up_on_pauses(deployment).await);
+    }
     let mut tx = deployment.begin().await?;
-    settings::set_pause(&mut tx, paused.then_some(decision)).await?;
-    events::decided(&mut tx, None, None, if paused { "paused" } else { "resumed" }, decision).await?;
+    settings::lock(&mut tx).await?;
+    let before = entries::pauses(&mut tx).await?;
+    let kind = if matches!(change, Change::Add) { Kind::Paused } else { Kind::Resumed };
+    let now = settings::now(&mut tx).await?;
+    let entry = decisions::entry(deployment, kind, ALL_TENANTS, &Fingerprint::default(), decision, now);
+    record(&mut tx, entry, change, &before).await?;
     requests::look_again(&mut tx, None).await?;
-    Ok(tx.commit().await?)
+    let pauses = entries::pauses(&mut tx).await?;
+    tx.commit().await?;
+    debts::pay_ledger(deployment, ALL_TENANTS).await?;
+    Ok(pauses)
+}
+
+/// A restore may have taken away the very hold that is meant. If the ledger cannot say, that one simply stays.
+fn log_if_unread(caught_up: Result<()>) {
+    if let Err(fault) = caught_up {
+        tracing::info!(fault = fault.to_string(), "cannot read the ledger");
+    }
+}
+
+/// Records nothing for a call that is repeated: the same decision again, or a release with nothing to lift.
+async fn record(tx: &mut PgConnection, mut entry: Entry, change: Change<'_>, in_force: &[Suspension]) -> Result<()> {
+    let noun = if entry.is_about_a_pause() { "pause" } else { "hold" };
+    let all = || in_force.iter().map(Suspension::to_string).collect::<Vec<_>>().join("; ");
+    entry.lifts = match (change, in_force) {
+        (Change::Add, _) if in_force.iter().any(|earlier| earlier.decision == entry.decision) => return Ok(()),
+        (Change::Add, _) => None,
+        (Change::Lift(None), []) => return Ok(()),
+        (Change::Lift(None), [only]) => Some(only.id.clone()),
+        (Change::Lift(None), _) => {
+            return Err(Fault::blocked(format!("there are several {noun}s, so name one with --id: {}", all())));
+        }
+        (Change::Lift(Some(id)), _) if in_force.iter().any(|earlier| earlier.id == id) => Some(id.to_owned()),
+        (Change::Lift(Some(_)), []) => return Err(Fault::blocked(format!("no {noun} is in force"))),
+        (Change::Lift(Some(_)), _) => {
+            return Err(Fault::blocked(format!("no {noun} with that id is in force; these are: {}", all())));
+        }
+    };
+    let tenant = Some(entry.tenant.as_str()).filter(|_| !entry.is_about_a_pause());
+    events::decided(tx, tenant, None, &entry.kind.to_string(), &entry.decision).await?;
+    decisions::record(tx, entry).await
 }

@@ -3,9 +3,10 @@
 use crate::database::Database;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::request::Decision;
-use crate::purge::Deployment;
+use crate::ledger::KnownDatabase;
+use crate::purge::{Deployment, binding, copies, decisions, recovery};
 use crate::store::schema::{self, Part, Version};
-use crate::store::{authority, entries, events, identity, requests, tokens};
+use crate::store::{authority, entries, events, identity, jobs, requests, tokens};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "snake_case")]
@@ -48,17 +49,63 @@ pub async fn inspect(deployment: &Deployment) -> Result<bool> {
             identity::require(&mut *database.begin().await?, deployment.name(), address).await?;
         }
     }
-    match is_new {
-        true => deployment.ledger.is_marked().await.map(|_| true),
-        false => deployment.ledger.require().await.map(|()| false),
+    if !is_new {
+        return deployment.ledger.require().await.map(|()| false);
     }
+    // A copy of a backup from before the first `migrate` has no identity, so only the ledger can tell.
+    if deployment.ledger.is_marked().await?
+        && deployment.ledger.belongs_to_other_databases(&as_the_ledger_knows_it(&deployment.control).await?).await?
+    {
+        return Err(Fault::blocked(format!(
+            "{} looks like a copy: the ledger was set up with another database. After a restore, run \
+             `tenant-purge adopt --as original`; a copy needs another `deployment`, ledger, buckets and services",
+            deployment.control.address
+        )));
+    }
+    Ok(true)
+}
+
+async fn as_the_ledger_knows_it(control: &Database) -> Result<KnownDatabase> {
+    let sql = "SELECT system_identifier::text FROM pg_control_system()";
+    let system_identifier = sqlx::query_scalar(sql).fetch_one(&mut *control.begin().await?).await?;
+    Ok(KnownDatabase { address: control.address.clone(), system_identifier })
+}
+
+async fn add_to_ledger(deployment: &Deployment) -> Result<()> {
+    deployment.ledger.add_database(&as_the_ledger_knows_it(&deployment.control).await?).await
+}
+
+/// For a command that installs the schema by itself, before it reads any request.
+pub async fn upgrade_if_older(deployment: &Deployment) -> Result<()> {
+    if schema::version(&deployment.control, Part::Control).await? == Version::Older {
+        migrate(deployment).await?;
+    }
+    Ok(())
 }
 
 /// Returns whether anything was installed.
 pub async fn migrate(deployment: &Deployment) -> Result<bool> {
+    let changed = install(deployment).await?;
+    deployment.publish().await?;
+    Ok(changed)
+}
+
+/// `migrate`, for a database that is bound to another tenant table.
+pub async fn rebind(deployment: &Deployment, decision: &Decision) -> Result<bool> {
+    let changed = install(deployment).await?;
+    binding::rebind(deployment, decision).await?;
+    deployment.publish().await?;
+    Ok(changed)
+}
+
+async fn install(deployment: &Deployment) -> Result<bool> {
     if inspect(deployment).await? {
         // Before the identity is recorded, after which a ledger without a mark is an error.
         deployment.ledger.claim().await?;
+    }
+    let version = schema::version(&deployment.control, Part::Control).await?;
+    if version != Version::Current {
+        add_to_ledger(deployment).await?;
     }
     let mut changed = schema::install(&deployment.control, Part::Control).await?;
     for (database, addresses) in databases(deployment) {
@@ -69,15 +116,37 @@ pub async fn migrate(deployment: &Deployment) -> Result<bool> {
         }
         tx.commit().await?;
     }
-    deployment.publish().await?;
+    if version == Version::Older {
+        take_over_requests(deployment).await?;
+    }
     Ok(changed)
+}
+
+/// Does for an earlier release's scheduled requests what is now done as each is made.
+async fn take_over_requests(deployment: &Deployment) -> Result<()> {
+    let mut tx = deployment.begin().await?;
+    for request in requests::without_an_entry(&mut tx).await? {
+        decisions::record_request(deployment, &mut tx, &request).await?;
+    }
+    for request in requests::unconfirmed(&mut tx).await? {
+        let why = request.unconfirmed.clone().unwrap_or_default();
+        recovery::ask_for_confirmation(deployment, &mut tx, &request, &why).await?;
+    }
+    Ok(tx.commit().await?)
 }
 
 /// Returns how many inherited requests were voided. A backup may be of an earlier release, and `migrate`
 /// refuses it until it is adopted, so this brings the schemas up to date.
 pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decision) -> Result<usize> {
-    if !deployment.is_installed().await? {
-        return Err(schema::needs_migrating(&deployment.control));
+    let version = schema::version(&deployment.control, Part::Control).await?;
+    if version == Version::Missing {
+        if adoption == Adoption::Copy {
+            return Err(schema::needs_migrating(&deployment.control));
+        }
+        // The backup is from before the first `migrate`.
+        deployment.ledger.require().await?;
+        add_to_ledger(deployment).await?;
+        migrate(deployment).await?;
     }
     let mut adoptees = Vec::new();
     for (database, mut addresses) in databases(deployment) {
@@ -112,8 +181,12 @@ pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decis
     }
     match adoption {
         Adoption::Original => deployment.ledger.require().await?,
-        Adoption::Copy => deployment.ledger.claim().await.within("a copy needs a ledger of its own")?,
+        Adoption::Copy => {
+            copies::require_own_stores(deployment, &jobs::all_plans(&mut *deployment.control.begin().await?).await?)?;
+            deployment.ledger.claim().await.within("a copy needs a ledger of its own")?;
+        }
     }
+    add_to_ledger(deployment).await?;
     schema::install(&deployment.control, Part::Control).await?;
     let mut voided = 0;
     // The control database last, since it is what lets workers start.
@@ -132,12 +205,16 @@ pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decis
         }
         tx.commit().await?;
     }
+    if version == Version::Older {
+        take_over_requests(deployment).await?;
+    }
     Ok(voided)
 }
 
 async fn disinherit(tx: &mut sqlx::PgConnection, decision: &Decision) -> Result<usize> {
     tokens::revoke(tx, None).await?;
     entries::void_all(tx).await?;
+    jobs::mark_plans_inherited(tx).await?;
     let inherited = requests::void_all(tx).await?;
     for request in &inherited {
         events::decided(tx, None, Some(request.id), "voided", decision).await?;

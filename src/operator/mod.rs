@@ -7,6 +7,8 @@ pub mod reapply;
 pub mod receipts;
 pub mod request;
 pub mod retry;
+pub mod revoke;
 pub mod standing;
 pub mod status;
 pub mod tokens;
+pub mod waivers;

@@ -20,7 +20,7 @@ pub async fn find(deployment: &Deployment, typed: &str, request: Option<Uuid>) -
     }
     found.retain(|entry| entry.kind == Kind::Completed && request.is_none_or(|id| entry.request == Some(id)));
     found.sort_by_key(|entry| entry.at);
-    found.dedup_by_key(|entry| entry.request);
+    found.dedup_by_key(|entry| (entry.request, entry.repeat));
     // A purge with no tenant row has no fingerprint, and belongs to the tenant before it.
     let last = found.iter().rev().map(|entry| &entry.fingerprint).find(|fingerprint| !fingerprint.hash.is_empty());
     let first = found.iter().position(|entry| Some(&entry.fingerprint) == last).unwrap_or(0);

@@ -2,13 +2,17 @@
 
 use sqlx::PgConnection;
 
+use super::waivers;
+use crate::database::Transaction;
+use crate::domain::blocker::Blocker;
 use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::Likeness;
 use crate::domain::request::{Decision, Standing, State, Terms};
-use crate::domain::tenant::TenantKey;
+use crate::domain::tenant::{Subject, TenantKey};
 use crate::domain::text::argument;
-use crate::purge::{Deployment, bell, debts, decisions, notices};
+use crate::purge::preflight::Preflight;
+use crate::purge::{Deployment, bell, debts, decisions, notices, recovery};
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
 use crate::store::tenant_table::{Tenant, TenantTable};
@@ -64,20 +68,73 @@ impl Lookup {
     pub fn open_request(&self) -> Option<&Request> {
         self.request.as_ref().filter(|request| request.state.is_open())
     }
+
+    /// The tenant as a purge would see it now. One that is under way also owns what its saved keys name.
+    pub fn subject(&self, with_parent: bool) -> Subject {
+        match (self.open_request(), &self.request) {
+            (Some(open), _) => {
+                Subject { with_parent: with_parent || open.with_parent, ..open.subject(self.key.clone()) }
+            }
+            (None, closed) => {
+                let served = closed.as_ref().map(|closed| closed.served_by(chrono::Utc::now())).unwrap_or_default();
+                let was_purged = closed.as_ref().is_some_and(|closed| closed.state == State::Completed);
+                Subject { with_parent, served, was_purged, ..Subject::of(self.key.clone()) }
+            }
+        }
+    }
 }
 
-/// `schedule`, for the workers of any process.
-pub async fn submit(deployment: &Deployment, tenant: &Tenant, decision: &Decision, terms: Terms) -> Result<Request> {
-    let request = schedule(deployment, tenant, decision, terms).await?;
+/// Schedules a purge for the workers of any process. A request is in the ledger when this returns, or owed to it.
+pub async fn submit(
+    deployment: &Deployment,
+    tenant: &Tenant,
+    decision: &Decision,
+    terms: Terms,
+    waive: &[String],
+) -> Result<Request> {
+    let key = tenant.key.to_string();
+    let subject = Subject { with_parent: terms.with_parent, ..Subject::of(tenant.key.clone()) };
+    let waived = waivers::needed(deployment, &subject, waive).await?;
+    // If the ledger is out of reach, the boundary waits for it.
+    if terms.after.is_zero()
+        && let Err(fault) = recovery::align(deployment, &key).await
+    {
+        tracing::info!(fault = fault.to_string(), "cannot read the ledger");
+    }
+    let (mut tx, request) = schedule(deployment, tenant, decision, terms, &waived).await?;
+    if request.state == State::Scheduled && request.unconfirmed.is_none() {
+        decisions::record_request(deployment, &mut tx, &request).await?;
+    }
+    tx.commit().await?;
+    deployment.request_made.notify_one();
     if terms.after.is_zero() {
         bell::ring(deployment).await;
     }
+    debts::pay_ledger(deployment, &key).await?;
     Ok(request)
 }
 
-/// Schedules a purge of the tenant as it was looked up. If one is open, that one is returned; a
-/// request with no grace period brings it forward.
-pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decision, terms: Terms) -> Result<Request> {
+/// Runs the preflight of a scheduled request ahead of time, and keeps what it finds for `status`.
+pub async fn preflight_early(deployment: &Deployment, request: &Request) -> Result<Vec<Blocker>> {
+    if request.state != State::Scheduled {
+        return Ok(Vec::new());
+    }
+    let blockers = Preflight::start(deployment).await.blockers_of(request).await?;
+    let mut tx = deployment.begin().await?;
+    requests::set_blockers(&mut tx, request.id, &blockers).await?;
+    tx.commit().await?;
+    Ok(blockers)
+}
+
+/// Schedules a purge of the tenant as it was looked up, in a transaction that the caller commits. If one is open,
+/// that one is returned; a request with no grace period brings it forward.
+pub async fn schedule(
+    deployment: &Deployment,
+    tenant: &Tenant,
+    decision: &Decision,
+    terms: Terms,
+    waived: &[String],
+) -> Result<(Transaction, Request)> {
     if terms.with_parent && deployment.tenants.config.parent.is_none() {
         return Err(Fault::blocked("to remove the parent too, the configuration needs `parent` under [tenants]"));
     }
@@ -88,10 +145,9 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
         Some(false) => return Err(tenants.stranger(&tenant.fingerprint)),
         None => return Err(tenants.unknown(&tenant.key)),
     }
-    let request = match requests::latest(&mut tx, &key)
-        .await?
-        .filter(|request| request.state.is_open() || request.keeps_row())
-    {
+    let open = requests::latest(&mut tx, &key).await?.filter(|request| request.state.is_open() || request.keeps_row());
+    open.iter().try_for_each(|open| tenants.require_subject_of(open))?;
+    let mut request = match open {
         Some(open) if tenants.likeness(&mut tx, &tenant.key, &open.fingerprint).await? == Likeness::Different => {
             return Err(tenants.stranger(&open.fingerprint));
         }
@@ -101,12 +157,12 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
             ));
         }
         Some(open) if open.state == State::Scheduled && terms.after.is_zero() => {
-            bring_forward(&mut tx, &open, decision).await?;
+            bring_forward(deployment, &mut tx, &open, decision).await?;
             requests::get(&mut tx, open.id).await?
         }
         Some(open) => open,
         None => {
-            let request = requests::insert(&mut tx, &key, &tenant.fingerprint, decision, terms).await?;
+            let request = requests::insert(&mut tx, tenants, &key, &tenant.fingerprint, decision, terms).await?;
             standings::set(&mut tx, &key, Standing::Scheduled).await?;
             tenants
                 .hook(&mut tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &tenant.key, &tenant.fingerprint)
@@ -116,26 +172,40 @@ pub async fn schedule(deployment: &Deployment, tenant: &Tenant, decision: &Decis
             request
         }
     };
-    tx.commit().await?;
-    deployment.request_made.notify_one();
-    Ok(request)
+    if request.state == State::Scheduled && !waived.is_empty() {
+        waivers::record(&mut tx, request.id, waived, decision).await?;
+        request = requests::get(&mut tx, request.id).await?;
+    }
+    Ok((tx, request))
 }
 
-/// For a request whose tenant's row is gone already, or that has started.
-pub async fn bring_forward_if_scheduled(
+/// For a scheduled request whose tenant's row is gone already.
+pub async fn bring_forward_without_a_row(
     deployment: &Deployment,
     request: &Request,
     decision: &Decision,
-) -> Result<uuid::Uuid> {
+    waived: &[String],
+) -> Result<(Transaction, Request)> {
+    let mut tx = deployment.begin().await?;
+    standings::lock(&mut tx, &request.tenant).await?;
+    let request = requests::get(&mut tx, request.id).await?;
     if request.state == State::Scheduled {
-        let mut tx = deployment.begin().await?;
-        bring_forward(&mut tx, request, decision).await?;
-        tx.commit().await?;
+        bring_forward(deployment, &mut tx, &request, decision).await?;
+        waivers::record(&mut tx, request.id, waived, decision).await?;
     }
-    Ok(request.id)
+    Ok((tx, request))
 }
 
-async fn bring_forward(tx: &mut PgConnection, request: &Request, decision: &Decision) -> Result<()> {
+/// Whoever asks for a purge to start now has also confirmed it.
+async fn bring_forward(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    request: &Request,
+    decision: &Decision,
+) -> Result<()> {
+    if request.unconfirmed.is_some() {
+        recovery::confirm(deployment, tx, request, decision).await?;
+    }
     requests::make_due(tx, request.id).await?;
     events::decided(tx, None, Some(request.id), "brought_forward", decision).await
 }
@@ -147,7 +217,7 @@ pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Op
     for key in keys {
         let history =
             if is_installed { entries::history(&mut tx, &key.to_string()).await? } else { Default::default() };
-        if let Some(hold) = decisions::describe_brake(history.hold().map(|entry| &entry.decision), None) {
+        if let Some(hold) = history.suspended() {
             return Ok(Some(format!("tenant {key} is {hold}")));
         }
         if let Some(refusal) = deployment.tenants.refusal(&mut tx, key).await? {
@@ -171,17 +241,23 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
     let (tenant, mut tx) = (key.to_string(), deployment.begin().await?);
     standings::lock(&mut tx, &tenant).await?;
     let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
-    // A purge only goes forward, but it must not keep a new tenant with the same key locked out.
-    if request.state == State::Failed
-        && deployment.tenants.likeness(&mut tx, key, &request.fingerprint).await? == Likeness::Different
-    {
-        owed::add(&mut tx, &tenant, Some(request.id), &Debt::Cleanup).await?;
-    } else if request.state != State::Scheduled {
-        return Ok(request);
-    } else if request.retained_since.is_some() {
-        return Err(Fault::blocked(format!(
-            "tenant {tenant} is deleted already, and this purge is for records that it retained; `hold` keeps those"
-        )));
+    let is_about_another = request.state.is_open() && deployment.tenants.is_about_another(&mut tx, &request).await?;
+    let deleted_already = |advice| Fault::blocked(format!("tenant {tenant} is deleted already, and {advice}"));
+    match request.state {
+        // A purge only goes forward, but it must not keep a new tenant with the same key locked out.
+        State::Failed if is_about_another => owed::add(&mut tx, &tenant, Some(request.id), &Debt::Cleanup).await?,
+        State::Scheduled if request.retained_since.is_some() => {
+            return Err(deleted_already("this purge is for records that it retained; `hold` keeps those"));
+        }
+        State::Scheduled if is_about_another => {}
+        State::Scheduled if entries::history(&mut tx, &tenant).await?.has_started(request.id) => {
+            return Err(deleted_already("a restore has brought its request back; `ledger revoke` lets it live"));
+        }
+        State::Scheduled if request.follows.is_some() => {
+            return Err(deleted_already("this purge is for what was written since; `hold` keeps that"));
+        }
+        State::Scheduled => {}
+        _ => return Ok(request),
     }
     let request = decisions::cancel(deployment, &mut tx, &request, decision).await?;
     let entry =

@@ -2,17 +2,22 @@
 
 use std::collections::BTreeSet;
 
+use uuid::Uuid;
+
 use super::request::no_request;
+use super::waivers;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::{Plan, Planned};
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::TenantKey;
-use crate::domain::text::list;
+use crate::domain::text::{argument, list};
+use crate::purge::preflight::waived_by;
 use crate::purge::{Deployment, bell, start_job};
 use crate::store::requests::{self, Request};
 use crate::store::{events, jobs, standings};
 
-/// `plan` is today's. `waived` must name each participant that it no longer has.
+/// `plan` is today's. `waived` must name each participant that it no longer has, and each rule whose saved keys it
+/// abandons. It may also name blockers.
 pub async fn retry(
     deployment: &Deployment,
     key: &TenantKey,
@@ -24,36 +29,42 @@ pub async fn retry(
         return Err(Fault::blocked(format!("{name} is still in the configuration; take it out to waive it")));
     }
     let (tenant, mut tx) = (key.to_string(), deployment.begin().await?);
-    standings::lock(&mut tx, &tenant).await?;
     let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
-    let job = match (request.state, request.job_id) {
-        (State::Failed, Some(job)) => jobs::get(&mut tx, job).await?.ok_or_else(Fault::superseded)?,
-        (state, _) => {
-            return Err(Fault::blocked(format!(
-                "only a failed purge can be retried, and that of tenant {key} is {state}"
-            )));
-        }
-    };
+    let job = jobs::get(&mut tx, failed_job(&request)?).await?.ok_or_else(Fault::superseded)?;
+    deployment.tenants.require_subject_of(&request)?;
     let old = jobs::plan(&mut tx, &job.plan).await?;
-    let about_tenants =
-        |plan: &Plan| ["table", "key"].map(|name| plan.sections.get("tenants").map(|tenants| tenants[name].clone()));
-    if about_tenants(&old) != about_tenants(plan) && request.fingerprint.columns.is_empty() {
-        return Err(Fault::blocked(
-            "the tenant table or its key has changed, and no fingerprint shows that this is the same tenant",
-        ));
-    }
-    let (waivers, unwaived): (Vec<&str>, Vec<&str>) = old
-        .order()
-        .into_iter()
-        .filter(|name| plan.participant(name).is_none())
-        .partition(|name| waived.iter().any(|waived| waived == name));
-    if let Some(first) = unwaived.first() {
+    tx.commit().await?;
+
+    let subject = request.subject(key.clone());
+    let dropped: Vec<String> =
+        old.order().into_iter().filter(|name| plan.participant(name).is_none()).map(String::from).collect();
+    let abandoned = waivers::abandoned_rules(deployment, &subject, &old, plan).await?;
+    let unwaived = |names: &[String]| -> Vec<String> {
+        let is_waived = |name: &&String| waived.contains(name) || waived_by(&request).contains(name);
+        names.iter().filter(|name| !is_waived(name)).cloned().collect()
+    };
+    if let names @ [first, ..] = &unwaived(&dropped)[..] {
         return Err(Fault::blocked(format!(
             "the configuration no longer has {}, which may still hold this tenant's data; put it back, or add --waive {first}",
-            list(&unwaived)
+            list(names)
         )));
     }
-    for name in waivers {
+    if let names @ [first, ..] = &unwaived(&abandoned)[..] {
+        return Err(Fault::blocked(format!(
+            "the rule behind {} has been dropped or changed after this purge had saved keys by it and removed their \
+             rows, so what those named may stay. Put the rule back, or see to that yourself and add --waive {}",
+            list(names),
+            argument(first)
+        )));
+    }
+    let of_blockers = waivers::needed(deployment, &subject, waived).await?;
+
+    let mut tx = deployment.begin().await?;
+    standings::lock(&mut tx, &tenant).await?;
+    if failed_job(&requests::get(&mut tx, request.id).await?)? != job.id {
+        return Err(Fault::blocked(format!("the purge of tenant {key} has just been retried, and has failed again")));
+    }
+    for name in &dropped {
         // A database under a new name brings its own count along.
         let address =
             |planned: &Planned| Some(planned.rules["address"].clone()).filter(|_| planned.rules["kind"] == "postgres");
@@ -64,9 +75,8 @@ pub async fn retry(
         {
             requests::forget_totals(&mut tx, request.id, name).await?;
         }
-        let waiver = decision.about(name);
-        events::decided(&mut tx, None, Some(request.id), "waived", &waiver).await?;
     }
+    waivers::record(&mut tx, request.id, &[dropped, abandoned, of_blockers].concat(), decision).await?;
     // Done stays done only under the same rules, and while all before it is done too.
     let unchanged =
         |name: &&str| job.position.finished.contains(*name) && old.participant(name) == plan.participant(name);
@@ -77,6 +87,13 @@ pub async fn retry(
     deployment.commit(tx).await?;
     bell::ring(deployment).await;
     Ok(request)
+}
+
+fn failed_job(request: &Request) -> Result<Uuid> {
+    request.job_id.filter(|_| request.state == State::Failed).ok_or_else(|| {
+        let Request { tenant, state, .. } = request;
+        Fault::blocked(format!("only a failed purge can be retried, and that of tenant {tenant} is {state}"))
+    })
 }
 
 /// One tenant's refusal stops no other.

@@ -9,24 +9,32 @@ use serde::Serialize;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
+use crate::domain::blocker::{Blocker, Waiver};
 use crate::domain::counts::Totals;
+use crate::domain::entry::{ALL_TENANTS, Suspension};
 use crate::domain::fault::{Failure, Result};
 use crate::domain::gate::History;
 use crate::domain::request::State;
 use crate::domain::retention::Retained;
 use crate::domain::step::Step;
-use crate::domain::text::command;
+use crate::domain::text::{argument, command};
 use crate::purge::Deployment;
-use crate::purge::decisions::describe_brake;
+use crate::purge::preflight::Preflight;
+use crate::purge::recovery::describe_unconfirmed;
 use crate::store::lanes::Progress;
 use crate::store::requests::Request;
-use crate::store::{entries, jobs, lanes, owed, settings};
+use crate::store::{entries, jobs, lanes, owed};
+
+/// How long a person waits for the rows behind a blocker.
+const LIVE_READ: Duration = Duration::from_secs(10);
 
 #[derive(Clone, PartialEq, Serialize, utoipa::ToSchema)]
 pub struct Status {
     pub tenant: String,
     pub state: State,
     pub removed: Totals,
+    /// What stays because others use it too, once the purge has completed.
+    pub spared: Totals,
     pub retained: Vec<Retained>,
     pub failure: Option<Failure>,
     pub request: Uuid,
@@ -40,6 +48,9 @@ pub struct Status {
     pub step: Option<Step>,
     pub round: Option<u32>,
     pub waiting: Option<String>,
+    /// What keeps a scheduled purge from starting, as of its last preflight.
+    pub blockers: Vec<Blocker>,
+    pub waived: Vec<Waiver>,
     /// Rows or objects a second, in the latest batches.
     pub rate: Option<u64>,
     /// An estimate, for the participant that is being purged.
@@ -47,6 +58,9 @@ pub struct Status {
     /// Why it rests between batches.
     pub slowed: Option<String>,
     pub held: bool,
+    pub holds: Vec<Suspension>,
+    /// A restore or an upgrade has left it in doubt, so it waits for `reapply` or `ledger revoke`.
+    pub unconfirmed: bool,
     /// It is due, and something other than a pause keeps it from starting.
     #[serde(skip)]
     is_kept_back: bool,
@@ -93,17 +107,17 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
     }
     let tenants: Vec<&str> = requests.iter().map(|request| request.tenant.as_str()).collect();
     let debts = owed::of_tenants(connection, &tenants).await?;
-    let open: Vec<&str> =
-        requests.iter().filter(|request| request.state.is_open()).map(|request| request.tenant.as_str()).collect();
-    let (mut histories, pause) = (HashMap::<String, History>::new(), settings::pause(connection).await?);
-    for entry in entries::of_tenants(connection, &open).await? {
-        histories.entry(entry.tenant.clone()).or_default().0.push(entry);
-    }
+    let open: Vec<String> =
+        requests.iter().filter(|request| request.state.is_open()).map(|request| request.tenant.clone()).collect();
+    let histories = entries::histories(connection, &open).await?;
+    let paused = entries::history(connection, ALL_TENANTS).await?.suspended();
     let describe = |request: Request| {
         let job = request.job_id.and_then(|id| jobs.get(&id));
-        let hold = histories.get(&request.tenant).and_then(History::hold).filter(|_| request.state.is_open());
-        let brake =
-            describe_brake(hold.map(|entry| &entry.decision), pause.as_ref().filter(|_| request.state.is_open()));
+        let history = histories.get(&request.tenant).filter(|_| request.state.is_open());
+        let holds = history.map(History::holds).unwrap_or_default();
+        let brake = history.and_then(History::suspended).or(paused.clone().filter(|_| request.state.is_open()));
+        let is_scheduled = request.state == State::Scheduled;
+        let unconfirmed = request.unconfirmed.as_deref().filter(|_| is_scheduled).map(describe_unconfirmed);
         let dead_lettered = job
             .and_then(|job| job.failure.as_ref())
             .map(|failure| format!("for the failure worker, after: {}", failure.summary));
@@ -118,21 +132,31 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
             slowed: paces().find_map(|pace| pace.slowed.clone()),
             step: job.map(|job| job.position.step.clone()),
             round: job.map(|job| job.position.round),
-            held: hold.is_some(),
-            is_kept_back: request.waiting.is_some() && (hold.is_some() || pause.is_none()),
-            waiting: brake
+            held: !holds.is_empty(),
+            unconfirmed: unconfirmed.is_some(),
+            is_kept_back: unconfirmed.is_some()
+                || (request.waiting.is_some() && (!holds.is_empty() || paused.is_none())),
+            waiting: unconfirmed
+                .or(brake)
                 .or(request.waiting)
                 .or(dead_lettered)
                 .or_else(|| lanes.iter().find_map(|lane| lane.waiting.clone())),
             owed: owed.map(|owed| Debt { what: owed.debt.to_string(), last_fault: owed.last_fault.clone() }).collect(),
             next: match request.state {
-                State::Scheduled if request.retained_since.is_some() => Some(command("hold", &request.tenant)),
+                State::Scheduled if request.unconfirmed.is_some() => {
+                    Some(format!("tenant-purge reapply --apply --tenant {}", argument(&request.tenant)))
+                }
+                State::Scheduled if request.follows.is_some() => Some(command("hold", &request.tenant)),
                 State::Scheduled => Some(command("cancel", &request.tenant)),
                 State::Failed => Some(command("retry", &request.tenant)),
-                State::Executing if hold.is_some() => Some(command("release", &request.tenant)),
-                State::Executing if pause.is_some() => Some("tenant-purge resume --reason REASON".to_owned()),
+                State::Executing if !holds.is_empty() => Some(command("release", &request.tenant)),
+                State::Executing if paused.is_some() => Some("tenant-purge resume --reason REASON".to_owned()),
                 State::Executing | State::Cancelled | State::Completed => None,
             },
+            holds,
+            blockers: if is_scheduled { request.blockers } else { Vec::new() },
+            waived: request.waivers,
+            spared: request.spared,
             tenant: request.tenant,
             state: request.state,
             removed: request.totals,
@@ -152,4 +176,16 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
 
 pub async fn of_one(deployment: &Deployment, request: Request) -> Result<Status> {
     Ok(of(&mut *deployment.control.begin().await?, vec![request]).await?.remove(0))
+}
+
+/// The same, with any blockers read again, since the keys of their rows are never stored.
+pub async fn with_live_blockers(deployment: &Deployment, request: Request) -> Result<Status> {
+    let mut status = of_one(deployment, request.clone()).await?;
+    if !status.blockers.is_empty() {
+        let read = async { Preflight::start(deployment).await.blockers_of(&request).await };
+        if let Ok(live) = tokio::time::timeout(LIVE_READ, read).await {
+            status.blockers = live?;
+        }
+    }
+    Ok(status)
 }

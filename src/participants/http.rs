@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 
 use super::ids::Ids;
 use super::{Batch, Inventory, Next, Participant, Rest, read_cursor, write_cursor};
+use crate::domain::blocker::Blocker;
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
-use crate::domain::tenant::Subject;
+use crate::domain::tenant::{Subject, TenantKey};
 use crate::domain::text::is_name;
 use crate::store::authority::Authority;
 use crate::webhook::Endpoint;
@@ -101,7 +102,7 @@ impl Http {
         let mut body = json!({ "protocol": PROTOCOL, "operation": operation, "deployment": self.deployment });
         if let Some(subject) = subject {
             body["tenant"] = subject.key.to_string().into();
-            body["request"] = json!(subject.request);
+            body["request"] = json!(subject.request.filter(|_| !subject.is_recount));
             body["ids"] = self.ids.of(subject).await?.into();
             body["cursor"] = json!(cursor);
         }
@@ -201,6 +202,12 @@ impl Participant for Http {
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
-        Ok(Inventory { left: self.count(subject, &self.manifest().await?).await?, ..Inventory::default() })
+        let left = self.count(subject, &self.manifest().await?).await?;
+        let is_incomplete = subject.was_purged && self.ids.may_be_lost(subject, &self.ids.of(subject).await?);
+        Ok(Inventory { left, is_incomplete, ..Inventory::default() })
+    }
+
+    async fn blockers(&self, subject: &Subject, _: &[TenantKey]) -> Result<Vec<Blocker>> {
+        Ok(self.ids.blocker(self, subject).await?.into_iter().collect())
     }
 }

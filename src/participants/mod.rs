@@ -158,6 +158,14 @@ pub trait Participant: Send + Sync {
     /// Its address and rules, without secrets, as they go into a plan.
     fn rules(&self) -> Value;
 
+    /// Whether this participant could remove what one with the `other` rules holds.
+    fn reaches_the_store_of(&self, other: &Value) -> bool {
+        let own = self.rules();
+        // A database has its own record of whether it is a copy.
+        own["kind"] != "postgres"
+            && ["kind", "address", "endpoint", "bucket"].iter().all(|name| own[name] == other[name])
+    }
+
     /// Read afresh from the store. Blocked where the rules do not fit it.
     async fn manifest(&self) -> Result<Manifest>;
 

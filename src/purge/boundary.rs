@@ -5,9 +5,14 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sqlx::PgConnection;
+use tokio::sync::OnceCell;
 use uuid::Uuid;
 
-use super::{Deployment, decisions, start_job};
+use super::preflight::Preflight;
+use super::{Deployment, decisions, notices, recovery, start_job};
+use crate::database::Transaction;
+use crate::domain::blocker::{self, Blocker, PREFLIGHT_FAILED};
+use crate::domain::delay;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Plan;
 use crate::domain::request::{Standing, State};
@@ -17,6 +22,21 @@ use crate::store::{entries, events, standings};
 
 const AT_ONCE: usize = 4;
 const RECHECK: Duration = Duration::from_secs(5);
+/// It doubles with each failure, since a preflight may read all of a large tenant.
+const FIRST_PREFLIGHT_DELAY: Duration = Duration::from_secs(1);
+
+/// Why a due request does not start.
+enum Wait {
+    Blocked(Vec<Blocker>),
+    /// A hold, a pause, `refuse_if`, the hourly brake, or an error.
+    Other(Fault),
+}
+
+impl<E: Into<Fault>> From<E> for Wait {
+    fn from(error: E) -> Self {
+        Self::Other(error.into())
+    }
+}
 
 /// Starts the due requests among `only`, or among all. Returns whether there were any.
 pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
@@ -24,50 +44,118 @@ pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result
     if due.is_empty() {
         return Ok(false);
     }
-    let plan = deployment.best_plan().await;
-    let crossings: Vec<_> = due.iter().map(|request| cross_or_wait(deployment, request, &plan)).collect();
-    stream::iter(crossings).buffered(AT_ONCE).try_collect::<()>().await?;
+    // Held requests come up every few seconds, and must not have every store asked each time.
+    let preflight = OnceCell::new();
+    let crossings: Vec<_> = due.iter().map(|request| check_and_cross(deployment, request, &preflight)).collect();
+    stream::iter(crossings).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
     Ok(true)
 }
 
-/// Whatever stops one request is its own reason to wait, and holds up no other.
-async fn cross_or_wait(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
-    let Err(fault) = cross(deployment, request, plan).await else { return Ok(()) };
-    let mut tx = deployment.begin().await?;
-    requests::wait(&mut tx, request.id, &fault.summary, RECHECK).await?;
-    if request.waiting.as_ref() != Some(&fault.summary) {
-        tracing::warn!(tenant = request.tenant, why = fault.to_string(), "a due request waits");
-        events::add(&mut tx, request.id, "waiting", &fault.summary).await?;
-    }
-    Ok(tx.commit().await?)
+async fn check_and_cross<'a>(
+    deployment: &'a Deployment,
+    request: &Request,
+    preflight: &OnceCell<Preflight<'a>>,
+) -> Result<()> {
+    let crossed = async {
+        read_ledger(deployment, request).await?;
+        let Some((mut tx, request)) = lock_if_it_may_start(deployment, request).await? else { return Ok(()) };
+        require_room(deployment, &mut tx, 1).await?;
+        tx.rollback().await?;
+        let start = || async { Preflight::start(deployment).await.with_databases_ready().await };
+        let preflight = preflight.get_or_init(start).await;
+        let blockers = preflight.blockers_of(&request).await?;
+        if !blockers.is_empty() {
+            return Err(Wait::Blocked(blockers));
+        }
+        Ok(cross(deployment, &request, &preflight.plan).await?)
+    };
+    wait_unless(deployment, request, crossed.await).await
 }
 
-async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<()> {
-    // The ledger may know of a cancel or a hold that a restore has taken away.
-    decisions::catch_up(deployment, &seen.tenant).await?;
+/// Starts a due request that has just passed its preflight under this `plan`, or records why it waits.
+pub async fn cross_checked(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
+    let crossed = async {
+        read_ledger(deployment, request).await?;
+        Ok(cross(deployment, request, plan).await?)
+    };
+    wait_unless(deployment, request, crossed.await).await
+}
+
+/// The ledger may know of a cancel, a hold or a pause that a restore has taken away.
+async fn read_ledger(deployment: &Deployment, request: &Request) -> Result<()> {
+    decisions::catch_up(deployment, &request.tenant).await?;
+    decisions::catch_up_on_pauses(deployment).await
+}
+
+/// Whatever stops one request is its own reason to wait, and holds up no other.
+async fn wait_unless(deployment: &Deployment, request: &Request, crossed: Result<(), Wait>) -> Result<()> {
+    let (fault, blockers, recheck) = match crossed {
+        Ok(()) => return Ok(()),
+        Err(Wait::Other(fault)) => (fault, Vec::new(), RECHECK),
+        Err(Wait::Blocked(blockers)) => {
+            let fault = Fault::blocked(format!("{PREFLIGHT_FAILED}: {}", blocker::describe(&blockers)));
+            (fault, blockers, delay::after(request.failed_preflights + 1, FIRST_PREFLIGHT_DELAY))
+        }
+    };
+    let mut tx = deployment.begin().await?;
+    let Some(earlier) = requests::wait(&mut tx, request.id, &fault.summary, &blockers, recheck).await? else {
+        return Ok(());
+    };
+    // A tenant that is in use changes the counts in its blockers all the time, which is no news.
+    let without_counts = |why: &str| why.replace(|c: char| c.is_ascii_digit(), "");
+    if earlier.as_deref().map(without_counts) != Some(without_counts(&fault.summary)) {
+        tracing::warn!(tenant = request.tenant, why = fault.to_string(), "a due request waits");
+        notices::announce_wait(deployment, &mut tx, request, &fault.summary, &blockers).await?;
+        decisions::record_request(deployment, &mut tx, request).await?;
+    }
+    tx.commit().await?;
+    deployment.debt_added.notify_one();
+    Ok(())
+}
+
+/// Locks the tenant, and fails if a decision keeps the request from starting. Returns nothing if the request is
+/// no longer the watcher's to start.
+async fn lock_if_it_may_start(deployment: &Deployment, seen: &Request) -> Result<Option<(Transaction, Request)>> {
     let mut tx = deployment.begin().await?;
     // A row that the application keeps locked must not keep the watcher from other tenants.
     crate::database::run(&mut tx, "SET LOCAL lock_timeout = '5s'").await?;
     standings::lock(&mut tx, &seen.tenant).await?;
     // A request is never put off, so one that was due and is still scheduled is still due.
     let request = requests::get(&mut tx, seen.id).await?;
-    if request.state != State::Scheduled {
-        return Ok(());
+    if request.state != State::Scheduled || request.unconfirmed.is_some() {
+        return Ok(None);
     }
-    if let Some(why) = decisions::brake(&mut tx, &request.tenant).await? {
+    deployment.tenants.require_subject_of(&request)?;
+    let history = entries::history_with_pauses(&mut tx, &request.tenant).await?;
+    if recovery::stop_if_started_before(deployment, &mut tx, &request, &history).await? {
+        tx.commit().await?;
+        return Ok(None);
+    }
+    if let Some(why) = history.suspended() {
         return Err(Fault::blocked(why));
     }
     if let Some(refusal) = deployment.tenants.refusal(&mut tx, &deployment.tenants.parse(&request.tenant)?).await? {
         return Err(Fault::blocked(refusal));
     }
-    start(deployment, &mut tx, &request, plan).await?;
-    // Last, since its lock is every watcher's. This request is among those that it counts.
+    Ok(Some((tx, request)))
+}
+
+/// Fails if the hourly brake does not allow so many `more` purges.
+async fn require_room(deployment: &Deployment, tx: &mut PgConnection, more: u32) -> Result<()> {
     let most = deployment.limits().purges_per_hour.get();
-    if requests::started_in_the_last_hour(&mut tx).await? > most {
+    if requests::started_in_the_last_hour(tx).await? + more > most {
         return Err(Fault::blocked(format!(
             "the brake: {most} purges have started in the last hour (`purges_per_hour`)"
         )));
     }
+    Ok(())
+}
+
+async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<()> {
+    let Some((mut tx, request)) = lock_if_it_may_start(deployment, seen).await? else { return Ok(()) };
+    start(deployment, &mut tx, &request, plan).await?;
+    // Last, since its lock is every watcher's. This request is now among those that it counts.
+    require_room(deployment, &mut tx, 0).await?;
     events::add(&mut tx, request.id, "boundary", "the tenant is deleting; there is no way back").await?;
     deployment.commit(tx).await?;
     METRICS.purges.with_label_values(&["started"]).inc();
@@ -77,6 +165,7 @@ async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<(
 /// Marks the tenant `deleting` and makes its job. The caller holds the tenant's lock, and commits.
 pub async fn start(deployment: &Deployment, tx: &mut PgConnection, request: &Request, plan: &Plan) -> Result<()> {
     let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&request.tenant)?);
+    tenants.require_subject_of(request)?;
     if tenants.recognises(tx, &key, &request.fingerprint).await? == Some(false) {
         return Err(tenants.stranger(&request.fingerprint));
     }

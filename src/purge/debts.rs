@@ -65,11 +65,14 @@ async fn try_to_pay(deployment: &Deployment, owed: &Owed) -> Result<()> {
     Ok(())
 }
 
-/// Turns a decision that was made in SQL into the debts that any other has from the start.
+/// Queues the ledger entry and the notice for a decision that was made through a SQL function.
 async fn follow_up(deployment: &Deployment, tx: &mut PgConnection, owed: &Owed) -> Result<()> {
     let (Debt::Announcement | Debt::Cancellation(_), Some(id)) = (&owed.debt, owed.request_id) else { return Ok(()) };
     let request = requests::get(tx, id).await?;
     let Debt::Cancellation(decision) = &owed.debt else {
+        if request.state == State::Scheduled {
+            decisions::record_request(deployment, tx, &request).await?;
+        }
         let as_it_was = Request { state: State::Scheduled, totals: Totals::default(), failure: None, ..request };
         return notices::announce(deployment, tx, &as_it_was).await;
     };
@@ -96,8 +99,10 @@ async fn pay(deployment: &Deployment, owed: &Owed) -> Result<Option<(&'static st
         }
         Debt::Announcement | Debt::Cancellation(_) => Ok(None),
         Debt::Cleanup => {
-            for (request, (name, participant)) in owed.request_id.into_iter().cycle().zip(&deployment.databases) {
-                participant.clean_up(request, &owed.tenant).await.within(name)?;
+            let Some(id) = owed.request_id else { return Ok(None) };
+            let request = requests::get(&mut *deployment.begin().await?, id).await?;
+            for (name, postgres) in &deployment.databases {
+                postgres.clean_up(&request).await.within(name)?;
             }
             Ok(None)
         }

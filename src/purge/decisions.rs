@@ -1,6 +1,9 @@
 //! Decisions that must outlive a restore: how they get into the ledger, and back out of it.
 
+use std::collections::HashSet;
+
 use chrono::{DateTime, Utc};
+use futures_util::future::try_join_all;
 use sqlx::PgConnection;
 
 use super::{Deployment, notices};
@@ -11,7 +14,7 @@ use crate::domain::request::{Decision, Standing, State};
 use crate::domain::tenant::Fingerprint;
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
-use crate::store::{entries, events, settings, standings};
+use crate::store::{entries, events, standings};
 
 /// `at` must be by the database's clock.
 pub fn entry(
@@ -32,6 +35,9 @@ pub fn entry(
         decision: decision.clone(),
         with_parent: false,
         requested_at: None,
+        due_at: None,
+        lifts: None,
+        repeat: None,
         at,
         removed: Totals::default(),
         retention: None,
@@ -53,10 +59,22 @@ pub fn entry_about(
     Entry { request: Some(id), with_parent, requested_at: Some(requested_at), removed: totals, retention, ..entry }
 }
 
-/// Takes effect with the caller's commit, and is owed to the ledger from then on.
+/// Takes effect with the caller's commit, and is owed to the ledger from then on. A repeat changes nothing.
 pub async fn record(tx: &mut PgConnection, entry: Entry) -> Result<()> {
-    entries::add(tx, &entry).await?;
+    if !entries::add(tx, &entry).await? {
+        return Ok(());
+    }
     owed::add(tx, &entry.tenant.clone(), entry.request, &Debt::LedgerEntry { entry: entry.into() }).await
+}
+
+/// Records a scheduled request, unless that has been done. One that follows another purge is made again by the
+/// watcher after a restore, and needs no entry.
+pub async fn record_request(deployment: &Deployment, tx: &mut PgConnection, request: &Request) -> Result<()> {
+    let entry = entry_about(deployment, Kind::Requested, request, None, request.requested_at);
+    match request.follows {
+        None => record(tx, Entry { due_at: Some(request.due_at), ..entry }).await,
+        Some(_) => Ok(()),
+    }
 }
 
 /// The caller holds the tenant's lock, and has seen that the request may be cancelled.
@@ -69,7 +87,7 @@ pub async fn cancel(
     let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&request.tenant)?);
     requests::cancel(tx, request.id).await?;
     standings::set(tx, &request.tenant, Standing::Active).await?;
-    if tenants.recognises(tx, &key, &request.fingerprint).await? != Some(false) {
+    if !tenants.is_about_another(tx, request).await? {
         tenants.hook(tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), &key, &request.fingerprint).await?;
     }
     events::decided(tx, None, Some(request.id), "cancelled", decision).await?;
@@ -83,6 +101,18 @@ pub async fn catch_up(deployment: &Deployment, tenant: &str) -> Result<()> {
     take_in(deployment, tenant, &deployment.ledger.history(tenant).await?.0).await
 }
 
+/// The same for pauses.
+pub async fn catch_up_on_pauses(deployment: &Deployment) -> Result<()> {
+    let paths = deployment.ledger.list(entry::PAUSES).await?;
+    if paths.is_empty() {
+        return Ok(());
+    }
+    let known = entries::history(&mut *deployment.begin().await?, entry::ALL_TENANTS).await?;
+    let known: HashSet<String> = known.0.iter().map(Entry::path).collect();
+    let reads = paths.iter().filter(|path| !known.contains(*path)).map(|path| deployment.ledger.read(path));
+    take_in(deployment, entry::ALL_TENANTS, &try_join_all(reads).await?).await
+}
+
 pub async fn take_in(deployment: &Deployment, tenant: &str, found: &[Entry]) -> Result<()> {
     if found.is_empty() {
         return Ok(());
@@ -90,8 +120,10 @@ pub async fn take_in(deployment: &Deployment, tenant: &str, found: &[Entry]) -> 
     // What a crash loses here is still in the ledger.
     let mut tx = deployment.begin_lightly().await?;
     for entry in found {
-        if entries::add(&mut tx, entry).await? && matches!(entry.kind, Kind::Held | Kind::Released) {
-            events::decided(&mut tx, Some(tenant), None, &entry.kind.to_string(), &entry.decision).await?;
+        let is_new = entries::add(&mut tx, entry).await?;
+        if is_new && entry.request.is_none() {
+            let tenant = Some(tenant).filter(|_| !entry.is_about_a_pause());
+            events::decided(&mut tx, tenant, None, &entry.kind.to_string(), &entry.decision).await?;
         }
     }
     tx.commit().await?;
@@ -116,13 +148,7 @@ pub async fn withdraw(deployment: &Deployment, tenant: &str) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-/// Why nothing of this tenant may be removed for now, if anything says so.
-pub async fn brake(tx: &mut PgConnection, tenant: &str) -> Result<Option<String>> {
-    let (history, pause) = settings::brakes(tx, tenant).await?;
-    Ok(describe_brake(history.hold().map(|entry| &entry.decision), pause.as_ref()))
-}
-
-pub fn describe_brake(hold: Option<&Decision>, pause: Option<&Decision>) -> Option<String> {
-    let hold = hold.map(|Decision { by, reason }| format!("held by {by}: {reason}"));
-    hold.or(pause.map(|Decision { by, reason }| format!("all removal is paused by {by}: {reason}")))
+/// Whether a hold or a pause keeps anything more of this tenant from being removed.
+pub async fn is_suspended(tx: &mut PgConnection, tenant: &str) -> Result<bool> {
+    Ok(entries::history_with_pauses(tx, tenant).await?.suspended().is_some())
 }

@@ -9,17 +9,18 @@ use tokio::sync::Notify;
 
 use super::assemble::{self, Located};
 use super::notices::Receivers;
+use super::{binding, copies};
 use crate::config::{Config, Limits};
 use crate::database::{Commit, Database, Start, Transaction};
 use crate::domain::blocker::Blocker;
 use crate::domain::fault::{Fault, Result, Within};
-use crate::domain::plan::{Plan, Planned};
+use crate::domain::plan::{Manifest, Plan, Planned};
 use crate::domain::tenant::Subject;
 use crate::ledger::Ledger;
 use crate::participants::postgres::{Postgres, Surroundings};
 use crate::participants::{Participant, Preview};
 use crate::receipt::Signer;
-use crate::store::schema::{self, Part};
+use crate::store::schema::{self, Part, Version};
 use crate::store::tenant_table::TenantTable;
 use crate::store::{identity, jobs};
 
@@ -57,8 +58,19 @@ pub async fn control_database() -> Result<Database> {
 }
 
 impl Deployment {
+    /// Refuses a configuration that means another tenant table than the database, or a store of a copy's original.
     pub async fn open(config: Config) -> Result<Self> {
-        Self::connect(config, control_database().await?).await
+        let deployment = Self::connect(config, control_database().await?).await?;
+        let version = schema::version(&deployment.control, Part::Control).await?;
+        if version != Version::Missing {
+            let mut tx = deployment.control.begin().await?;
+            binding::require(&deployment, &mut tx).await?;
+            if version == Version::Current {
+                copies::require_own_stores(&deployment, &jobs::inherited_plans(&mut tx).await?)?;
+            }
+            tx.commit().await?;
+        }
+        Ok(deployment)
     }
 
     /// `control` is the database with the tenant table.
@@ -165,10 +177,12 @@ impl Deployment {
         Ok(())
     }
 
-    /// Has the SQL functions follow this configuration.
+    /// Has the SQL functions follow this configuration, and records its stores for any copy of the database.
     pub async fn publish(&self) -> Result<()> {
         let mut tx = self.begin().await?;
+        binding::require(self, &mut tx).await?;
         self.tenants.publish(&mut tx, self.limits().grace_period).await?;
+        jobs::store_plan(&mut tx, &copies::plan_with_receivers(self)).await?;
         Ok(tx.commit().await?)
     }
 
@@ -179,47 +193,45 @@ impl Deployment {
         self.begin().await.map(drop)
     }
 
+    /// Fails at once for a database that is out of reach, where any other call would keep trying.
+    pub async fn manifest(&self, participant: &str) -> Result<Manifest> {
+        for (_, postgres) in self.databases.iter().filter(|(name, postgres)| name == participant && !postgres.is_home) {
+            postgres.database.probe().await?;
+        }
+        self.participant(participant)?.manifest().await
+    }
+
     /// Today's plan, with every manifest. Fails if a store is out of reach or the rules do not fit it.
     pub async fn full_plan(&self) -> Result<Plan> {
-        for (name, postgres) in self.databases.iter().filter(|(_, postgres)| !postgres.is_home) {
-            postgres.database.probe().await.within(name)?;
-        }
         let mut plan = self.own_plan.clone();
-        for (planned, (name, participant)) in plan.participants.iter_mut().zip(&self.participants) {
-            planned.manifest = Some(participant.manifest().await.within(name)?);
+        for planned in &mut plan.participants {
+            planned.manifest = Some(self.manifest(&planned.name).await.within(&planned.name)?);
         }
         Ok(plan)
     }
 
-    /// Today's plan, with the manifests that can be had. The plan check reports on the others.
-    pub async fn best_plan(&self) -> Plan {
-        let mut plan = self.own_plan.clone();
-        for (planned, (_, participant)) in plan.participants.iter_mut().zip(&self.participants) {
-            planned.manifest = participant.manifest().await.ok();
-        }
-        plan
-    }
-
-    /// Whether the control schema is there. Before `migrate`, or after a restore, it may not be.
+    /// Whether the control schema is there. Before `migrate`, or after a restore, it may not be. Fails if it is of
+    /// an earlier release.
     pub async fn is_installed(&self) -> Result<bool> {
-        Ok(schema::version(&self.control, Part::Control).await? != schema::Version::Missing)
+        match schema::version(&self.control, Part::Control).await? {
+            Version::Missing => Ok(false),
+            Version::Older => Err(schema::needs_migrating(&self.control)),
+            Version::Current => Ok(true),
+        }
     }
 
-    /// What a purge would do, participant by participant. Writes nothing.
-    pub async fn previews(&self, subject: &Subject) -> Result<Vec<(&String, Preview)>> {
+    /// What a purge would do, participant by participant. Writes nothing. One that is blocked from counting has an
+    /// empty preview, and the preflight says why.
+    pub async fn previews(&self, subject: &Subject, blockers: &[Blocker]) -> Result<Vec<(&String, Preview)>> {
         let mut previews = Vec::new();
         for (name, participant) in &self.participants {
-            previews.push((name, participant.preview(subject).await.within(name)?));
+            let preview = match participant.preview(subject).await {
+                Err(_) if blockers.iter().any(|blocker| blocker.participant == *name) => Preview::default(),
+                other => other.within(name)?,
+            };
+            previews.push((name, preview));
         }
         Ok(previews)
-    }
-
-    pub async fn blockers(&self, subject: &Subject) -> Result<Vec<(&String, Blocker)>> {
-        let mut all = Vec::new();
-        for (name, participant) in &self.participants {
-            all.extend(participant.blockers(subject, &[]).await.within(name)?.into_iter().map(|found| (name, found)));
-        }
-        Ok(all)
     }
 
     pub async fn stored_plan(&self, connection: &mut PgConnection, digest: &str) -> Result<Arc<Plan>> {

@@ -4,7 +4,7 @@ use sqlx::PgConnection;
 
 use super::Deployment;
 use crate::domain::fault::Result;
-use crate::domain::gate::{self, Deletion, History, Likeness};
+use crate::domain::gate::{self, Deletion, History};
 use crate::domain::request::{Standing, State};
 use crate::domain::tenant::TenantKey;
 use crate::store::requests;
@@ -22,7 +22,7 @@ pub async fn standing(
     let mut request = latest.as_ref().map(|request| request.state);
     if let Some(open) = latest.filter(|request| request.state.is_open()) {
         let is_withdrawn = open.state == State::Scheduled && history.withdrawal(open.id).is_some();
-        if is_withdrawn || tenants.likeness(tx, key, &open.fingerprint).await? == Likeness::Different {
+        if is_withdrawn || tenants.is_about_another(tx, &open).await? {
             request = Some(State::Cancelled);
         }
     }

@@ -62,7 +62,7 @@ async fn look(deployment: &Deployment, tx: &mut PgConnection, lane: &Lane) -> Re
     let plan = deployment.stored_plan(tx, &job.plan).await?;
     let authority = Authority::check(tx, &deployment.tenants, &job).await;
     let is_braked = match &authority {
-        Ok(authority) => decisions::brake(tx, &authority.request().tenant).await?.is_some(),
+        Ok(authority) => decisions::is_suspended(tx, &authority.request().tenant).await?,
         Err(_) => false,
     };
     Ok(Situation { plan, authority, is_braked })
@@ -83,11 +83,7 @@ async fn work(deployment: &Deployment, lane: &Lane, situation: Result<Situation>
     match &lane.step {
         Step::Prepare => steps::prepare(deployment, &authority, &plan, lane).await,
         Step::Remove(participant) => steps::remove(deployment, &authority, &plan, participant, lane).await,
-        Step::Verify => {
-            let verified = steps::verify(deployment, &authority, &plan).await?;
-            Ok(finalize::at_once(deployment, &authority, &plan, lane, verified).await)
-        }
-        Step::Finalize => finalize::finalize(deployment, &authority, &plan, lane, None).await.map(Turn::from),
+        Step::Verify | Step::Finalize => finalize::verify_and_complete(deployment, &authority, &plan, lane).await,
     }
 }
 

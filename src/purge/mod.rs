@@ -4,8 +4,10 @@
 
 mod assemble;
 pub mod bell;
+pub mod binding;
 pub mod boundary;
 pub mod consequence;
+pub mod copies;
 pub mod debts;
 pub mod decisions;
 mod deployment;
@@ -13,13 +15,17 @@ mod finalize;
 pub mod gate;
 pub mod lane;
 pub mod notices;
+pub mod preflight;
 mod receipts;
 pub mod reconcile;
 pub mod recount;
+pub mod recovery;
 pub mod restores;
 pub mod retention;
+pub mod reused_keys;
 mod steps;
 mod transition;
+pub mod verification;
 
 pub use assemble::{Located, locate};
 pub use deployment::{Deployment, control_database};

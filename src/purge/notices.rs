@@ -8,6 +8,7 @@ use sqlx::PgConnection;
 
 use super::Deployment;
 use crate::config::{self, Config};
+use crate::domain::blocker::Blocker;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::store::events;
 use crate::store::owed::{self, Debt};
@@ -45,6 +46,10 @@ impl Receivers {
         };
         Ok(Self { notices: notices.transpose().within("[notices]")?, flush, channel })
     }
+
+    pub fn addresses(&self) -> Vec<String> {
+        self.notices.iter().chain(&self.flush).map(Endpoint::address).collect()
+    }
 }
 
 fn message(deployment: &Deployment, kind: &str, tenant: &str, mut data: Value) -> Value {
@@ -58,6 +63,21 @@ pub async fn announce(deployment: &Deployment, tx: &mut PgConnection, request: &
     let Request { id, state, due_at, totals, failure, .. } = request;
     let data = json!({ "request": id, "state": state, "due_at": due_at, "removed": totals, "failure": failure });
     owe(deployment, tx, &format!("purge.{state}"), &request.tenant, Some(*id), data).await
+}
+
+/// Records that a request does not start, and owes a notice of that.
+pub async fn announce_wait(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    request: &Request,
+    why: &str,
+    blockers: &[Blocker],
+) -> Result<()> {
+    events::add(tx, request.id, "waiting", why).await?;
+    let blockers: Vec<Blocker> = blockers.iter().map(Blocker::without_keys).collect();
+    let Request { id, state, due_at, .. } = request;
+    let data = json!({ "request": id, "state": state, "due_at": due_at, "waiting": why, "blockers": blockers });
+    owe(deployment, tx, "purge.waiting", &request.tenant, Some(*id), data).await
 }
 
 pub async fn owe(

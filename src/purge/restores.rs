@@ -3,19 +3,18 @@
 use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
-use serde_json::json;
 
-use super::{Deployment, decisions, gate, notices};
-use crate::domain::entry::TENANTS;
+use super::{Deployment, decisions, recovery, reused_keys};
 use crate::domain::fault::Result;
-use crate::domain::request::{Standing, State};
+use crate::domain::request::State;
 use crate::metrics::METRICS;
-use crate::store::{entries, events, requests};
+use crate::store::{entries, requests};
 
 #[derive(Default)]
 pub struct Watch {
     compared_at: Option<Instant>,
     newest: Option<String>,
+    reused_keys: reused_keys::Scan,
 }
 
 impl Watch {
@@ -26,16 +25,21 @@ impl Watch {
         if !is_intact || self.compared_at.is_none_or(|at| at.elapsed() >= deployment.limits().ledger_check) {
             catch_up_on_running(deployment).await?;
             compare(deployment).await?;
+            self.reused_keys.all(deployment).await?;
             self.compared_at = Some(Instant::now());
         }
         self.newest = newest;
+        self.reused_keys.changed(deployment).await?;
         Ok(false)
     }
 }
 
-/// A restore may have taken away the hold of a purge that it has brought back. One tenant's
+/// A restore may have taken away a pause, or the hold of a purge that it has brought back. One tenant's
 /// unreadable entry holds up no other.
 pub async fn catch_up_on_running(deployment: &Deployment) -> Result<()> {
+    if let Err(fault) = decisions::catch_up_on_pauses(deployment).await {
+        tracing::warn!(fault = fault.to_string(), "cannot read the ledger's pauses");
+    }
     let open = requests::under_way(&mut *deployment.begin().await?, i64::MAX).await?;
     for request in open.iter().filter(|request| request.state == State::Executing) {
         if let Err(fault) = decisions::catch_up(deployment, &request.tenant).await {
@@ -52,7 +56,7 @@ pub async fn catch_up_on_running(deployment: &Deployment) -> Result<()> {
 async fn compare(deployment: &Deployment) -> Result<()> {
     // The database first, so that an entry which is written meanwhile is not taken for lost.
     let mut only_here = entries::paths(&mut *deployment.begin().await?).await?;
-    let mut only_there = deployment.ledger.list(TENANTS).await?;
+    let mut only_there = deployment.ledger.list_all().await?;
     only_there.retain(|path| !only_here.remove(path));
     let mut reads = stream::iter(only_there).map(|path| async move { deployment.ledger.read(&path).await }).buffered(8);
     let mut unreadable = 0;
@@ -70,30 +74,11 @@ async fn compare(deployment: &Deployment) -> Result<()> {
         let entry = entries::get(&mut *deployment.begin().await?, &path).await?;
         deployment.ledger.append(&entry).await?;
     }
-    let suspects = entries::suspects(&mut *deployment.begin().await?).await?;
-    for tenant in suspects {
-        note_if_back(deployment, &tenant).await?;
+    let out_of_step = entries::with_a_request_out_of_step(&mut *deployment.begin().await?).await?;
+    for tenant in out_of_step {
+        if let Err(fault) = recovery::align(deployment, &tenant).await {
+            tracing::warn!(tenant, fault = fault.to_string(), "cannot recover the tenant's request");
+        }
     }
     Ok(())
-}
-
-/// Records whether a deleted tenant's row is back, and tells the application once.
-pub async fn note_if_back(deployment: &Deployment, tenant: &str) -> Result<()> {
-    let (Ok(key), mut tx) = (deployment.tenants.parse(tenant), deployment.begin().await?) else { return Ok(()) };
-    let history = entries::history(&mut tx, tenant).await?;
-    let is_back = deployment.tenants.find(&mut tx, &key).await?.is_some()
-        && !requests::keeps_row(&mut tx, tenant).await?
-        && gate::standing(deployment, &mut tx, &key, &history, true).await? == Some(Standing::Deleted);
-    if entries::set_restored(&mut tx, tenant, is_back).await? && is_back {
-        tracing::warn!(tenant, "a deleted tenant is back; run `tenant-purge reapply`");
-        events::of(
-            &mut tx,
-            tenant,
-            "restored",
-            "the tenant was deleted, and its row is back; `reapply` purges it again",
-        )
-        .await?;
-        notices::owe(deployment, &mut tx, "tenant.restored", tenant, None, json!({})).await?;
-    }
-    Ok(tx.commit().await?)
 }

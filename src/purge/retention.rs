@@ -1,5 +1,7 @@
 //! Records that a purge retains, and the purge that follows when their period ends.
 
+use std::time::Duration;
+
 use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
 
@@ -8,7 +10,7 @@ use crate::domain::fault::{Result, Within};
 use crate::domain::gate::History;
 use crate::domain::request::{Decision, Terms};
 use crate::domain::retention::{Retained, Retention};
-use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
+use crate::domain::tenant::{Fingerprint, Subject};
 use crate::participants::Kept;
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, standings};
@@ -34,10 +36,9 @@ pub fn dated(kept: Vec<(String, Kept)>, since: DateTime<Utc>, row_stays: bool) -
     (!kept.is_empty()).then(|| Retention { since, row_stays, records: kept.into_iter().map(date).collect() })
 }
 
-/// A deleted tenant, as a purge that began now would see it.
-pub fn subject(key: &TenantKey, history: &History, fingerprint: &Fingerprint) -> Subject {
-    let served = history.retained_since(fingerprint).and_then(|since| (Utc::now() - since).to_std().ok());
-    Subject { served: served.unwrap_or_default(), ..Subject::of(key.clone()) }
+/// For how long the records of the tenant with this fingerprint have been retained by now.
+pub fn served(history: &History, fingerprint: &Fingerprint) -> Duration {
+    history.retained_since(fingerprint).and_then(|since| (Utc::now() - since).to_std().ok()).unwrap_or_default()
 }
 
 /// Returns whether a period had ended.
@@ -56,7 +57,7 @@ pub async fn expire(deployment: &Deployment, tenant: &str) -> Result<Option<Requ
         None
     } else {
         let decision = Decision { by: "the watcher".into(), reason: "a period of retention has ended".into() };
-        Some(request_sequel(&mut tx, &ended, &decision).await?)
+        Some(request_sequel(deployment, &mut tx, &ended, &decision).await?)
     };
     tx.commit().await?;
     deployment.request_made.notify_one();
@@ -64,23 +65,29 @@ pub async fn expire(deployment: &Deployment, tenant: &str) -> Result<Option<Requ
 }
 
 /// Another purge of a tenant that is deleted already. The caller holds its lock.
-pub async fn request_sequel(tx: &mut PgConnection, earlier: &Request, decision: &Decision) -> Result<Request> {
+pub async fn request_sequel(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    earlier: &Request,
+    decision: &Decision,
+) -> Result<Request> {
     let (fingerprint, terms) = match earlier.keeps_row() {
         true => (earlier.fingerprint.clone(), Terms { with_parent: earlier.with_parent, ..Terms::default() }),
         false => (earlier.fingerprint.of_nobody(), Terms::default()),
     };
-    let request = requests::insert(tx, &earlier.tenant, &fingerprint, decision, terms).await?;
+    let request = requests::insert(tx, &deployment.tenants, &earlier.tenant, &fingerprint, decision, terms).await?;
+    requests::set_follows(tx, request.id, earlier.id).await?;
     if let Some(retention) = &earlier.retention {
         requests::set_retained_since(tx, request.id, retention.since).await?;
     }
     events::decided(tx, None, Some(request.id), "requested", decision).await?;
-    Ok(request)
+    requests::get(tx, request.id).await
 }
 
 /// The tenant lives on, so nothing of it expires. The caller holds its lock.
 pub async fn revoke(deployment: &Deployment, tx: &mut PgConnection, tenant: &str, decision: &Decision) -> Result<()> {
     let Some(latest) = requests::latest(tx, tenant).await? else { return Ok(()) };
-    if latest.state.is_open() && latest.retained_since.is_some() {
+    if latest.state.is_open() && latest.follows.is_some() {
         decisions::cancel(deployment, tx, &latest, decision).await?;
     } else if latest.keeps_row() {
         standings::remove(tx, tenant).await?;

@@ -1,10 +1,9 @@
-//! The work of each step before the last.
+//! The work of the steps before the verification.
 
 use std::time::Instant;
 
 use super::transition::{Outcome, Turn};
-use super::{Deployment, decisions};
-use crate::domain::counts::{Removed, Totals};
+use super::{Deployment, decisions, preflight};
 use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::plan::{Manifest, Plan};
@@ -20,7 +19,7 @@ pub fn manifest<'a>(plan: &'a Plan, participant: &str) -> Result<&'a Manifest> {
 }
 
 /// Compares the plan with each live manifest. Returns it with those that it lacked filled in.
-async fn check_plan(deployment: &Deployment, plan: &Plan) -> Result<Plan> {
+pub async fn check_plan(deployment: &Deployment, plan: &Plan) -> Result<Plan> {
     let mut checked = plan.clone();
     for planned in &mut checked.participants {
         let live = deployment.participant(&planned.name)?.manifest().await.within(&planned.name)?;
@@ -30,7 +29,7 @@ async fn check_plan(deployment: &Deployment, plan: &Plan) -> Result<Plan> {
 }
 
 /// Again before each batch that could remove their rows, since a row may have come in the meantime.
-async fn save_ids(deployment: &Deployment, authority: &Authority) -> Result<()> {
+pub async fn save_ids(deployment: &Deployment, authority: &Authority) -> Result<()> {
     for (name, participant) in &deployment.participants {
         if let Some(ids) = participant.ids() {
             ids.save(authority).await.within(name)?;
@@ -40,12 +39,21 @@ async fn save_ids(deployment: &Deployment, authority: &Authority) -> Result<()> 
 }
 
 pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan, lane: &Lane) -> Result<Turn> {
-    let checked = check_plan(deployment, plan).await?;
+    let (checked, request) = (check_plan(deployment, plan).await?, authority.request());
     for (name, participant) in &deployment.participants {
         participant.prepare(authority).await.within(name)?;
     }
+    if let Some(earlier) = request.follows {
+        for (name, postgres) in &deployment.databases {
+            postgres.inherit_saved_keys(earlier, &authority.subject()).await.within(name)?;
+        }
+    }
+    // A retry or a `reapply` has not come through the boundary's preflight.
+    if authority.is_retry() || request.follows.is_some() {
+        preflight::require_passed(deployment, request, &authority.subject()).await?;
+    }
     save_ids(deployment, authority).await?;
-    let intent = decisions::entry_about(deployment, Kind::Intent, authority.request(), None, lane.taken_at);
+    let intent = decisions::entry_about(deployment, Kind::Intent, request, None, lane.taken_at);
     deployment.ledger.append(&intent).await?;
     // That reads the intent back, and any hold that a restore has taken away.
     decisions::catch_up(deployment, &intent.tenant).await?;
@@ -104,16 +112,4 @@ async fn leaves_rows_behind(deployment: &Deployment, authority: &Authority, plan
         return Ok(false);
     }
     Ok(!deployment.participant(name)?.inventory(&authority.subject()).await?.left.is_empty())
-}
-
-pub async fn verify(deployment: &Deployment, authority: &Authority, plan: &Plan) -> Result<Turn> {
-    check_plan(deployment, plan).await?;
-    save_ids(deployment, authority).await?;
-    let (mut left, mut removed) = (Totals::default(), Vec::new());
-    for (name, participant) in &deployment.participants {
-        let inventory = participant.inventory(&authority.subject()).await.within(name)?;
-        left.record(name, &Removed::Now(inventory.left));
-        removed.extend(inventory.tally.map(|tally| (name.clone(), Removed::SoFar(tally))));
-    }
-    Ok(Turn { removed, ..Turn::from(Outcome::Ended(Ending::Verified { left })) })
 }

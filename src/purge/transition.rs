@@ -52,6 +52,8 @@ pub enum Outcome {
     HandedBack(String),
     /// The tenant is held, or all is paused.
     Braked,
+    /// The step must be done once more, through no fault.
+    Again,
     /// The work has recorded itself.
     Settled,
 }
@@ -216,12 +218,16 @@ impl Settling<'_> {
                 self.retry_or_fail(fault, if progressed { 1 } else { lane.attempts }, cursor).await
             }
             Outcome::HandedBack(difference) => self.hand_back(&difference).await,
-            Outcome::Braked => {
-                let progress = Progress { revivals: 0, handed_back_since: None, ..lane.progress.clone() };
-                self.send(&Lane { attempts: lane.attempts - 1, progress, ..lane.clone() }, BRAKED_DELAY).await
-            }
+            Outcome::Braked => self.repeat(BRAKED_DELAY).await,
+            Outcome::Again => self.repeat(Duration::ZERO).await,
             Outcome::Settled => Ok(()),
         }
+    }
+
+    /// Spends no attempt.
+    async fn repeat(&mut self, delay: Duration) -> Result<()> {
+        let progress = Progress { revivals: 0, handed_back_since: None, ..self.lane.progress.clone() };
+        self.send(&Lane { attempts: self.lane.attempts - 1, progress, ..self.lane.clone() }, delay).await
     }
 
     async fn end_step(&mut self, ending: Ending) -> Result<()> {

@@ -11,11 +11,12 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 pub use self::signature::{PublicKey, Signature, Signer};
+use crate::domain::blocker::Waiver;
 use crate::domain::counts::Totals;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::retention::Retained;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Holds no row values: the tenant is named by its key alone.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -36,6 +37,9 @@ pub struct Receipt {
     /// In removal order.
     pub stores: Vec<Store>,
     pub removed: Totals,
+    /// What stays because others use it too. Format 1 does not say.
+    #[serde(default)]
+    pub spared: Option<Totals>,
     pub retained: Vec<Retained>,
     pub waived: Vec<Waiver>,
     pub not_covered: BTreeMap<String, String>,
@@ -50,14 +54,9 @@ pub struct Store {
     /// How many tables or kinds of resource the last verification counted, and what it found in them.
     pub counted: usize,
     pub left: u64,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Waiver {
-    pub participant: String,
-    pub by: String,
-    pub reason: String,
+    /// Some of the tenant's data here could only be found by keys that an earlier purge had saved, and those are gone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub uncounted: bool,
 }
 
 impl Receipt {

@@ -4,6 +4,7 @@ use indicatif::HumanCount;
 use maud::{DOCTYPE, Markup, html};
 
 use super::{Receipt, Signature};
+use crate::domain::counts::Totals;
 use crate::domain::text::time;
 
 pub const STYLE: &str = include_str!("page.css");
@@ -24,6 +25,17 @@ pub fn page(receipts: &[Receipt], style: Markup) -> Markup {
     }
 }
 
+fn counts(totals: &Totals) -> Markup {
+    html! {
+        @if totals.is_empty() { p { "Nothing." } } @else { table {
+            tr { th { "Store" } th { "Resource" } th.number { "Count" } }
+            @for (participant, counts) in totals.iter() { @for (resource, count) in counts.iter() {
+                tr { td { (participant) } td { (resource) } td.number { (HumanCount(count)) } }
+            } }
+        } }
+    }
+}
+
 fn article(receipt: &Receipt) -> Markup {
     html! { article {
         h1 { "Receipt of deletion: tenant " (receipt.tenant) }
@@ -38,17 +50,16 @@ fn article(receipt: &Receipt) -> Markup {
             tr { th { "Configuration" } td { code { (receipt.configuration) } ", with " (receipt.software) } }
         }
         h2 { "Removed" }
-        @if receipt.removed.is_empty() { p { "Nothing." } } @else { table {
-            tr { th { "Store" } th { "Resource" } th.number { "Count" } }
-            @for (participant, counts) in receipt.removed.iter() { @for (resource, count) in counts.iter() {
-                tr { td { (participant) } td { (resource) } td.number { (HumanCount(count)) } }
-            } }
-        } }
+        (counts(&receipt.removed))
+        @if let Some(spared) = &receipt.spared {
+            h2 { "Spared, because others use it too" }
+            (counts(spared))
+        }
         h2 { "Final counts" }
         table {
             tr { th { "Store" } th { "Kind" } th.number { "Resources counted" } th.number { "Left, other than retained" } }
             @for store in &receipt.stores {
-                tr { td { (store.participant) } td { (store.kind) } td.number { (store.counted) } td.number { (store.left) } }
+                tr { td { (store.participant) } td { (store.kind) } td.number { (store.counted) } td.number { @if store.uncounted { "uncounted" } @else { (store.left) } } }
             }
         }
         h2 { "Retained" }
@@ -64,7 +75,7 @@ fn article(receipt: &Receipt) -> Markup {
         } }
         h2 { "Waived" }
         @if receipt.waived.is_empty() { p { "Nothing." } }
-        @for waiver in &receipt.waived { p { (waiver.participant) " was left out by " (waiver.by) ": " (waiver.reason) } }
+        @for waiver in &receipt.waived { p { (waiver.name()) " was left out by " (waiver.by) ": " (waiver.reason) } }
         h2 { "Not covered" }
         @if receipt.not_covered.is_empty() { p { "The configuration declares nothing. No purge reaches backups or logs." } }
         table { @for (what, fate) in &receipt.not_covered { tr { th { (what) } td { (fate) } } } }

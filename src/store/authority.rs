@@ -30,6 +30,7 @@ impl Authority {
         if standing != Some(Standing::Deleting) {
             return Err(Fault::blocked("the request is executing, but the tenant is not marked as deleting"));
         }
+        tenants.require_subject_of(&request)?;
         let key = tenants.parse(&request.tenant)?;
         if tenants.recognises(connection, &key, &request.fingerprint).await? == Some(false) {
             return Err(tenants.stranger(&request.fingerprint));
@@ -50,11 +51,11 @@ impl Authority {
     }
 
     pub fn subject(&self) -> Subject {
-        let Request { id, with_parent, ref totals, .. } = self.request;
-        // Fixed at the boundary, so that no period ends in the middle of a purge.
-        let served = self.request.started_at.map(|at| self.request.served_by(at)).unwrap_or_default();
-        let is_large = totals.sum() > LARGE;
-        Subject { request: Some(id), with_parent, served, is_large, ..Subject::of(self.key.clone()) }
+        Subject { is_large: self.request.totals.sum() > LARGE, ..self.request.subject(self.key.clone()) }
+    }
+
+    pub fn is_retry(&self) -> bool {
+        self.job_number > 1
     }
 
     /// Enters this job in a participant's database. If the request is there already, this worker may
@@ -62,7 +63,7 @@ impl Authority {
     /// Returns whether the request is new there. After an error the caller must roll back.
     pub async fn grant(&self, connection: &mut PgConnection, control: &Database) -> Result<bool> {
         let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, $3, true)
-                   ON CONFLICT (request_id) DO UPDATE SET job_number = $3, open = true RETURNING xmax = 0";
+                   ON CONFLICT (request_id) DO UPDATE SET tenant = $2, job_number = $3, open = true RETURNING xmax = 0";
         let query = sqlx::query_scalar(sql).bind(self.request.id).bind(&self.request.tenant).bind(self.job_number);
         let is_new: bool = query.fetch_one(connection).await?;
         if !is_new {
@@ -91,6 +92,15 @@ pub async fn close(connection: &mut PgConnection, request: Uuid, tenant: &str) -
     let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, 0, false)
                ON CONFLICT (request_id) DO UPDATE SET open = false";
     sqlx::query(sql).bind(request).bind(tenant).execute(connection).await?;
+    Ok(())
+}
+
+/// Has the fences let writes for this key in again. `ended` are requests that this database may still take for
+/// running, as it would after a restore of the control database.
+pub async fn free_key(connection: &mut PgConnection, tenant: &str, ended: &[Uuid]) -> Result<()> {
+    let sql = "UPDATE tenant_purge.authority SET tenant = NULL, open = false
+               WHERE tenant = $1 AND (NOT open OR request_id = ANY ($2))";
+    sqlx::query(sql).bind(tenant).bind(ended).execute(connection).await?;
     Ok(())
 }
 

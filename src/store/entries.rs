@@ -1,13 +1,13 @@
 //! The ledger as this database knows it, and the tenants that are back in spite of it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
-use crate::domain::entry::Entry;
+use crate::domain::entry::{ALL_TENANTS, Entry, Suspension};
 use crate::domain::fault::Result;
 use crate::domain::gate::History;
 
@@ -27,7 +27,7 @@ pub async fn add(connection: &mut PgConnection, entry: &Entry) -> Result<bool> {
     Ok(query.bind(entry.at).bind(Json(entry)).execute(connection).await?.rows_affected() > 0)
 }
 
-pub async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<Entry>> {
+async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<Entry>> {
     let sql = "SELECT body FROM tenant_purge.entries WHERE tenant = ANY ($1) ORDER BY at";
     let bodies: Vec<Json<Entry>> = sqlx::query_scalar(sql).bind(tenants).fetch_all(connection).await?;
     Ok(bodies.into_iter().map(|body| body.0).collect())
@@ -35,6 +35,34 @@ pub async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Resu
 
 pub async fn history(connection: &mut PgConnection, tenant: &str) -> Result<History> {
     of_tenants(connection, &[tenant]).await.map(History)
+}
+
+pub async fn history_with_pauses(connection: &mut PgConnection, tenant: &str) -> Result<History> {
+    of_tenants(connection, &[tenant, ALL_TENANTS]).await.map(History)
+}
+
+/// By tenant, for those that have an entry.
+pub async fn histories(connection: &mut PgConnection, tenants: &[String]) -> Result<HashMap<String, History>> {
+    let tenants: Vec<&str> = tenants.iter().map(String::as_str).collect();
+    let mut histories = HashMap::<String, History>::new();
+    for entry in of_tenants(connection, &tenants).await? {
+        histories.entry(entry.tenant.clone()).or_default().0.push(entry);
+    }
+    Ok(histories)
+}
+
+pub async fn pauses(connection: &mut PgConnection) -> Result<Vec<Suspension>> {
+    Ok(history(connection, ALL_TENANTS).await?.pauses())
+}
+
+/// The tenants whose request a restore may have taken away, or put back to before its start.
+pub async fn with_a_request_out_of_step(connection: &mut PgConnection) -> Result<Vec<String>> {
+    let sql = "SELECT tenant FROM tenant_purge.entries e
+               WHERE kind = 'requested' AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id)
+                 AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE tenant = e.tenant AND request_id IS NOT NULL AND at > e.at)
+               UNION SELECT r.tenant FROM tenant_purge.requests r JOIN tenant_purge.entries e USING (tenant)
+               WHERE r.state = 'scheduled' AND e.request_id = r.id AND e.kind <> 'requested'";
+    Ok(sqlx::query_scalar(sql).fetch_all(connection).await?)
 }
 
 pub async fn get(connection: &mut PgConnection, path: &str) -> Result<Entry> {
@@ -60,12 +88,15 @@ pub async fn newest(connection: &mut PgConnection, earlier: Option<&str>) -> Res
     Ok(sqlx::query_as(sql).bind(earlier).fetch_one(connection).await?)
 }
 
-/// Tenants with a deletion that this database has no record of starting, and those that were back.
-pub async fn suspects(connection: &mut PgConnection) -> Result<Vec<String>> {
-    let sql = "SELECT tenant FROM tenant_purge.entries e WHERE kind IN ('intent', 'completed')
-                 AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id AND job_id IS NOT NULL)
-               UNION SELECT tenant FROM tenant_purge.restored";
+/// Every key under which a tenant has been deleted.
+pub async fn deleted(connection: &mut PgConnection) -> Result<Vec<String>> {
+    let sql = "SELECT DISTINCT tenant FROM tenant_purge.entries WHERE kind IN ('intent', 'completed')";
     Ok(sqlx::query_scalar(sql).fetch_all(connection).await?)
+}
+
+pub async fn is_restored(connection: &mut PgConnection, tenant: &str) -> Result<bool> {
+    let sql = "SELECT EXISTS (SELECT FROM tenant_purge.restored WHERE tenant = $1)";
+    Ok(sqlx::query_scalar(sql).bind(tenant).fetch_one(connection).await?)
 }
 
 /// Returns whether that changed anything.

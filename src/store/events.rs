@@ -5,7 +5,6 @@ use serde::Serialize;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::requests::Request;
 use crate::domain::fault::Result;
 use crate::domain::request::Decision;
 
@@ -63,9 +62,4 @@ pub async fn page(connection: &mut PgConnection, tenant: Option<&str>, before: i
                (SELECT * FROM tenant_purge.events WHERE $1 IS NULL AND tenant IS NULL AND id < $2 ORDER BY tenant DESC, id DESC LIMIT $3)
                ORDER BY id DESC";
     Ok(sqlx::query_as(sql).bind(tenant).bind(before).bind(limit).fetch_all(connection).await?)
-}
-
-pub async fn of_kind(connection: &mut PgConnection, request: &Request, kind: &str) -> Result<Vec<Event>> {
-    let sql = "SELECT * FROM tenant_purge.events WHERE (tenant, request_id, kind) = ($1, $2, $3) ORDER BY id";
-    Ok(sqlx::query_as(sql).bind(&request.tenant).bind(request.id).bind(kind).fetch_all(connection).await?)
 }

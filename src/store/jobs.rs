@@ -47,6 +47,25 @@ pub async fn plan(connection: &mut PgConnection, digest: &str) -> Result<Plan> {
     Ok(sqlx::query_scalar::<_, Json<Plan>>(sql).bind(digest).fetch_one(connection).await?.0)
 }
 
+pub async fn all_plans(connection: &mut PgConnection) -> Result<Vec<Plan>> {
+    read_plans(connection, "SELECT body FROM tenant_purge.plans").await
+}
+
+/// In a copy, the plans of its original.
+pub async fn inherited_plans(connection: &mut PgConnection) -> Result<Vec<Plan>> {
+    read_plans(connection, "SELECT body FROM tenant_purge.plans WHERE inherited").await
+}
+
+async fn read_plans(connection: &mut PgConnection, sql: &'static str) -> Result<Vec<Plan>> {
+    let plans: Vec<Json<Plan>> = sqlx::query_scalar(sql).fetch_all(connection).await?;
+    Ok(plans.into_iter().map(|plan| plan.0).collect())
+}
+
+pub async fn mark_plans_inherited(connection: &mut PgConnection) -> Result<()> {
+    sqlx::query("UPDATE tenant_purge.plans SET inherited = true").execute(connection).await?;
+    Ok(())
+}
+
 pub async fn insert(connection: &mut PgConnection, request: Uuid, plan: &str, position: &Position) -> Result<Uuid> {
     let sql = "INSERT INTO tenant_purge.jobs (id, request_id, number, plan, position)
                SELECT $1, $2, count(*) + 1, $3, $4 FROM tenant_purge.jobs WHERE request_id = $2 RETURNING id";

@@ -18,7 +18,7 @@ pub enum Debt {
     LedgerEntry {
         entry: Box<Entry>,
     },
-    /// Each participant closes the request's authority and forgets its saved keys.
+    /// Each database closes the request's authority, and forgets its saved keys unless recounts still need them.
     Cleanup,
     Notice {
         body: serde_json::Value,
@@ -26,15 +26,15 @@ pub enum Debt {
     Flush {
         body: serde_json::Value,
     },
-    /// The application has made a request in SQL, whose notice is yet to be worded.
+    /// The application has made a request in SQL, which still needs its ledger entry and its notice.
     Announcement,
-    /// The same for a cancel, which needs its ledger entry too.
+    /// The same for a cancel.
     Cancellation(Decision),
 }
 
 impl Debt {
     pub fn is_to_the_ledger(&self) -> bool {
-        matches!(self, Self::LedgerEntry { .. } | Self::Cancellation(_))
+        matches!(self, Self::LedgerEntry { .. } | Self::Announcement | Self::Cancellation(_))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Requests. Callers hold the tenant's lock for a decision, and the job's lock for progress.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -7,17 +8,22 @@ use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection, Row};
 use uuid::Uuid;
 
+use super::tenant_table::TenantTable;
+use crate::domain::blocker::{Blocker, Waiver};
 use crate::domain::counts::{Removed, Totals};
+use crate::domain::entry::Entry;
 use crate::domain::fault::{Failure, Result};
 use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::retention::Retention;
-use crate::domain::tenant::Fingerprint;
+use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
 
 #[derive(Clone, sqlx::FromRow)]
 pub struct Request {
     pub id: Uuid,
     pub number: i64,
     pub tenant: String,
+    /// The table and key column that it is about, unless nothing shows which that was.
+    pub tenant_column: Option<String>,
     #[sqlx(json)]
     pub fingerprint: Fingerprint,
     pub state: State,
@@ -27,11 +33,24 @@ pub struct Request {
     pub requested_at: DateTime<Utc>,
     pub due_at: DateTime<Utc>,
     pub waiting: Option<String>,
+    /// Why it must not start until an operator has confirmed it.
+    pub unconfirmed: Option<String>,
+    /// What the last preflight found.
+    #[sqlx(json)]
+    pub blockers: Vec<Blocker>,
+    #[sqlx(try_from = "i32")]
+    pub failed_preflights: u32,
+    #[sqlx(json)]
+    pub waivers: Vec<Waiver>,
+    /// The earlier purge of the same tenant. It is this request itself, if a restore has made it run twice.
+    pub follows: Option<Uuid>,
     pub started_at: Option<DateTime<Utc>>,
     pub finished_at: Option<DateTime<Utc>>,
     pub job_id: Option<Uuid>,
     #[sqlx(json)]
     pub totals: Totals,
+    #[sqlx(json)]
+    pub spared: Totals,
     #[sqlx(json(nullable))]
     pub failure: Option<Failure>,
     /// Set where an earlier purge has retained records.
@@ -40,9 +59,25 @@ pub struct Request {
     pub retention: Option<Retention>,
     /// Until a later request has completed.
     pub expires_at: Option<DateTime<Utc>>,
+    /// Set while a completed request's saved keys are kept.
+    pub keys_until: Option<DateTime<Utc>>,
+    /// The tenant table's oid when the request completed.
+    pub tenant_table_oid: Option<i64>,
 }
 
 impl Request {
+    /// The tenant as this request's purge sees it, or would if it started now.
+    pub fn subject(&self, key: TenantKey) -> Subject {
+        Subject {
+            request: self.job_id.map(|_| self.id),
+            with_parent: self.with_parent,
+            // Fixed at the boundary, so that no period ends in the middle of a purge.
+            served: self.served_by(self.started_at.unwrap_or_else(Utc::now)),
+            was_purged: self.follows.is_some(),
+            ..Subject::of(key)
+        }
+    }
+
     /// For how long the tenant's records will then have been retained.
     pub fn served_by(&self, at: DateTime<Utc>) -> Duration {
         let since = self.retention.as_ref().map(|retention| retention.since).or(self.retained_since);
@@ -57,21 +92,28 @@ impl Request {
 
 pub async fn insert(
     connection: &mut PgConnection,
+    tenants: &TenantTable,
     tenant: &str,
     fingerprint: &Fingerprint,
     decision: &Decision,
     terms: Terms,
 ) -> Result<Request> {
-    let sql = "INSERT INTO tenant_purge.requests (id, tenant, fingerprint, reason, requested_by, due_at, with_parent)
-               VALUES ($1, $2, $3, $4, $5, now() + make_interval(secs => $6), $7) RETURNING *";
-    let query = sqlx::query_as(sql).bind(Uuid::now_v7()).bind(tenant).bind(Json(fingerprint));
-    Ok(query
-        .bind(&decision.reason)
-        .bind(&decision.by)
-        .bind(terms.after.as_secs_f64())
-        .bind(terms.with_parent)
-        .fetch_one(connection)
-        .await?)
+    let sql = "INSERT INTO tenant_purge.requests
+                   (id, tenant, tenant_column, fingerprint, reason, requested_by, requested_at, due_at, with_parent)
+               VALUES ($1, $2, $3, $4, $5, $6, clock_timestamp(), now() + make_interval(secs => $7), $8) RETURNING *";
+    let query = sqlx::query_as(sql).bind(Uuid::now_v7()).bind(tenant).bind(tenants.column()).bind(Json(fingerprint));
+    let query = query.bind(&decision.reason).bind(&decision.by).bind(terms.after.as_secs_f64()).bind(terms.with_parent);
+    Ok(query.fetch_one(connection).await?)
+}
+
+/// Puts back the scheduled request of a ledger entry, as it was made.
+pub async fn insert_from_ledger(connection: &mut PgConnection, entry: &Entry) -> Result<Request> {
+    let sql = "INSERT INTO tenant_purge.requests
+                   (id, tenant, fingerprint, reason, requested_by, requested_at, due_at, with_parent)
+               VALUES ($1, $2, $3, $4, $5, $6, $7, $8) RETURNING *";
+    let query = sqlx::query_as(sql).bind(entry.request).bind(&entry.tenant).bind(Json(&entry.fingerprint));
+    let query = query.bind(&entry.decision.reason).bind(&entry.decision.by).bind(entry.at);
+    Ok(query.bind(entry.due_at.unwrap_or(entry.at)).bind(entry.with_parent).fetch_one(connection).await?)
 }
 
 pub async fn get(connection: &mut PgConnection, id: Uuid) -> Result<Request> {
@@ -90,9 +132,12 @@ pub async fn get_all(connection: &mut PgConnection, ids: &[Uuid]) -> Result<Vec<
     Ok(sqlx::query_as(sql).bind(ids).fetch_all(connection).await?)
 }
 
-/// The open request, if there is one, is always the latest.
+/// The open request, if there is one, is always the latest. Closed ones about another table are left out.
 pub async fn latest(connection: &mut PgConnection, tenant: &str) -> Result<Option<Request>> {
-    let sql = "SELECT * FROM tenant_purge.requests WHERE tenant = $1 ORDER BY number DESC LIMIT 1";
+    let sql = "SELECT * FROM tenant_purge.requests
+               WHERE tenant = $1 AND (state IN ('scheduled', 'executing', 'failed')
+                                      OR coalesce(tenant_column = tenant_purge.tenant_column(), true))
+               ORDER BY number DESC LIMIT 1";
     Ok(sqlx::query_as(sql).bind(tenant).fetch_optional(connection).await?)
 }
 
@@ -120,7 +165,7 @@ pub async fn under_way(connection: &mut PgConnection, limit: i64) -> Result<Vec<
 /// The due requests among `only`, or among all.
 pub async fn due(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result<Vec<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests
-               WHERE state = 'scheduled' AND due_at <= now() AND coalesce(recheck_at <= now(), true)
+               WHERE state = 'scheduled' AND due_at <= now() AND coalesce(recheck_at <= now(), true) AND unconfirmed IS NULL
                  AND ($1::uuid[] IS NULL OR id = ANY ($1))
                ORDER BY recheck_at NULLS FIRST, due_at, number LIMIT 100";
     Ok(sqlx::query_as(sql).bind(only).fetch_all(connection).await?)
@@ -146,27 +191,6 @@ pub async fn look_again(connection: &mut PgConnection, tenant: Option<&str>) -> 
     Ok(())
 }
 
-/// Sets the next of the times after completion that has not passed.
-pub async fn plan_recount(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<()> {
-    let sql = "UPDATE tenant_purge.requests SET recount_at = (
-                   SELECT min(at) FROM unnest($2::float8[]) seconds, LATERAL (SELECT finished_at + make_interval(secs => seconds)) due(at)
-                   WHERE at > now())
-               WHERE id = $1";
-    sqlx::query(sql)
-        .bind(id)
-        .bind(after.iter().map(Duration::as_secs_f64).collect::<Vec<_>>())
-        .execute(connection)
-        .await?;
-    Ok(())
-}
-
-pub async fn claim_recount(connection: &mut PgConnection, lease: Duration) -> Result<Option<Request>> {
-    let sql = "UPDATE tenant_purge.requests SET recount_at = now() + make_interval(secs => $1)
-               WHERE id = (SELECT id FROM tenant_purge.requests WHERE recount_at <= now() ORDER BY recount_at LIMIT 1 FOR UPDATE SKIP LOCKED)
-               RETURNING *";
-    Ok(sqlx::query_as(sql).bind(lease.as_secs_f64()).fetch_optional(connection).await?)
-}
-
 pub async fn make_due(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET due_at = least(due_at, now()), waiting = NULL, recheck_at = NULL
                WHERE id = $1 AND state = 'scheduled'";
@@ -174,10 +198,93 @@ pub async fn make_due(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     Ok(())
 }
 
-pub async fn wait(connection: &mut PgConnection, id: Uuid, why: &str, recheck: Duration) -> Result<()> {
-    let sql = "UPDATE tenant_purge.requests SET waiting = $2, recheck_at = now() + make_interval(secs => $3)
+/// Records why a due request has not started. `blockers` are the preflight's, if that is the reason. Returns the
+/// reason that it had before, or nothing if it is no longer scheduled.
+pub async fn wait(
+    connection: &mut PgConnection,
+    id: Uuid,
+    why: &str,
+    blockers: &[Blocker],
+    recheck: Duration,
+) -> Result<Option<Option<String>>> {
+    let sql = "UPDATE tenant_purge.requests r
+               SET waiting = $2, recheck_at = now() + make_interval(secs => $3), failed_preflights = failed_preflights + $4
+               FROM (SELECT waiting FROM tenant_purge.requests WHERE id = $1 FOR NO KEY UPDATE) earlier
+               WHERE id = $1 AND state = 'scheduled' RETURNING earlier.waiting";
+    let query = sqlx::query_scalar(sql).bind(id).bind(why).bind(recheck.as_secs_f64());
+    let earlier = query.bind(i32::from(!blockers.is_empty())).fetch_optional(&mut *connection).await?;
+    set_blockers(connection, id, blockers).await?;
+    Ok(earlier)
+}
+
+pub async fn set_blockers(connection: &mut PgConnection, id: Uuid, blockers: &[Blocker]) -> Result<()> {
+    let stored: Vec<Blocker> = blockers.iter().map(Blocker::without_keys).collect();
+    let sql = "UPDATE tenant_purge.requests SET blockers = $2 WHERE id = $1 AND state = 'scheduled'";
+    sqlx::query(sql).bind(id).bind(Json(stored)).execute(connection).await?;
+    Ok(())
+}
+
+/// Returns whether that was not waived before.
+pub async fn add_waiver(connection: &mut PgConnection, id: Uuid, waiver: &Waiver) -> Result<bool> {
+    let sql =
+        "UPDATE tenant_purge.requests SET waivers = waivers || $2, recheck_at = NULL WHERE id = $1 AND NOT EXISTS (
+                   SELECT FROM jsonb_array_elements(waivers) w WHERE w - 'by' - 'reason' = $2 - 'by' - 'reason')";
+    Ok(sqlx::query(sql).bind(id).bind(Json(waiver)).execute(connection).await?.rows_affected() > 0)
+}
+
+pub async fn set_unconfirmed(connection: &mut PgConnection, id: Uuid, why: &str) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET unconfirmed = $2, waiting = NULL, blockers = '[]'
                WHERE id = $1 AND state = 'scheduled'";
-    sqlx::query(sql).bind(id).bind(why).bind(recheck.as_secs_f64()).execute(connection).await?;
+    sqlx::query(sql).bind(id).bind(why).execute(connection).await?;
+    Ok(())
+}
+
+/// An operator has said that the request stands, and is about this tenant table.
+pub async fn confirm(connection: &mut PgConnection, tenants: &TenantTable, id: Uuid) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests
+               SET unconfirmed = NULL, recheck_at = NULL, tenant_column = coalesce(tenant_column, $2) WHERE id = $1";
+    sqlx::query(sql).bind(id).bind(tenants.column()).execute(connection).await?;
+    Ok(())
+}
+
+/// Forgets which table a scheduled request is about.
+pub async fn unbind(connection: &mut PgConnection, id: Uuid) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET tenant_column = NULL WHERE id = $1 AND state = 'scheduled'";
+    sqlx::query(sql).bind(id).execute(connection).await?;
+    Ok(())
+}
+
+pub async fn rename_tenant_column(connection: &mut PgConnection, from: &str, to: &str) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET tenant_column = $2 WHERE tenant_column = $1";
+    sqlx::query(sql).bind(from).bind(to).execute(connection).await?;
+    Ok(())
+}
+
+pub async fn unconfirmed(connection: &mut PgConnection) -> Result<Vec<Request>> {
+    let sql =
+        "SELECT * FROM tenant_purge.requests WHERE state = 'scheduled' AND unconfirmed IS NOT NULL ORDER BY number";
+    Ok(sqlx::query_as(sql).fetch_all(connection).await?)
+}
+
+/// The ids of all requests but those that wait for an operator.
+pub async fn confirmed_ids(connection: &mut PgConnection) -> Result<HashSet<Uuid>> {
+    let sql = "SELECT id FROM tenant_purge.requests WHERE state <> 'scheduled' OR unconfirmed IS NULL";
+    Ok(sqlx::query_scalar(sql).fetch_all(connection).await?.into_iter().collect())
+}
+
+/// The scheduled requests that the ledger should know of and does not.
+pub async fn without_an_entry(connection: &mut PgConnection) -> Result<Vec<Request>> {
+    let sql =
+        "SELECT * FROM tenant_purge.requests r WHERE state = 'scheduled' AND unconfirmed IS NULL AND follows IS NULL
+               AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE tenant = r.tenant AND request_id = r.id)";
+    Ok(sqlx::query_as(sql).fetch_all(connection).await?)
+}
+
+/// The later request takes over the earlier one's saved keys, and so its recounts too.
+pub async fn set_follows(connection: &mut PgConnection, id: Uuid, earlier: Uuid) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET follows = CASE id WHEN $1 THEN $2 ELSE follows END, recount_at = NULL
+               WHERE id IN ($1, $2)";
+    sqlx::query(sql).bind(id).bind(earlier).execute(connection).await?;
     Ok(())
 }
 
@@ -191,7 +298,7 @@ pub async fn cancel(connection: &mut PgConnection, id: Uuid) -> Result<()> {
 
 pub async fn execute(connection: &mut PgConnection, id: Uuid, job: Uuid) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests
-               SET state = 'executing', job_id = $2, failure = NULL, waiting = NULL, finished_at = NULL,
+               SET state = 'executing', job_id = $2, failure = NULL, waiting = NULL, blockers = '[]', finished_at = NULL,
                    started_at = coalesce(started_at, now())
                WHERE id = $1 AND state IN ('scheduled', 'failed') RETURNING id";
     sqlx::query(sql).bind(id).bind(job).fetch_one(connection).await?;
@@ -222,11 +329,21 @@ pub async fn complete(
     id: Uuid,
     at: DateTime<Utc>,
     retention: Option<&Retention>,
+    spared: &Totals,
 ) -> Result<Request> {
-    let sql = "UPDATE tenant_purge.requests SET state = 'completed', finished_at = $2, retention = $3, expires_at = $4
+    let sql = "UPDATE tenant_purge.requests
+               SET state = 'completed', finished_at = $2, retention = $3, expires_at = $4, spared = $5,
+                   tenant_table_oid = (SELECT to_regclass(tenant_table)::oid::int8 FROM tenant_purge.settings)
                WHERE id = $1 AND state = 'executing' RETURNING *";
     let query = sqlx::query_as(sql).bind(id).bind(at).bind(retention.map(Json));
-    Ok(query.bind(retention.and_then(Retention::expires_at)).fetch_one(connection).await?)
+    Ok(query.bind(retention.and_then(Retention::expires_at)).bind(Json(spared)).fetch_one(connection).await?)
+}
+
+/// A new tenant has the key of this completed request, so no later row with that key is a sign of a restore.
+pub async fn note_successor(connection: &mut PgConnection, id: Uuid) -> Result<()> {
+    let sql = "UPDATE tenant_purge.requests SET tenant_table_oid = NULL WHERE id = $1";
+    sqlx::query(sql).bind(id).execute(connection).await?;
+    Ok(())
 }
 
 pub async fn set_retained_since(connection: &mut PgConnection, id: Uuid, since: DateTime<Utc>) -> Result<()> {
@@ -244,7 +361,8 @@ pub async fn end_retention(connection: &mut PgConnection, tenant: &str) -> Resul
 
 /// Whether the row with this key is one that a purge has left for retained records.
 pub async fn keeps_row(connection: &mut PgConnection, tenant: &str) -> Result<bool> {
-    let sql = "SELECT * FROM tenant_purge.requests WHERE tenant = $1 AND expires_at IS NOT NULL";
+    let sql = "SELECT * FROM tenant_purge.requests
+               WHERE tenant = $1 AND expires_at IS NOT NULL AND tenant_column = tenant_purge.tenant_column()";
     let retaining: Vec<Request> = sqlx::query_as(sql).bind(tenant).fetch_all(connection).await?;
     Ok(retaining.iter().any(Request::keeps_row))
 }
@@ -252,6 +370,7 @@ pub async fn keeps_row(connection: &mut PgConnection, tenant: &str) -> Result<bo
 /// A completed request whose records are due, and whose key has no open one.
 pub async fn expired(connection: &mut PgConnection, tenant: Option<&str>) -> Result<Option<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests r WHERE expires_at <= now() AND coalesce(tenant = $1, true)
+                 AND tenant_column = tenant_purge.tenant_column()
                  AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE tenant = r.tenant AND state IN ('scheduled', 'executing', 'failed'))
                ORDER BY expires_at LIMIT 1";
     Ok(sqlx::query_as(sql).bind(tenant).fetch_optional(connection).await?)
@@ -269,7 +388,7 @@ pub async fn fail(connection: &mut PgConnection, job: Uuid) -> Result<Option<Req
 
 /// For a copy: ends all that it inherited. Returns the requests that were open.
 pub async fn void_all(connection: &mut PgConnection) -> Result<Vec<Request>> {
-    let clear = "DELETE FROM tenant_purge.tenants; UPDATE tenant_purge.requests SET recount_at = NULL, expires_at = NULL WHERE coalesce(recount_at, expires_at) IS NOT NULL;
+    let clear = "DELETE FROM tenant_purge.tenants; UPDATE tenant_purge.requests SET recount_at = NULL, expires_at = NULL, keys_until = NULL WHERE coalesce(recount_at, expires_at, keys_until) IS NOT NULL;
                  UPDATE tenant_purge.jobs SET state = 'void', ended_at = now() WHERE state = 'running';
                  DELETE FROM tenant_purge.lanes; DELETE FROM tenant_purge.outbox; DELETE FROM tenant_purge.owed";
     crate::database::run(connection, clear).await?;

@@ -1,4 +1,4 @@
-//! Keys that outlive their rows until the purge completes. The batches write them themselves.
+//! Keys that outlive their rows until the purge's last recount. The batches write them themselves.
 
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -42,13 +42,31 @@ pub async fn any(connection: &mut PgConnection, request: Uuid) -> Result<bool> {
     Ok(sqlx::query(sql).bind(request).fetch_optional(connection).await?.is_some())
 }
 
-/// Forgets a bounded number of keys beyond `after`, and returns the last of them.
-pub async fn forget_some(connection: &mut PgConnection, request: Uuid, after: &Place) -> Result<Option<Place>> {
+/// Takes a bounded number of keys beyond `after` from a request, and returns the last of them. They are forgotten,
+/// unless there is an `heir`.
+pub async fn take_some(
+    connection: &mut PgConnection,
+    request: Uuid,
+    after: &Place,
+    heir: Option<&Heir>,
+) -> Result<Option<Place>> {
     let sql = "WITH gone AS (
                    DELETE FROM tenant_purge.saved_keys WHERE ctid = ANY (ARRAY(
                        SELECT ctid FROM tenant_purge.saved_keys WHERE request_id = $1 AND (list, key) > ($2, $3)
                        ORDER BY list, key LIMIT 20000))
-                   RETURNING list, key)
+                   RETURNING list, key),
+               moved AS (
+                   INSERT INTO tenant_purge.saved_keys (request_id, list, key)
+                   SELECT $4, list, key FROM gone WHERE $4::uuid IS NOT NULL AND list <> ALL ($5) ON CONFLICT DO NOTHING)
                SELECT list, key FROM gone ORDER BY list DESC, key DESC LIMIT 1";
-    Ok(sqlx::query_as(sql).bind(request).bind(&after.0).bind(&after.1).fetch_optional(connection).await?)
+    let query = sqlx::query_as(sql).bind(request).bind(&after.0).bind(&after.1);
+    let query = query.bind(heir.map(|heir| heir.request)).bind(heir.map(|heir| &heir.except));
+    Ok(query.fetch_optional(connection).await?)
+}
+
+/// A later request that takes saved keys over.
+pub struct Heir {
+    pub request: Uuid,
+    /// The lists that it does not take.
+    pub except: Vec<String>,
 }

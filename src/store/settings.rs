@@ -3,31 +3,19 @@
 use chrono::{DateTime, Utc};
 use serde_json::Value;
 use sqlx::PgConnection;
-use sqlx::types::Json;
 
-use crate::domain::entry::Entry;
 use crate::domain::fault::Result;
-use crate::domain::gate::History;
-use crate::domain::request::Decision;
 
-pub async fn pause(connection: &mut PgConnection) -> Result<Option<Decision>> {
-    let pause: Option<Json<Decision>> =
-        sqlx::query_scalar("SELECT pause FROM tenant_purge.settings").fetch_one(connection).await?;
-    Ok(pause.map(|pause| pause.0))
-}
-
-/// A tenant's holds and releases, and the pause.
-pub async fn brakes(connection: &mut PgConnection, tenant: &str) -> Result<(History, Option<Decision>)> {
-    let sql = "SELECT ARRAY(SELECT body FROM tenant_purge.entries WHERE tenant = $1 AND kind IN ('held', 'released') ORDER BY at),
-                      pause FROM tenant_purge.settings";
-    let (holds, pause): (Vec<Json<Entry>>, Option<Json<Decision>>) =
-        sqlx::query_as(sql).bind(tenant).fetch_one(connection).await?;
-    Ok((History(holds.into_iter().map(|entry| entry.0).collect()), pause.map(|pause| pause.0)))
-}
-
-pub async fn set_pause(connection: &mut PgConnection, pause: Option<&Decision>) -> Result<()> {
-    sqlx::query("UPDATE tenant_purge.settings SET pause = $1").bind(pause.map(Json)).execute(connection).await?;
+/// Waits for every other decision about the whole deployment, such as a pause.
+pub async fn lock(connection: &mut PgConnection) -> Result<()> {
+    sqlx::query("SELECT FROM tenant_purge.settings FOR NO KEY UPDATE").execute(connection).await?;
     Ok(())
+}
+
+/// The tenant table that this database is bound to, quoted, and its key column. Nothing until `migrate` has run.
+pub async fn tenant_table(connection: &mut PgConnection) -> Result<Option<(String, String)>> {
+    let sql = "SELECT tenant_table, key_column FROM tenant_purge.settings WHERE tenant_table IS NOT NULL";
+    Ok(sqlx::query_as(sql).fetch_optional(connection).await?)
 }
 
 /// Tells the SQL functions where the tenants are, and what else they need of the configuration.
@@ -49,16 +37,22 @@ pub async fn now(connection: &mut PgConnection) -> Result<DateTime<Utc>> {
     Ok(sqlx::query_scalar("SELECT clock_timestamp()").fetch_one(connection).await?)
 }
 
-/// Each gauge's name and value.
+/// Each gauge's name and value. A request that waits for a hold or a pause does so on purpose, and is not counted.
 pub async fn gauges(connection: &mut PgConnection) -> Result<Vec<(String, f64)>> {
+    let sql = "SELECT tenant FROM tenant_purge.requests WHERE state = 'scheduled' AND waiting IS NOT NULL";
+    let mut held: Vec<String> = sqlx::query_scalar(sql).fetch_all(&mut *connection).await?;
+    let histories = super::entries::histories(connection, &held).await?;
+    held.retain(|tenant| histories.get(tenant).is_some_and(|history| !history.holds().is_empty()));
+    let is_paused = !super::entries::pauses(connection).await?.is_empty();
     let sql = "SELECT name, coalesce(value, 0)::float8 FROM (VALUES
         ('oldest_running_seconds', (SELECT extract(epoch FROM now() - min(started_at)) FROM tenant_purge.requests WHERE state = 'executing')),
         ('oldest_queued_seconds', (SELECT extract(epoch FROM now() - min(due_at)) FROM tenant_purge.lanes WHERE state = 'queued' AND due_at < now())),
-        ('oldest_due_seconds', (SELECT extract(epoch FROM now() - min(due_at)) FROM tenant_purge.requests WHERE state = 'scheduled' AND due_at < now() AND waiting IS NULL)),
+        ('oldest_due_seconds', (SELECT extract(epoch FROM now() - min(due_at)) FROM tenant_purge.requests WHERE state = 'scheduled' AND due_at < now() AND waiting IS NULL AND unconfirmed IS NULL)),
+        ('waiting_requests', (SELECT count(*) FROM tenant_purge.requests WHERE state = 'scheduled' AND (unconfirmed IS NOT NULL OR (waiting IS NOT NULL AND tenant <> ALL ($1) AND NOT $2)))),
         ('failed_requests', (SELECT count(*) FROM tenant_purge.requests WHERE state = 'failed')),
-        ('owed_ledger_entries', (SELECT count(*) FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('ledger_entry', 'cancellation'))),
+        ('owed_ledger_entries', (SELECT count(*) FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('ledger_entry', 'announcement', 'cancellation'))),
         ('owed_notices', (SELECT count(*) FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('notice', 'flush'))),
         ('restored_tenants', (SELECT count(*) FROM tenant_purge.restored)),
-        ('paused', (SELECT count(pause) FROM tenant_purge.settings))) gauges(name, value)";
-    Ok(sqlx::query_as(sql).fetch_all(connection).await?)
+        ('paused', $2::int)) gauges(name, value)";
+    Ok(sqlx::query_as(sql).bind(held).bind(is_paused).fetch_all(connection).await?)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use sqlx::{PgConnection, Row};
 
+use super::requests::Request;
 use crate::config::{self, Tenants};
 use crate::database::{self, Database, keyed, quote, set_local, unkeyed};
 use crate::domain::fault::{Fault, Result, Within};
@@ -91,6 +92,75 @@ impl TenantTable {
             trusts_row_security: home.tables.values().any(|rule| rule.trust_row_security),
             settings: home.settings.clone(),
         })
+    }
+
+    /// The table with its key column, as requests record it. The SQL function `tenant_column` spells it alike.
+    pub fn column(&self) -> String {
+        format!("{}.{}", self.sql, self.config.key)
+    }
+
+    /// Fails for a request that is about another table, whose key may name an unrelated tenant here.
+    pub fn require_subject_of(&self, request: &Request) -> Result<()> {
+        match request.tenant_column.as_ref().filter(|column| **column != self.column()) {
+            None => Ok(()),
+            Some(other) => Err(Fault::blocked(format!(
+                "the open request for this key is about {other}, and this configuration's tenants are {}",
+                self.column()
+            ))),
+        }
+    }
+
+    /// Whether the row with the request's key, if there is one, is certainly not the tenant that it is about.
+    pub async fn is_about_another(&self, connection: &mut PgConnection, request: &Request) -> Result<bool> {
+        if self.require_subject_of(request).is_err() {
+            return Ok(true);
+        }
+        let key = self.parse(&request.tenant)?;
+        Ok(self.likeness(connection, &key, &request.fingerprint).await? == Likeness::Different)
+    }
+
+    /// Whether row security shows this role only the row of the tenant that `settings` name.
+    pub fn is_filtered(&self) -> bool {
+        self.filtered
+    }
+
+    pub async fn oid(&self, connection: &mut PgConnection) -> Result<i64> {
+        Ok(sqlx::query_scalar("SELECT $1::regclass::oid::int8").bind(&self.sql).fetch_one(connection).await?)
+    }
+
+    /// The keys that a deletion in the ledger names and that have a row; none if the table `is_filtered`. Each
+    /// comes with a text that changes whenever its row is written or it gets another entry.
+    pub async fn deleted_keys_in_use(&self, connection: &mut PgConnection) -> Result<Vec<(String, String)>> {
+        if self.filtered {
+            return Ok(Vec::new());
+        }
+        let sql = format!(
+            "SELECT tenant, concat(t.xmin, '/', entries)
+             FROM (SELECT tenant, count(*) FROM tenant_purge.entries GROUP BY tenant
+                   HAVING bool_or(kind IN ('intent', 'completed'))) deleted(tenant, entries)
+             JOIN (SELECT {}::text COLLATE \"default\", xmin FROM {}) t(key, xmin) ON t.key = tenant",
+            quote(&self.config.key),
+            self.sql
+        );
+        Ok(sqlx::query_as(sqlx::AssertSqlSafe(sql)).persistent(false).fetch_all(connection).await?)
+    }
+
+    /// The keys of up to `limit` other tenants, the highest first since new tenants are the likeliest to be in use.
+    pub async fn other_keys(
+        &self,
+        connection: &mut PgConnection,
+        key: &TenantKey,
+        limit: usize,
+    ) -> Result<Vec<TenantKey>> {
+        self.enter(connection, key).await?;
+        let (table, column) = (&self.sql, quote(&self.config.key));
+        let sql = format!(
+            "SELECT ARRAY(SELECT t.{column}::text FROM {table} t WHERE t.{column} <> $1::text::{}
+                          ORDER BY t.{column} DESC LIMIT {limit})",
+            self.key_cast
+        );
+        let keys: Vec<String> = keyed(sql, key).fetch_one(connection).await?.try_get(0)?;
+        Ok(keys.iter().filter_map(|key| self.parse(key).ok()).collect())
     }
 
     pub fn key_type(&self) -> KeyType {

@@ -35,7 +35,8 @@ fn a_number_or_a_uuid_can_be_read_from_its_path() {
 /// The ledger refuses an entry that does not lie where its own content says.
 #[test]
 fn an_entry_reads_back_with_the_path_that_it_was_written_to() {
-    let kinds = [Kind::Intent, Kind::Completed, Kind::Cancelled, Kind::Held, Kind::Released, Kind::Revoked];
+    let kinds =
+        [Kind::Requested, Kind::Intent, Kind::Completed, Kind::Cancelled, Kind::Held, Kind::Released, Kind::Revoked];
     for_seeds(1000, |rng| {
         let at = DateTime::from_timestamp_micros(rng.i64(0..4_000_000_000_000_000)).unwrap();
         let entry = Entry {
@@ -48,6 +49,9 @@ fn an_entry_reads_back_with_the_path_that_it_was_written_to() {
             decision: Decision { by: awkward(rng, 5), reason: awkward(rng, 5) },
             with_parent: rng.bool(),
             requested_at: rng.bool().then_some(at),
+            due_at: rng.bool().then_some(at),
+            lifts: rng.bool().then(|| awkward(rng, 8)),
+            repeat: rng.bool().then(|| rng.usize(1..4)),
             at,
             removed: Default::default(),
             retention: None,

@@ -11,9 +11,11 @@ use crate::domain::fault::Result;
 use crate::domain::message::{Message, Queue};
 use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::tenant::TenantKey;
+use crate::operator::brakes::{self, Change};
 use crate::operator::reapply::Reapplication;
 use crate::operator::request::{self, Lookup};
-use crate::operator::{brakes, retry, standing};
+use crate::operator::revoke::Revocation;
+use crate::operator::{retry, standing};
 use crate::purge::{Deployment, boundary, consequence, debts, lane, reconcile, recount, restores};
 use crate::store::outbox;
 
@@ -96,7 +98,7 @@ impl Errand {
             Self::Request { has_grace } => {
                 let row = Lookup::of(deployment, TENANT).await?.row.ok_or_else(|| deployment.tenants.unknown(&KEY))?;
                 let after = Duration::from_secs(if *has_grace { 1800 } else { 0 });
-                request::schedule(deployment, &row, decision, Terms { after, ..Terms::default() }).await?;
+                request::submit(deployment, &row, decision, Terms { after, ..Terms::default() }, &[]).await?;
             }
             Self::Cancel => {
                 let is_cancelled = request::cancel(deployment, &KEY, decision).await?.state == State::Cancelled;
@@ -104,14 +106,16 @@ impl Errand {
             }
             Self::Hold | Self::Release => {
                 let lookup = Lookup::of(deployment, TENANT).await?;
-                brakes::set_hold(deployment, &lookup, matches!(self, Self::Hold), decision).await?;
+                let change = if matches!(self, Self::Hold) { Change::Add } else { Change::Lift(None) };
+                brakes::change_hold(deployment, &lookup, change, decision).await?;
             }
-            Self::Pause | Self::Resume => brakes::set_pause(deployment, matches!(self, Self::Pause), decision).await?,
+            Self::Pause => _ = brakes::change_pause(deployment, Change::Add, decision).await?,
+            Self::Resume => _ = brakes::change_pause(deployment, Change::Lift(None), decision).await?,
             Self::Retry => _ = retry::retry(deployment, &KEY, &deployment.full_plan().await?, &[], decision).await?,
             Self::Reapply => {
                 Reapplication::prepare(deployment, &[], Some(decision.clone())).await?.reports().count().await;
             }
-            Self::Revoke => _ = standing::revoke(deployment, TENANT, decision).await?,
+            Self::Revoke => _ = Revocation::prepare(deployment, TENANT).await?.apply(deployment, decision).await?,
             Self::AskStanding => return Ok(Answer::Standing(standing::standing(deployment, TENANT).await?.standing)),
             Self::WriteLate(id) => write(deployment, &format!("INSERT INTO contacts VALUES ({id}, 1)")).await?,
             Self::RemoveBlocker => {

@@ -12,9 +12,10 @@ use crate::domain::entry::Entry;
 use crate::domain::request::Terms;
 use crate::domain::text::duration;
 use crate::operator;
-use crate::operator::brakes::{self, Hold};
+use crate::operator::brakes::{self, Change, Hold};
 use crate::operator::reapply::{Reapplication, Report};
 use crate::operator::request::{Lookup, require_cancelled};
+use crate::operator::revoke::Revocation;
 use crate::operator::status::{self, Status};
 use crate::store::dead_letters::DeadLetter;
 use crate::store::tokens::{Scope, Token};
@@ -33,6 +34,17 @@ pub struct NewRequest {
     after: Option<String>,
     #[serde(default)]
     with_parent: bool,
+    /// The `waiver` of each blocker to accept, on the record. Needs the scope `operate` too.
+    #[serde(default)]
+    waive: Vec<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Lift {
+    reason: String,
+    /// The hold or pause to lift. Needed if there are several, and refused if that one is no longer in force.
+    id: Option<String>,
 }
 
 /// Schedule a purge. If the tenant has an open one, or is purged already, that one is the answer
@@ -49,15 +61,15 @@ pub async fn request(
         .as_deref()
         .map_or(Ok(grace), duration)
         .map_err(|why| Problem::new(StatusCode::UNPROCESSABLE_ENTITY, why))?;
-    if after < grace {
+    if after < grace || !body.waive.is_empty() {
         token.require(Scope::Operate)?;
     }
     let (decision, terms) = (token.decides(&body.reason)?, Terms { after, with_parent: body.with_parent });
     let request = match Lookup::of(&app, &tenant).await? {
-        Lookup { row: Some(row), .. } => operator::request::submit(&app, &row, &decision, terms).await?,
+        Lookup { row: Some(row), .. } => operator::request::submit(&app, &row, &decision, terms, &body.waive).await?,
         Lookup { key, request, .. } => request.ok_or_else(|| app.tenants.unknown(&key))?,
     };
-    Ok(Json(status::of_one(&app, request).await?))
+    Ok(Json(status::of_one(&app, crate::http::preflight_briefly(&app, request).await?).await?))
 }
 
 /// Take back a scheduled purge. 409 once it has started
@@ -74,9 +86,9 @@ pub async fn cancel(
     Ok(Json(status::of_one(&app, request).await?))
 }
 
-async fn set_hold(token: &Token, app: &App, tenant: &str, held: bool, reason: &str) -> Answer<Hold> {
+async fn change_hold(token: &Token, app: &App, tenant: &str, change: Change<'_>, reason: &str) -> Answer<Hold> {
     let lookup = Lookup::of(app, tenant).await?;
-    Ok(Json(brakes::set_hold(app, &lookup, held, &token.decides(reason)?).await?))
+    Ok(Json(brakes::change_hold(app, &lookup, change, &token.decides(reason)?).await?))
 }
 
 /// Keep anything more of a tenant from being removed
@@ -87,25 +99,25 @@ pub async fn hold(
     Path(tenant): Path<String>,
     Body(body): Body<Reason>,
 ) -> Answer<Hold> {
-    set_hold(&token, &app, &tenant, true, &body.reason).await
+    change_hold(&token, &app, &tenant, Change::Add, &body.reason).await
 }
 
 /// Lift a hold
-#[utoipa::path(post, path = "/v1/tenants/{tenant}/release", params(("tenant" = String, Path)), request_body = Reason, security(("token" = ["operate"])), responses((status = 200, body = Hold)))]
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/release", params(("tenant" = String, Path)), request_body = Lift, security(("token" = ["operate"])), responses((status = 200, body = Hold)))]
 pub async fn release(
     Caller(token): Operator,
     State(app): State<App>,
     Path(tenant): Path<String>,
-    Body(body): Body<Reason>,
+    Body(body): Body<Lift>,
 ) -> Answer<Hold> {
-    set_hold(&token, &app, &tenant, false, &body.reason).await
+    change_hold(&token, &app, &tenant, Change::Lift(body.id.as_deref()), &body.reason).await
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Retry {
     reason: String,
-    /// Participants that have left the configuration.
+    /// Participants that have left the configuration, and the `waiver` of each blocker to accept.
     #[serde(default)]
     waive: Vec<String>,
 }
@@ -153,18 +165,18 @@ pub async fn pause(
     State(app): State<App>,
     Body(body): Body<Reason>,
 ) -> Result<StatusCode, Problem> {
-    brakes::set_pause(&app, true, &token.decides(&body.reason)?).await?;
+    brakes::change_pause(&app, Change::Add, &token.decides(&body.reason)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Let removal go on
-#[utoipa::path(post, path = "/v1/resume", request_body = Reason, security(("token" = ["operate"])), responses((status = 204)))]
+/// Lift one pause
+#[utoipa::path(post, path = "/v1/resume", request_body = Lift, security(("token" = ["operate"])), responses((status = 204)))]
 pub async fn resume(
     Caller(token): Operator,
     State(app): State<App>,
-    Body(body): Body<Reason>,
+    Body(body): Body<Lift>,
 ) -> Result<StatusCode, Problem> {
-    brakes::set_pause(&app, false, &token.decides(&body.reason)?).await?;
+    brakes::change_pause(&app, Change::Lift(body.id.as_deref()), &token.decides(&body.reason)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -179,15 +191,29 @@ pub async fn discard(
     Ok(Json(operator::dead_letters::discard(&app, id, &token.decides(&body.reason)?).await?))
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Revoke {
+    reason: String,
+    /// Must be true for a tenant that is not back, whom no later restore would then have purged again.
+    #[serde(default)]
+    even_if_not_back: bool,
+}
+
 /// Let a tenant live again that was deleted by mistake
-#[utoipa::path(post, path = "/v1/tenants/{tenant}/revoke", params(("tenant" = String, Path)), request_body = Reason, security(("token" = ["operate"])), responses((status = 200, body = Vec<Entry>)))]
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/revoke", params(("tenant" = String, Path)), request_body = Revoke, security(("token" = ["operate"])), responses((status = 200, body = Vec<Entry>)))]
 pub async fn revoke(
     Caller(token): Operator,
     State(app): State<App>,
     Path(tenant): Path<String>,
-    Body(body): Body<Reason>,
+    Body(body): Body<Revoke>,
 ) -> Answer<Vec<Entry>> {
-    Ok(Json(operator::standing::revoke(&app, &tenant, &token.decides(&body.reason)?).await?))
+    let (decision, revocation) = (token.decides(&body.reason)?, Revocation::prepare(&app, &tenant).await?);
+    if !revocation.is_back && !body.even_if_not_back {
+        let why = format!("{} To revoke all the same, send `even_if_not_back`", revocation.effects().join(" "));
+        return Err(Problem::new(StatusCode::CONFLICT, why));
+    }
+    Ok(Json(revocation.apply(&app, &decision).await?))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -32,6 +32,7 @@ pub fn routes() -> Router<App> {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(read::standing))
         .routes(routes!(read::purges))
+        .routes(routes!(read::pauses))
         .routes(routes!(read::purge, decide::request))
         .routes(routes!(read::events))
         .routes(routes!(decide::cancel))

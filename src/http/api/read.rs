@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::State;
 
 use super::{Answer, App, Gatekeeper, Operator, Page, Paging, Path, Query, Reader};
-use crate::domain::entry::Entry;
+use crate::domain::entry::{Entry, Suspension};
 use crate::operator;
 use crate::operator::request::{Lookup, no_request};
 use crate::operator::standing::Gate;
@@ -35,7 +35,13 @@ pub async fn purges(_: Reader, State(app): State<App>, Query(paging): Query<Pagi
 #[utoipa::path(get, path = "/v1/tenants/{tenant}/purge", params(("tenant" = String, Path)), security(("token" = ["read"])), responses((status = 200, body = Status)))]
 pub async fn purge(_: Reader, State(app): State<App>, Path(tenant): Path<String>) -> Answer<Status> {
     let lookup = Lookup::of(&app, &tenant).await?;
-    Ok(Json(status::of_one(&app, lookup.request.ok_or_else(|| no_request(&lookup.key))?).await?))
+    Ok(Json(status::with_live_blockers(&app, lookup.request.ok_or_else(|| no_request(&lookup.key))?).await?))
+}
+
+/// The pauses that are in force, the oldest first
+#[utoipa::path(get, path = "/v1/pauses", security(("token" = ["read"])), responses((status = 200, body = Vec<Suspension>)))]
+pub async fn pauses(_: Reader, State(app): State<App>) -> Answer<Vec<Suspension>> {
+    Ok(Json(entries::pauses(&mut *app.begin().await?).await?))
 }
 
 /// What has happened to a tenant, the newest first

@@ -3,7 +3,7 @@
 
 /** @returns {Promise<void>} */
 async function refresh() {
-  const response = await fetch(location.href, { redirect: "error" });
+  const response = await fetch(location.href, { redirect: "error", headers: { "x-refresh": "1" } });
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const shown of document.querySelectorAll("[data-live]")) {

@@ -3,7 +3,7 @@
 use axum::extract::{Query, State};
 use maud::html;
 
-use super::actions::Action;
+use super::actions::{Action, Target};
 use super::layout::{self, badge, older, tenant_path, time};
 use super::session::Session;
 use super::{App, PAGE_SIZE, Page, Paging};
@@ -12,17 +12,17 @@ use crate::store::dead_letters;
 
 pub(super) async fn page(session: Session, State(app): State<App>, Query(paging): Query<Paging>) -> Page {
     let letters = dead_letters::list(&mut *app.begin().await?, paging.before.unwrap_or(i64::MAX), PAGE_SIZE).await?;
-    let mut labels = Vec::new();
+    let mut targets = Vec::new();
     for letter in &letters {
-        labels.push(match letter.tenant.as_ref().filter(|_| letter.open) {
-            Some(tenant) => Some((tenant, Lookup::of(&app, tenant).await?.label())),
+        targets.push(match letter.tenant.as_ref().filter(|_| letter.open) {
+            Some(tenant) => Some(Target::of(&mut *app.begin().await?, &Lookup::of(&app, tenant).await?).await?),
             None => None,
         });
     }
     let body = html! {
         h1 { "Dead letters" }
         @if letters.is_empty() { section.card { p.quiet { "There are none." } } }
-        @for (letter, open) in letters.iter().zip(&labels) {
+        @for (letter, open) in letters.iter().zip(&targets) {
             article.card {
                 h2 { (badge(if letter.open { "failed" } else { "closed" })) " " (letter.headline()) }
                 p class=(if letter.open { "alert" } else { "" }) { (letter.failure.summary) }
@@ -32,8 +32,8 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(paging)
                     "On the command line: " code { (letter.next) }
                 }
                 .actions {
-                    @if let Some((tenant, label)) = open { (Action::Retry.form(&session, tenant, label)) }
-                    (Action::Discard.form(&session, &letter.id.to_string(), ""))
+                    @if let Some(tenant) = open { (Action::Retry.form(&session, tenant, &[])) }
+                    (Action::Discard.form(&session, &Target { key: letter.id.to_string(), ..Target::default() }, &[]))
                 }
             }
         }

@@ -30,7 +30,7 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(paging)
                 table.list {
                     thead { tr { th { "Tenant" } th { "Entry" } th { "Why, and who" } th.number { "Removed" } th { "When" } } }
                     tbody { @for (_, entry) in &shown { tr {
-                        td { a href=(tenant_path(&entry.tenant)) { (entry.tenant) } }
+                        td { @if entry.is_about_a_pause() { "all" } @else { a href=(tenant_path(&entry.tenant)) { (entry.tenant) } } }
                         td { (badge(entry.kind)) }
                         td.wide { (entry.decision.reason) span.quiet { ", by " (entry.decision.by) } }
                         td.number data-unit=[(!entry.removed.is_empty()).then_some("removed")] { @if !entry.removed.is_empty() { (HumanCount(entry.removed.sum())) } }

@@ -4,13 +4,13 @@ use axum::extract::{Query, State};
 use indicatif::HumanCount;
 use maud::{Markup, html};
 
-use super::actions::Action;
+use super::actions::{Action, Target, choices_among, state_of_pauses};
 use super::layout::{self, badge, older, tenant_path, time};
 use super::session::Session;
 use super::{App, PAGE_SIZE, Page, Paging};
 use crate::domain::request::State as RequestState;
 use crate::operator::status::{self, Status};
-use crate::store::{entries, requests, settings};
+use crate::store::{entries, requests};
 
 pub(super) async fn page(session: Session, State(app): State<App>, Query(paging): Query<Paging>) -> Page {
     let mut tx = app.begin().await?;
@@ -29,7 +29,8 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(paging)
         };
         labels.push(row.map(|row| row.label).filter(|label| *label != request.tenant));
     }
-    let (statuses, pause) = (status::of(&mut tx, shown).await?, settings::pause(&mut tx).await?);
+    let (statuses, pauses) = (status::of(&mut tx, shown).await?, entries::pauses(&mut tx).await?);
+    let target = Target { state: state_of_pauses(&pauses), ..Target::default() };
     let any_back = !entries::restored(&mut tx, "", 1).await?.is_empty();
     let steps = app.own_plan.steps();
     let body = html! {
@@ -41,7 +42,7 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(paging)
             }
         }
         #purges.stack data-live {
-            @if let Some(pause) = &pause { p.notice { "All removal is paused by " (pause.by) ": " (pause.reason) } }
+            @for pause in &pauses { p.notice { "All removal is paused " (pause) } }
             @if any_back { p.alert { "Deleted tenants are back after a restore. " a href="/ledger" { "See which." } } }
             section.card {
                 @if statuses.is_empty() { p.quiet { "No purge has been requested." } } @else {
@@ -59,7 +60,10 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(paging)
                 (more)
             }
         }
-        #actions.actions data-state=(pause.is_some()) { (if pause.is_some() { Action::Resume } else { Action::Pause }.form(&session, "", "")) }
+        #actions.actions data-state=(target.state) {
+            (Action::Pause.form(&session, &target, &[]))
+            @if !pauses.is_empty() { (Action::Resume.form(&session, &target, &choices_among(&pauses))) }
+        }
     };
     Ok(layout::page(&session, "Purges", body))
 }

@@ -54,9 +54,15 @@ struct Cursor {
 }
 
 impl Tagged {
-    /// Says which id by its place, since ids are row values.
-    fn obstacle(&self, found: &Found, key: &TenantKey, position: usize) -> Option<String> {
-        let wrong_tag = self.tags.iter().find_map(|(name, template)| {
+    /// What the id names, unless that is gone. Once the tenant has been purged, something with this id and without
+    /// its tag is another's, who has taken the freed name.
+    async fn find(&self, id: &str, subject: &Subject) -> Result<Option<Found>> {
+        let found = self.service.find(id).await?;
+        Ok(found.filter(|found| !subject.was_purged || self.wrong_tag(found, &subject.key).is_none()))
+    }
+
+    fn wrong_tag(&self, found: &Found, key: &TenantKey) -> Option<String> {
+        self.tags.iter().find_map(|(name, template)| {
             match (found.tags.get(name), template.replace("{tenant}", &key.to_string())) {
                 (None, wanted) => {
                     Some(format!("lacks the tag {name} = {wanted}. If it is this tenant's, tag it or delete it"))
@@ -66,18 +72,22 @@ impl Tagged {
                 )),
                 _ => None,
             }
-        });
-        let why = wrong_tag.or(found.protection.map(String::from))?;
+        })
+    }
+
+    /// Says which id by its place, since ids are row values.
+    fn obstacle(&self, found: &Found, key: &TenantKey, position: usize) -> Option<String> {
+        let why = self.wrong_tag(found, key).or(found.protection.map(String::from))?;
         Some(format!(
-            "the {} that `ids` names (number {}, in sorted order) was left alone, because it {why}, then retry",
+            "the {} that `ids` names (number {}, in sorted order) cannot be deleted, because it {why}",
             self.service.noun(),
             position + 1
         ))
     }
 
-    async fn remove_one(&self, id: &str, key: &TenantKey, position: usize, removed: &mut Counts) -> Result<()> {
-        let Some(found) = self.service.find(id).await? else { return Ok(()) };
-        match self.obstacle(&found, key, position) {
+    async fn remove_one(&self, id: &str, subject: &Subject, position: usize, removed: &mut Counts) -> Result<()> {
+        let Some(found) = self.find(id, subject).await? else { return Ok(()) };
+        match self.obstacle(&found, &subject.key, position) {
             Some(why) => Err(Fault::blocked(why).because(id)),
             None => self.service.delete(id, &found, removed).await,
         }
@@ -88,6 +98,11 @@ impl Tagged {
 impl Participant for Tagged {
     fn rules(&self) -> Value {
         json!({ "kind": self.service.kind(), "ids": self.ids.query, "tag": self.tags })
+    }
+
+    /// Nothing tells us the account, so only a tag that the other does not demand keeps the two apart.
+    fn reaches_the_store_of(&self, other: &Value) -> bool {
+        other["kind"] == self.service.kind() && self.tags.iter().all(|(name, value)| other["tag"][name] == *value)
     }
 
     async fn manifest(&self) -> Result<Manifest> {
@@ -108,7 +123,7 @@ impl Participant for Tagged {
         let next = match ids.get(cursor.done) {
             None if ids.is_empty() => Next::NotApplicable,
             None => cursor.obstacle.map_or(Next::Done, |why| Next::Stopped(Fault::blocked(why), None)),
-            Some(id) => match self.remove_one(id, authority.key(), cursor.done, &mut removed).await {
+            Some(id) => match self.remove_one(id, &authority.subject(), cursor.done, &mut removed).await {
                 Err(fault) if fault.kind != Kind::Blocked => Next::Stopped(fault, None),
                 outcome => {
                     let obstacle =
@@ -126,9 +141,10 @@ impl Participant for Tagged {
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
         let (parts, own) = self.service.resources();
-        let mut inventory = Inventory::default();
-        for id in self.ids.of(subject).await? {
-            let Some(found) = self.service.find(&id).await? else { continue };
+        let ids = self.ids.of(subject).await?;
+        let mut inventory = Inventory { is_incomplete: self.ids.may_be_lost(subject, &ids), ..Inventory::default() };
+        for id in ids {
+            let Some(found) = self.find(&id, subject).await? else { continue };
             inventory.left.add(own, 1);
             inventory.left.add(parts.unwrap_or(own), found.parts.len() as u64);
         }
@@ -136,9 +152,9 @@ impl Participant for Tagged {
     }
 
     async fn blockers(&self, subject: &Subject, _: &[TenantKey]) -> Result<Vec<Blocker>> {
-        let mut blockers = Vec::new();
+        let mut blockers: Vec<Blocker> = self.ids.blocker(self, subject).await?.into_iter().collect();
         for (position, id) in self.ids.of(subject).await?.into_iter().enumerate() {
-            let Some(found) = self.service.find(&id).await? else { continue };
+            let Some(found) = self.find(&id, subject).await? else { continue };
             let obstacle = self.obstacle(&found, &subject.key, position);
             blockers.extend(obstacle.map(|why| Blocker { keys: vec![id], ..Blocker::new(why) }));
         }

@@ -39,6 +39,22 @@ const WORKSPACES: &str =
     "CREATE TABLE workspaces (id bigint PRIMARY KEY, name text, created_at timestamptz DEFAULT now());";
 const WORKSPACE: &str = "INSERT INTO workspaces (id, name) VALUES (:w, 'Workspace :w');";
 
+/// The job's plan is the one that `migrate` has recorded for this configuration.
+const START_UNCHECKED: &str = "
+    WITH plan AS (
+        INSERT INTO tenant_purge.plans SELECT gen_random_uuid(), body #- '{sections, receivers}' FROM tenant_purge.plans
+        WHERE body -> 'sections' ? 'receivers' ORDER BY xmin::text::int8 DESC LIMIT 1 RETURNING digest),
+    request AS (
+        UPDATE tenant_purge.requests SET state = 'executing', job_id = gen_random_uuid(), started_at = now()
+        WHERE tenant = '1' AND state = 'scheduled' RETURNING id, job_id),
+    job AS (
+        INSERT INTO tenant_purge.jobs (id, request_id, number, plan, position)
+        SELECT job_id, id, 1, digest, '{\"step\": \"prepare\", \"round\": 1, \"finished\": [], \"late_rows\": 0}'
+        FROM request, plan RETURNING id),
+    tenant AS (UPDATE tenant_purge.tenants SET standing = 'deleting' WHERE tenant = '1' AND EXISTS (SELECT FROM job))
+    INSERT INTO tenant_purge.lanes
+    SELECT id, 0, 'prepare', nextval('tenant_purge.message_numbers'), 'queued', '{}', 0, now(), now() + '15s' FROM job";
+
 pub fn server(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run the tests with ./dev test"))
 }
@@ -251,11 +267,28 @@ impl World {
         self.assert_purged(&self.delete().await.succeeded()).await;
     }
 
-    /// The purge must fail with these words, and leave the neighbour whole.
+    /// Starts tenant 1's purge as the boundary would, but with no preflight: as if each blocker came just after it.
+    pub async fn start_unchecked(&self) {
+        self.run(&["migrate"]).await.succeeded();
+        self.decide(&["request", "1", "--yes"]).await.succeeded();
+        self.db.run(START_UNCHECKED).await;
+    }
+
+    /// A batch's own guards must fail the purge with these words, and leave the neighbour whole.
     pub async fn blocks(&self, words: &str) -> Value {
+        self.start_unchecked().await;
         let status = self.delete().await.failed(words);
         self.db.assert_neighbour_whole().await;
         status
+    }
+
+    /// The preflight must stop `delete` with these words, before any request is made. Returns that blocker.
+    pub async fn is_blocked_first(&self, words: &str) -> Value {
+        let before = self.db.dump().await;
+        let blocker = self.delete().await.blocked(words);
+        assert_eq!(self.status().await["state"], "none");
+        assert!(self.db.dump().await == before, "the database has changed");
+        blocker
     }
 
     /// The call must be refused with these words, before anything is removed.

@@ -127,6 +127,15 @@ impl Run {
         status
     }
 
+    /// The preflight has failed. Returns the blocker that has these words.
+    #[track_caller]
+    pub fn blocked(&self, words: &str) -> Value {
+        let status = self.exited(1);
+        let mut blockers = status["blockers"].as_array().into_iter().flatten();
+        let found = blockers.find(|blocker| blocker["summary"].as_str().unwrap().contains(words));
+        found.unwrap_or_else(|| panic!("expected a blocker with `{words}`: {self:?}")).clone()
+    }
+
     /// One line, and nothing on standard output.
     #[track_caller]
     pub fn refused(&self, words: &str) {

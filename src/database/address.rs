@@ -1,0 +1,56 @@
+//! The address by which a database is told from a copy of it.
+
+use sqlx::postgres::PgConnectOptions;
+
+/// Settings in `options` that no proxy routes by, besides the timeouts.
+const PLAIN_SETTINGS: [&str; 8] = [
+    "application_name",
+    "default_transaction_isolation",
+    "datestyle",
+    "role",
+    "search_path",
+    "session_replication_role",
+    "timezone",
+    "work_mem",
+];
+
+/// Host, port and name, and then whatever a proxy at that host may choose a server by. Holds no secret.
+pub fn of(options: &PgConnectOptions) -> String {
+    let host = options.get_socket().map_or(options.get_host().to_lowercase(), |path| path.display().to_string());
+    let name = options.get_database().unwrap_or(options.get_username());
+    let address = format!("{host}:{}/{name}", options.get_port());
+    let by_options = options.get_options().unwrap_or_default().split_whitespace().filter_map(routing_option);
+    let route: Vec<&str> = routing_suffix(options.get_username()).into_iter().chain(by_options).collect();
+    if route.is_empty() { address } else { format!("{address} via {}", route.join(" ")) }
+}
+
+/// Poolers name the server after the role: `role.project`, `role@server` or `role|branch`. The role itself is left
+/// out, since each operator may have their own.
+fn routing_suffix(user: &str) -> Option<&str> {
+    ['@', '|', '.'].into_iter().find_map(|separator| Some(user.rsplit_once(separator)?.1))
+}
+
+/// One word of `options`, such as `endpoint=ep-1` or `--statement_timeout=0`, unless it is a plain setting.
+fn routing_option(word: &str) -> Option<&str> {
+    let option = word.strip_prefix("--").or(word.strip_prefix("-c")).unwrap_or(word);
+    let name = option.split_once('=')?.0.to_lowercase().replace('-', "_");
+    (!name.ends_with("_timeout") && !PLAIN_SETTINGS.contains(&name.as_str())).then_some(option)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_route_is_part_of_the_address_and_a_role_or_a_plain_setting_is_not() {
+        for (user, query, route) in [
+            ("jane", "", ""),
+            ("jane", "?options=-c%20statement_timeout%3D5s%20-csearch_path%3Dapp", ""),
+            ("postgres.abcd", "", " via abcd"),
+            ("jane.doe%40server", "", " via server"),
+            ("jane", "?options=endpoint%3Dep-1", " via endpoint=ep-1"),
+            ("jane", "?options=-c%20reference%3Dabcd", " via reference=abcd"),
+        ] {
+            let options = format!("postgres://{user}:secret@Pooler:6543/app{query}").parse().unwrap();
+            assert_eq!(super::of(&options), format!("pooler:6543/app{route}"));
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Scheduled requests after a restore: those that it took away, and those that it put back to before their start.
+//!
+//! Neither kind may start by itself unless that is certainly what was decided. The first may have been cancelled
+//! in the moments that the restore has lost. The second may be a tenant that was restored on purpose.
+
+use sqlx::PgConnection;
+
+use super::{Deployment, decisions, notices};
+use crate::domain::entry::Entry;
+use crate::domain::fault::Result;
+use crate::domain::gate::{History, Likeness};
+use crate::domain::request::{Decision, Standing, State};
+use crate::store::requests::{self, Request};
+use crate::store::{entries, events, settings, standings};
+
+/// Brings a tenant's request in step with the ledger. Fails if any of the tenant's entries cannot be read.
+pub async fn align(deployment: &Deployment, tenant: &str) -> Result<()> {
+    decisions::catch_up(deployment, tenant).await?;
+    let mut tx = deployment.begin().await?;
+    standings::lock(&mut tx, tenant).await?;
+    let (history, latest) = (entries::history(&mut tx, tenant).await?, requests::latest(&mut tx, tenant).await?);
+    let is_changed = match (&latest, lost_request(&history, latest.as_ref())) {
+        (_, Some(entry)) => recover(deployment, &mut tx, entry).await?,
+        (Some(request), None) => stop_if_started_before(deployment, &mut tx, request, &history).await?,
+        (None, None) => false,
+    };
+    if is_changed {
+        tx.commit().await?;
+    }
+    Ok(())
+}
+
+/// The entry of a scheduled request that the database, whose `latest` request this is, no longer has.
+pub fn lost_request<'a>(history: &'a History, latest: Option<&Request>) -> Option<&'a Entry> {
+    history
+        .scheduled()
+        .filter(|entry| latest.is_none_or(|latest| !latest.state.is_open() && latest.requested_at < entry.at))
+}
+
+/// Returns false if another tenant has the key by now.
+async fn recover(deployment: &Deployment, tx: &mut PgConnection, entry: &Entry) -> Result<bool> {
+    let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&entry.tenant)?);
+    let likeness = tenants.likeness(tx, &key, &entry.fingerprint).await?;
+    if likeness == Likeness::Different {
+        return Ok(false);
+    }
+    let request = requests::insert_from_ledger(tx, entry).await?;
+    standings::set(tx, &request.tenant, Standing::Scheduled).await?;
+    // With no fingerprint the row may be a new tenant's, which the hook must not touch.
+    if likeness == Likeness::Same {
+        tenants.hook(tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &key, &request.fingerprint).await?;
+    }
+    events::add(tx, request.id, "recovered", "a restore took this request away, and the ledger has it").await?;
+    notices::announce(deployment, tx, &request).await?;
+    if likeness == Likeness::Unclear || entry.fingerprint.columns.is_empty() {
+        let why = "it was recovered from the ledger, and no fingerprint shows that it is about this tenant";
+        ask_for_confirmation(deployment, tx, &request, why).await?;
+    } else if request.due_at <= settings::now(tx).await? {
+        let why = "it was recovered from the ledger and is already due, so a cancel may have been lost";
+        ask_for_confirmation(deployment, tx, &request, why).await?;
+    }
+    Ok(true)
+}
+
+/// Has a scheduled request wait for an operator if the ledger knows that it has run. Returns whether it did.
+pub async fn stop_if_started_before(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    request: &Request,
+    history: &History,
+) -> Result<bool> {
+    let would_start = request.state == State::Scheduled && request.unconfirmed.is_none();
+    // One that follows another purge is of a tenant that is deleted in any case, or has been confirmed.
+    let must_stop = would_start && request.follows.is_none() && history.has_started(request.id);
+    if must_stop {
+        ask_for_confirmation(deployment, tx, request, "its purge had started before the database was restored").await?;
+    }
+    Ok(must_stop)
+}
+
+pub async fn ask_for_confirmation(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    request: &Request,
+    why: &str,
+) -> Result<()> {
+    requests::set_unconfirmed(tx, request.id, why).await?;
+    notices::announce_wait(deployment, tx, request, &describe_unconfirmed(why), &[]).await
+}
+
+pub fn describe_unconfirmed(why: &str) -> String {
+    format!("for an operator, because {why}. `reapply` lets it run, and `ledger revoke` cancels it")
+}
+
+/// Lets an unconfirmed request start once it is due. The caller holds the tenant's lock.
+pub async fn confirm(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    request: &Request,
+    decision: &Decision,
+) -> Result<()> {
+    requests::confirm(tx, &deployment.tenants, request.id).await?;
+    if entries::history(tx, &request.tenant).await?.has_started(request.id) {
+        requests::set_follows(tx, request.id, request.id).await?;
+    }
+    decisions::record_request(deployment, tx, request).await?;
+    events::decided(tx, None, Some(request.id), "confirmed", decision).await
+}
