@@ -265,7 +265,13 @@ impl<'a> RuleTest<'a> {
     async fn blocker(&self, summary: String, values: Values<'_>, examples: &[String]) -> Result<Blocker> {
         let keys = examples.iter().take(Blocker::KEYS_SHOWN).map(|value| value.chars().take(SHOWN_CHARS).collect());
         let waiver = format!("{}/{}", values.rule.objects.store, values.rule.table);
-        Ok(Blocker { summary, keys: keys.collect(), waiver: Some(waiver), query: values.query().await? })
+        Ok(Blocker {
+            participant: String::new(),
+            summary,
+            keys: keys.collect(),
+            waiver: Some(waiver),
+            query: values.query().await?,
+        })
     }
 
     fn none_found(&self, rule: &ObjectRule, sample: &[String]) -> String {
