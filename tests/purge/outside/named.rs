@@ -113,3 +113,18 @@ async fn an_object_that_the_tenants_own_row_comes_to_name_at_the_last_moment_goe
     world.assert_purged(&crate::workflow::purge_with_a_last_write(&world, late).await).await;
     assert_eq!(bucket.contents().await, expected);
 }
+
+#[tokio::test]
+async fn a_store_is_uncounted_once_the_keys_of_its_named_objects_are_forgotten() {
+    for (recounts, uncounted) in [("['1h']", json!([])), ("[]", json!(["files"]))] {
+        let bucket = Bucket::with(&["own-2"]).await;
+        let expected = bucket.contents().await;
+        bucket.put("own-1").await;
+        let mut world = World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'own-:w')", RULE).await;
+        (world.config.others, world.config.limits) = (bucket.section(), format!("recounts = {recounts}"));
+        world.purges_cleanly().await;
+        let report = world.run(&["reapply"]).await.succeeded();
+        assert_eq!(report["uncounted"].as_array().map_or(json!([]), |names| json!(names)), uncounted, "{report}");
+        assert_eq!(bucket.contents().await, expected);
+    }
+}

@@ -77,14 +77,16 @@ async fn a_prefix_that_an_object_may_hide_is_never_called_empty() {
     bucket.keep_versions().await;
     bucket.put("w/1/hidden").await;
     bucket.put("w/1").await;
-    with_files(&bucket).await.blocks("cannot be counted").await;
+    let world = with_files(&bucket).await;
+    world.is_blocked_first("cannot be counted").await;
+    world.blocks("cannot be counted").await;
 }
 
 #[tokio::test]
-async fn a_missing_bucket_is_refused_before_anything_is_removed() {
+async fn a_missing_bucket_blocks_before_anything_is_removed() {
     let mut bucket = Bucket::new(false).await;
     bucket.name += "-typo";
-    with_files(&bucket).await.refuses("NoSuchBucket").await;
+    with_files(&bucket).await.is_blocked_first("NoSuchBucket").await;
 }
 
 #[tokio::test]

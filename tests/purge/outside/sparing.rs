@@ -33,7 +33,7 @@ async fn objects_that_stay_for_others_are_counted_once_each() {
     .await;
     world.config.others = bucket.section();
     assert_eq!(world.run(&["plan", "1"]).await.succeeded()["participants"][1]["stays"], json!({ "objects": 3 }));
-    world.delete().await.succeeded();
+    assert_eq!(world.delete().await.succeeded()["spared"], json!({ "files": { "objects": 3 } }));
     world.db.assert_neighbour_whole().await;
     assert_eq!(bucket.contents().await, expected);
 }
@@ -56,4 +56,72 @@ async fn the_stripped_row_of_a_deleted_tenant_does_not_protect_its_prefix() {
     delete(&world, "3").await;
     assert_eq!(bucket.contents().await, expected);
     world.db.assert_neighbour_whole().await;
+}
+
+#[tokio::test]
+async fn two_purges_at_once_do_not_leave_an_object_under_a_prefix_to_each_other() {
+    let bucket = Bucket::with(&["w/2/a"]).await;
+    let expected = bucket.contents().await;
+    bucket.put("w/1/a").await;
+    let mut world = World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'w/:w/a')", RULE).await;
+    world.config.others = bucket.section();
+    add_third_tenant(&world, "w/1/a").await;
+    world.run(&["migrate"]).await.succeeded();
+    // Tenant 1's purge stands still between its verification, which has spared the object, and its completion.
+    world
+        .db
+        .run(
+            "CREATE FUNCTION harness.hold_up() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS
+             $$ BEGIN PERFORM pg_advisory_xact_lock_shared(1) FROM tenant_purge.lanes WHERE step = 'verify'; RETURN NEW; END $$;
+             CREATE TRIGGER hold_up BEFORE INSERT ON tenant_purge.tenants FOR EACH ROW WHEN (NEW.tenant = '1')
+                 EXECUTE FUNCTION harness.hold_up();
+             ALTER TABLE tenant_purge.tenants ENABLE ALWAYS TRIGGER hold_up",
+        )
+        .await;
+    let gate = world.db.close_gate().await;
+    let first = world.start_delete();
+    world.db.until_blocked().await;
+    delete(&world, "3").await;
+    assert_eq!(bucket.contents().await.len(), 2, "a tenant that is being deleted may yet be held");
+    gate.commit().await;
+    world.assert_purged(&first.finish().await.succeeded()).await;
+    assert_eq!(bucket.contents().await, expected);
+}
+
+/// A worker that only deletes objects reads the catalog in tenant 3's purge. Then `change` runs, and tenant 1 is purged.
+async fn purge_after_a_change_of_tables(change: &str, staying: &[&str]) {
+    let bucket = Bucket::with(staying).await;
+    let expected = bucket.contents().await;
+    bucket.put_all(["own-1", "own-3"].into_iter().filter(|key| !staying.contains(key)).map(String::from)).await;
+    let mut world = World::new(
+        "CREATE TABLE uploads (workspace_id bigint, key text);
+         CREATE TABLE uploads_2025 (LIKE uploads); CREATE TABLE uploads_2026 (LIKE uploads)",
+        "INSERT INTO uploads VALUES (:w, 'own-:w')",
+        &format!("{RULE}{}", RULE.replace("uploads", "'uploads_*'")),
+    )
+    .await;
+    world.config.others = bucket.section();
+    add_third_tenant(&world, "own-3").await;
+    world.run(&["migrate"]).await.succeeded();
+    let _workers =
+        (world.serve("participant:files").await, world.serve("watcher,participant:app,verifier,failure").await);
+    world.decide(&["request", "3", "--after", "0s", "--yes"]).await.succeeded();
+    world.db.until("SELECT FROM tenant_purge.requests WHERE state = 'completed'").await;
+
+    world.db.change_neighbour(change).await;
+    world.request().await;
+    world.db.until("SELECT FROM tenant_purge.requests WHERE tenant = '1' AND state IN ('completed', 'failed')").await;
+    world.assert_purged(&world.status().await).await;
+    assert_eq!(bucket.contents().await, expected);
+}
+
+#[tokio::test]
+async fn a_row_in_a_table_that_is_newer_than_the_worker_protects_its_object() {
+    let change = "CREATE TABLE uploads_2027 (LIKE uploads); INSERT INTO uploads_2027 VALUES (2, 'own-1')";
+    purge_after_a_change_of_tables(change, &["own-1", "own-2"]).await;
+}
+
+#[tokio::test]
+async fn a_worker_does_not_ask_a_dropped_table_about_objects() {
+    purge_after_a_change_of_tables("DROP TABLE uploads_2026", &["own-2"]).await;
 }

@@ -12,6 +12,11 @@ use crate::support::World;
 use crate::support::bucket::Bucket;
 use crate::support::stub::Stub;
 
+/// Fails a purge at its last step, when all else is gone.
+const REFUSE_AT_THE_END: &str = "
+    CREATE FUNCTION harness.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'not yet'; END $$;
+    CREATE TRIGGER refuse BEFORE DELETE ON workspaces FOR EACH ROW EXECUTE FUNCTION harness.refuse();";
+
 /// `value` is SQL, with `:w` for the tenant.
 async fn with_values(value: &str, bucket: &Bucket) -> World {
     let mut world = World::new(UPLOADS, &format!("INSERT INTO uploads SELECT :w, {value}"), RULE).await;
@@ -19,14 +24,12 @@ async fn with_values(value: &str, bucket: &Bucket) -> World {
     world
 }
 
-/// The purge must not begin. Returns its one blocker.
+/// The purge must not begin. Returns the blocker.
 async fn blocker(world: &World, bucket: &Bucket, words: &str) -> Value {
     let before = bucket.contents().await;
-    let blockers = world.run(&["plan", "1"]).await.exited(1)["participants"][1]["blockers"].clone();
-    assert!(blockers[0]["summary"].as_str().unwrap().contains(words), "{blockers}");
-    world.db.assert_untouched().await;
-    assert_eq!((bucket.contents().await, blockers.as_array().unwrap().len()), (before, 1));
-    blockers[0].clone()
+    let blocker = world.is_blocked_first(words).await;
+    assert_eq!(bucket.contents().await, before);
+    blocker
 }
 
 #[tokio::test]
@@ -72,6 +75,69 @@ async fn one_object_among_many_lost_ones_shows_that_the_rule_is_right() {
             bucket.start_upload(key).await;
         }
         with_values(values, &bucket).await.purges_cleanly().await;
+        assert_eq!(bucket.contents().await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_rule_whose_files_are_all_gone_can_be_waived() {
+    let bucket = Bucket::with(&["w/2/a"]).await;
+    let (world, expected) = (with_values("'lost-:w'", &bucket).await, bucket.contents().await);
+    blocker(&world, &bucket, "no value").await;
+    let status = world.decide(&["delete", "1", "--yes", "--waive", "files/uploads"]).await.succeeded();
+    world.assert_purged(&status).await;
+    assert_eq!(bucket.contents().await, expected);
+}
+
+#[tokio::test]
+async fn a_retry_does_not_miss_the_objects_that_its_own_purge_has_deleted() {
+    let bucket = Bucket::with(&["w/2/a"]).await;
+    let expected = bucket.contents().await;
+    bucket.put("logo").await;
+    // The tenant's row goes last, and names its logo until then.
+    let mut world = World::new(
+        &format!("ALTER TABLE workspaces ADD logo text NOT NULL DEFAULT ''; {REFUSE_AT_THE_END}"),
+        "UPDATE workspaces SET logo = 'logo' WHERE id = 1",
+        "workspaces.objects = { store = 'files', key = 'logo' }",
+    )
+    .await;
+    world.config.others = bucket.section();
+    world.blocks("refuse").await;
+    assert_eq!(bucket.contents().await, expected);
+    world.db.run("DROP TRIGGER refuse ON workspaces").await;
+    world.assert_purged(&world.retry().await.succeeded()).await;
+}
+
+#[tokio::test]
+async fn a_retry_blocks_on_misspelled_keys_whose_rows_are_gone() {
+    let bucket = Bucket::with(&["own-1", "up/1", "own-2"]).await;
+    let world = with_values("'own-:w'", &bucket).await;
+    world.cross_boundary().await;
+    world.db.run(&format!("INSERT INTO uploads VALUES (1, 'https://example.com/up/1'); {REFUSE_AT_THE_END}")).await;
+    world.delete().await.exited(1);
+    world.db.run("DROP TRIGGER refuse ON workspaces").await;
+    world.retry().await.failed("rows that are already removed");
+    let version = bucket.client.head_object().bucket(&bucket.name).key("up/1").send().await.unwrap().version_id;
+    bucket.client.delete_object().bucket(&bucket.name).key("up/1").set_version_id(version).send().await.unwrap();
+    world.retry().await.succeeded();
+    world.db.assert_only_neighbour().await;
+    assert_eq!(bucket.contents().await.len(), 1);
+}
+
+#[tokio::test]
+async fn after_a_restore_only_other_tenants_values_can_show_a_rule_to_be_wrong() {
+    for (neighbours_key, state) in [("NULL", "completed"), ("'own-2'", "completed"), ("'lost'", "failed")] {
+        let bucket = Bucket::with(&["own-2"]).await;
+        let expected = bucket.contents().await;
+        bucket.put("own-1").await;
+        let world = with_values(&format!("CASE :w WHEN 1 THEN 'own-1' ELSE {neighbours_key} END"), &bucket).await;
+        world.run(&["migrate"]).await.succeeded();
+        let backup = world.db.back_up().await;
+        world.purges_cleanly().await;
+        world.db.restore(&backup).await;
+        let reapplied = world.decide(&["reapply", "--apply"]).await;
+        assert_eq!(world.status().await["state"], state, "{reapplied:?}");
+        world.db.assert_neighbour_whole().await;
         assert_eq!(bucket.contents().await, expected);
     }
 }
