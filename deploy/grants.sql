@@ -13,10 +13,13 @@ GRANT SELECT, UPDATE, DELETE ON ALL TABLES IN SCHEMA :"schema" TO :"role";
 GRANT SELECT, UPDATE ON ALL SEQUENCES IN SCHEMA :"schema" TO :"role";
 
 -- Optional: lets the purge check foreign keys as a set, which is several times as fast, and
--- `skip_delete_triggers` needs it.
+-- `skip_delete_triggers` needs it. On a hosted service that refuses this grant, use a role that may SET it anyway.
 GRANT SET ON PARAMETER session_replication_role TO :"role";
 
--- Optional: lets a large purge compress the WAL that it writes.
+-- Optional: lets a batch notice a deadlock at once, and give way before the application is chosen as its victim.
+GRANT SET ON PARAMETER deadlock_timeout TO :"role";
+
+-- Optional: for `settings = { wal_compression = "lz4" }`.
 GRANT SET ON PARAMETER wal_compression TO :"role";
 
 -- Optional: lets the purge see how far replicas lag, and rest for them.

@@ -5,8 +5,10 @@
 
 use sqlx::Row;
 
+use super::catalog::CheckConstraint;
 use super::counting::count_of;
 use super::model::{Claim, Model, Reference, TableId};
+use super::numbers::Count;
 use super::removal::Work;
 use super::sql::Sql;
 use super::{COUNT_TIMEOUT, Postgres, wording};
@@ -20,6 +22,10 @@ enum Check<'a> {
     TwoOwners(TableId),
     /// Rows that stay, and that refer to rows that go.
     ForeignReferrers(&'a Reference),
+    /// Rows that stay, and in which a CHECK constraint forbids the NULL that `set_null` would write.
+    RefusedNull(&'a Reference, &'a CheckConstraint),
+    /// Retained rows in which a CHECK constraint forbids the values that they would be stripped to.
+    RefusedStrip(TableId, &'a CheckConstraint),
     /// Rows that name a large object which our role may not unlink.
     ForeignLargeObjects(TableId),
     /// Rows of a published table with no replica identity. Comes with what `check` says of that table.
@@ -31,23 +37,33 @@ impl Check<'_> {
     fn table(&self) -> TableId {
         match self {
             Self::TwoOwners(table) | Self::ForeignLargeObjects(table) | Self::NoReplicaIdentity(table, _) => *table,
-            Self::ForeignReferrers(reference) => reference.child,
+            Self::RefusedStrip(table, _) => *table,
+            Self::ForeignReferrers(reference) | Self::RefusedNull(reference, _) => reference.child,
         }
     }
 
-    /// The claims that find the tenant's rows which this check starts from.
-    fn claims<'m>(&self, model: &'m Model) -> &'m [Claim] {
+    /// The table whose rows the blocking ones refer to, if this check is about a reference.
+    fn parent(&self) -> Option<TableId> {
         match self {
-            Self::ForeignReferrers(reference) => &model.tables[reference.parent].claims,
-            _ => &model.tables[self.table()].claims,
+            Self::ForeignReferrers(reference) | Self::RefusedNull(reference, _) => Some(reference.parent),
+            _ => None,
         }
     }
 
-    /// A query that is zero unless rows block. It counts for each claim apart, since an OR of claims can use no index.
-    fn count(&self, sql: Sql) -> String {
-        let counts =
-            self.claims(sql.model).chunks(1).map(|claim| format!("({})", count_of(&self.rows(sql, claim, &[]))));
-        format!("SELECT {}", counts.collect::<Vec<_>>().join(" + "))
+    /// Those that find the tenant's rows which this check starts from.
+    fn claims<'m>(&self, model: &'m Model) -> &'m [Claim] {
+        &model.tables[self.parent().unwrap_or(self.table())].claims
+    }
+
+    /// All zero unless rows block. Each claim is counted apart, since an OR of claims can use no index.
+    fn counts<'m>(&self, sql: Sql<'m>) -> Vec<Count<'m>> {
+        let claims = self.claims(sql.model).chunks(1);
+        let parts =
+            claims.flat_map(|claim| Count::parts(sql, self.table(), |sql| count_of(&self.rows(sql, claim, &[]))));
+        match self.parent() {
+            Some(parent) => parts.map(|part| part.also_reading(sql, parent)).collect(),
+            None => parts.collect(),
+        }
     }
 
     /// `FROM … WHERE …` for the blocking rows that these claims lead to. A row with two owners blocks the purge of
@@ -56,6 +72,8 @@ impl Check<'_> {
         match self {
             Self::TwoOwners(table) => sql.contested_rows(*table, claims),
             Self::ForeignReferrers(reference) => sql.foreign_referrers(reference, claims, leaving),
+            Self::RefusedNull(reference, check) => sql.referrers_that_refuse_null(reference, check, claims, leaving),
+            Self::RefusedStrip(table, check) => sql.rows_that_refuse_stripping(*table, check, claims),
             Self::ForeignLargeObjects(table) => sql.rows_with_foreign_large_objects(*table, claims),
             Self::NoReplicaIdentity(table, _) => sql.rows_to_remove(*table, claims),
         }
@@ -66,6 +84,9 @@ impl Check<'_> {
         match self {
             Self::TwoOwners(table) => wording::contested(model, *table, &rows),
             Self::ForeignReferrers(reference) => wording::strangers(model, reference, &rows),
+            Self::RefusedNull(_, check) | Self::RefusedStrip(_, check) => {
+                wording::refused_by_check(model, self.table(), &check.name, &rows)
+            }
             Self::ForeignLargeObjects(table) => wording::foreign_large_objects(model, *table, &rows),
             Self::NoReplicaIdentity(_, finding) => finding.clone(),
         }
@@ -88,8 +109,8 @@ impl Postgres {
         let unpublishable = self.without_replica_identity(model).await?.into_iter();
         checks.extend(unpublishable.map(|(table, finding)| Check::NoReplicaIdentity(table, finding.to_string())));
         let sql = Sql::new(model, subject);
-        let count = |check: &Check| (model.tables[check.table()].name.as_str(), check.count(sql));
-        let counts = self.numbers(model, subject, &checks.iter().map(count).collect::<Vec<_>>()).await?;
+        let counts: Vec<_> = checks.iter().map(|check| check.counts(sql)).collect();
+        let counts = self.sums(model, subject, &counts).await?;
 
         let leaving: Vec<Subject> = leaving.iter().cloned().map(Subject::of).collect();
         for (check, _) in checks.iter().zip(counts).filter(|(_, count)| *count > 0) {
@@ -136,12 +157,33 @@ fn row_checks(model: &Model) -> Vec<Check<'_>> {
     for id in model.order.iter().copied() {
         let table = &model.tables[id];
         checks.extend(table.contestable.then_some(Check::TwoOwners(id)));
-        let inbound = table.inbound.iter().map(|id| &model.references[*id]);
-        checks.extend(inbound.filter(|reference| model.may_block(reference)).map(Check::ForeignReferrers));
+        for reference in table.inbound.iter().map(|id| &model.references[*id]) {
+            checks.extend(model.may_block(reference).then_some(Check::ForeignReferrers(reference)));
+            let on_cleared = constraints_on(model, reference.child, |column| reference.set_null.contains(column));
+            checks.extend(on_cleared.map(|check| Check::RefusedNull(reference, check)));
+        }
+        let on_stripped = constraints_on(model, id, |column| table.strip.contains_key(column));
+        checks.extend(on_stripped.map(|check| Check::RefusedStrip(id, check)));
         let has_large_objects = model.relation(id).columns.iter().any(|column| column.holds_large_objects());
         checks.extend(has_large_objects.then_some(Check::ForeignLargeObjects(id)));
     }
     checks
+}
+
+/// The CHECK constraints that read a changed column. A BEFORE UPDATE trigger may change others too, so a read cannot
+/// tell what becomes of a row of a table that has one.
+fn constraints_on(
+    model: &Model,
+    table: TableId,
+    is_changed: impl Fn(&String) -> bool,
+) -> impl Iterator<Item = &CheckConstraint> {
+    let relation = model.relation(table);
+    let is_predictable = !relation.triggers.iter().any(|trigger| trigger.before_update);
+    let is_generated = |name: &String| relation.column(name).is_some_and(|column| column.generated);
+    let applies = move |check: &&CheckConstraint| {
+        is_predictable && check.columns.iter().any(&is_changed) && !check.columns.iter().any(is_generated)
+    };
+    relation.checks.iter().filter(applies)
 }
 
 /// A fault that needs a person is a blocker. A transient one stays an error, since it says nothing of the tenant.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use sqlx::Row;
 
-use super::catalog::Oid;
+use super::catalog::{Oid, Relation};
 use super::model::{Claim, Leaf, Model, Table, TableId};
 use super::removal::Work;
 use super::sql::{Aim, Sql};
@@ -32,7 +32,7 @@ impl Postgres {
         let mut model = self.read_model().await?;
         let mut findings = std::mem::take(&mut model.problems);
         let is_readable = |findings: &[Finding]| {
-            !findings.iter().any(|finding| matches!(finding.kind, "wrong_rule" | "rights" | "row_security"))
+            !findings.iter().any(|finding| matches!(finding.kind, "wrong_rule" | "rights" | "row_security" | "storage"))
         };
         findings.extend(self.without_replica_identity(&model).await?.into_iter().map(|(_, finding)| finding));
         if is_readable(&findings) {
@@ -73,6 +73,8 @@ impl Postgres {
         let (subject, mut findings) = (Subject::of(self.tenants.nobody()), Vec::new());
         let sql = Sql::new(model, &subject);
         let brings_sql = |claim: &Claim| match claim {
+            // The tenant table's collation may be missing in another database.
+            Claim::Column { .. } if model.index_expression(claim).is_some() => true,
             Claim::Column { filter, .. } | Claim::Via(_, filter) => !filter.is_empty(),
             _ => matches!(claim, Claim::Match(_)),
         };
@@ -154,10 +156,9 @@ fn delete_triggers(model: &Model) -> impl Iterator<Item = Finding> {
 }
 
 fn missing_indexes(model: &Model) -> Vec<Finding> {
-    let claims = model
-        .order
-        .iter()
-        .flat_map(|id| model.tables[*id].claims.iter().map(|claim| (*id, model.lookup_columns(claim))));
+    let claims = model.order.iter().flat_map(|id| model.tables[*id].claims.iter().map(|claim| (*id, claim)));
+    let (folding, plain): (Vec<_>, Vec<_>) = claims.partition(|(_, claim)| model.index_expression(claim).is_some());
+    let claims = plain.into_iter().map(|(id, claim)| (id, model.lookup_columns(claim)));
     let referring = model.references.iter().map(|reference| (reference.child, reference.child_columns()));
     let keys = model
         .tables
@@ -168,25 +169,25 @@ fn missing_indexes(model: &Model) -> Vec<Finding> {
         .chain(keys.filter(|(id, key)| model.relation(*id).column(key).is_some()).map(|(id, key)| (id, vec![key])));
     let lookups: BTreeSet<(TableId, Vec<&str>)> =
         claims.chain(referring).filter(|(_, columns)| !columns.is_empty()).collect();
-    let mut findings = Vec::new();
-    for (table, columns) in lookups {
+    let on_columns = lookups.into_iter().filter_map(|(table, columns)| {
         let quoted = columns.iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ");
-        // A partitioned table cannot be indexed concurrently, but each partition can.
-        let fixes: Vec<String> = model
-            .unindexed(table, &columns)
-            .iter()
-            .map(|leaf| format!("CREATE INDEX CONCURRENTLY ON {} ({quoted});", leaf.sql))
-            .collect();
-        if !fixes.is_empty() {
-            let message = format!(
-                "{} has no index on {}, so a purge scans all of it",
-                model.tables[table].name,
-                columns.join(", ")
-            );
-            findings.push(warning("index", message, Some(fixes.join("\n"))));
-        }
-    }
-    findings
+        missing_index(&model.tables[table], model.unindexed(table, &columns), &columns.join(", "), &quoted)
+    });
+    let on_expressions = folding.into_iter().filter_map(|(id, claim)| {
+        let (table, expression) = (&model.tables[id], model.index_expression(claim)?);
+        let leaves = table.leaves.iter().filter(|oid| !model.has_index(&model.leaves[oid], claim));
+        let shown = format!("{} that compares as the tenant's key does", model.lookup_columns(claim)[0]);
+        missing_index(table, leaves.map(|oid| &model.catalog[*oid]).collect(), &shown, &format!("({expression})"))
+    });
+    on_columns.chain(on_expressions).collect()
+}
+
+/// A partitioned table cannot be indexed concurrently, but each of its `leaves` can.
+fn missing_index(table: &Table, leaves: Vec<&Relation>, shown: &str, definition: &str) -> Option<Finding> {
+    let fixes: Vec<String> =
+        leaves.iter().map(|leaf| format!("CREATE INDEX CONCURRENTLY ON {} ({definition});", leaf.sql)).collect();
+    let message = format!("{} has no index on {shown}, so a purge scans all of it", table.name);
+    (!fixes.is_empty()).then(|| warning("index", message, Some(fixes.join("\n"))))
 }
 
 fn kept_but_tied(model: &Model) -> impl Iterator<Item = Finding> {
@@ -194,7 +195,7 @@ fn kept_but_tied(model: &Model) -> impl Iterator<Item = Finding> {
         .references
         .iter()
         .filter(|reference| model.tables[reference.child].rule.keep && reference.set_null.is_empty());
-    kept.filter(|reference| !model.tables[reference.parent].is_by_reference()).map(|reference| {
+    kept.filter(|reference| !model.keeps_shared_row(reference)).map(|reference| {
         let (child, parent) = (&model.tables[reference.child].name, &model.tables[reference.parent].name);
         warning(
             "kept_reference",

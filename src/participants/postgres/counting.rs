@@ -1,13 +1,12 @@
 //! Everything that only counts a tenant's rows: the inventory, `plan`, and the checks before removal.
 
-use std::collections::{BTreeMap, HashSet};
-
-use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use std::collections::HashSet;
 
 use super::model::{Claim, LARGE_OBJECTS, Model, TableId, objects_list};
-use super::removal::{QUERIES_AT_ONCE, Work};
+use super::numbers::Count;
+use super::removal::Work;
 use super::sql::{Aim, Sql, key_in};
-use super::{COUNT_TIMEOUT, Postgres, wal, wording};
+use super::{COUNT_TIMEOUT, Postgres, wording};
 use crate::config::Objects;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result, Within};
@@ -20,58 +19,16 @@ pub(super) fn count_of(rows: &str) -> String {
 }
 
 impl Postgres {
-    /// Runs queries that each return one number. Each comes with the table to blame for an error.
-    pub(super) async fn numbers(
-        &self,
-        model: &Model,
-        subject: &Subject,
-        queries: &[(&str, String)],
-    ) -> Result<Vec<u64>> {
-        // After a large removal each count has many dead rows to get past, and is worth a lane.
-        let (at_once, lanes) = if subject.is_large { (1, self.limits.lanes.get()) } else { (QUERIES_AT_ONCE, 1) };
-        let numbered = |(at, some)| self.numbers_together(model, subject, some).map_ok(move |numbers| (at, numbers));
-        let chunks: Vec<_> = queries.chunks(at_once).enumerate().map(numbered).collect();
-        let chunks: BTreeMap<_, _> = stream::iter(chunks).buffer_unordered(lanes as usize).try_collect().await?;
-        Ok(chunks.into_values().flatten().collect())
-    }
-
-    async fn numbers_together(&self, model: &Model, subject: &Subject, queries: &[(&str, String)]) -> Result<Vec<u64>> {
-        let ask = async |queries: &[(&str, String)]| {
-            let mut tx = self.database.begin().await?;
-            if subject.is_large {
-                // Reading past dead rows prunes their pages.
-                wal::compress(&mut tx, &model.catalog).await?;
-            }
-            let mut work = Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await?;
-            if subject.is_large {
-                work.use_at_most(self.limits.lanes.get());
-            }
-            let each: Vec<String> = queries.iter().map(|(_, query)| format!("({query})")).collect();
-            let numbers: Vec<i64> = work.read(format!("SELECT ARRAY[{}]", each.join(", "))).await?;
-            tx.commit().await?;
-            Ok::<_, Fault>(numbers.into_iter().map(|number| number as u64).collect::<Vec<_>>())
-        };
-        if queries.len() > 1
-            && let Ok(numbers) = ask(queries).await
-        {
-            return Ok(numbers);
-        }
-        let mut numbers = Vec::new();
-        for query in queries.chunks(1) {
-            numbers.extend(ask(query).await.within(query[0].0)?);
-        }
-        Ok(numbers)
-    }
-
     /// Parents first: where the tenant has no parent, it can have no row `via` one.
     async fn count_all(&self, model: &Model, subject: &Subject, aim: Aim) -> Result<Counts> {
         let (sql, mut counts, mut open) =
             (Sql::new(model, subject).aiming_at(aim), Counts::default(), model.order.clone());
         let parent =
             |claim: &Claim| if let Claim::Via(id, _) = claim { Some(model.references[*id].parent) } else { None };
-        let mut queries = Vec::new();
-        if subject.request.is_some() && model.has_large_objects() {
-            queries.push((LARGE_OBJECTS, count_of(&sql.loose_large_objects())));
+        // One that was spared, and that its other rows have let go of since the purge, is not ours to unlink.
+        if subject.request.is_some() && !subject.is_recount && model.has_large_objects() {
+            let query = (LARGE_OBJECTS, count_of(&sql.loose_large_objects()));
+            counts.add(LARGE_OBJECTS, self.numbers(model, subject, &[query]).await?[0]);
         }
         while !open.is_empty() {
             let uncounted: HashSet<TableId> = open.iter().copied().collect();
@@ -79,6 +36,7 @@ impl Postgres {
                 |id: &TableId| model.tables[*id].claims.iter().filter_map(parent).any(|id| uncounted.contains(&id));
             let ready: Vec<TableId>;
             (open, ready) = open.into_iter().partition(waits);
+            let (mut names, mut queries) = (Vec::new(), Vec::new());
             for id in ready {
                 let may_find = |claim: &&Claim| {
                     parent(claim)
@@ -86,12 +44,28 @@ impl Postgres {
                         .is_none_or(|parent| counts.get(&parent.name) > 0 || parent.rule.retain.is_some())
                 };
                 let claims: Vec<&Claim> = model.tables[id].claims.iter().filter(may_find).collect();
-                queries.extend((!claims.is_empty()).then(|| (model.tables[id].name.as_str(), sql.count(id, claims))));
+                if !claims.is_empty() {
+                    names.push(&model.tables[id].name);
+                    queries.push(Count::parts(sql, id, |sql| sql.count(id, claims.iter().copied())));
+                }
             }
-            let numbers = self.numbers(model, subject, &queries).await?;
-            queries.drain(..).zip(numbers).for_each(|((name, _), number)| counts.add(name, number));
+            let numbers = self.sums(model, subject, &queries).await?;
+            names.into_iter().zip(numbers).for_each(|(name, number)| counts.add(name, number));
         }
         Ok(counts)
+    }
+
+    /// The `referenced_by` rows that the tenant refers to, or did, and that stay because others do too.
+    async fn count_spared(&self, model: &Model, subject: &Subject) -> Result<Counts> {
+        let (sql, mut names, mut queries) = (Sql::new(model, subject), Vec::new(), Vec::new());
+        for id in model.order.iter().copied().filter(|id| model.tables[*id].is_by_reference()) {
+            if model.parent != Some(id) || subject.with_parent {
+                names.push(&model.tables[id].name);
+                queries.push(Count::parts(sql, id, |sql| sql.count_spared(id)));
+            }
+        }
+        let numbers = self.sums(model, subject, &queries).await?;
+        Ok(names.into_iter().zip(numbers).collect())
     }
 
     pub(super) async fn count_left(&self, model: &Model, subject: &Subject) -> Result<Inventory> {
@@ -107,15 +81,17 @@ impl Postgres {
             Some(request) => Some(tallies::read(&mut *self.database.begin().await?, request).await?),
             None => None,
         };
+        let spared = if subject.is_recount { Counts::default() } else { self.count_spared(model, subject).await? };
+        let mut claims = model.tables.iter().flat_map(|table| &table.claims);
         Ok(Inventory {
             left: all.iter().map(|(table, count)| (table, count.saturating_sub(pinned.get(table)))).collect(),
+            spared,
+            is_incomplete: subject.has_lost_its_keys() && claims.any(|claim| matches!(claim, Claim::Orphan(_))),
             tally,
-            ..Inventory::default()
         })
     }
 
     pub(super) async fn foresee(&self, model: &Model, subject: &Subject) -> Result<Preview> {
-        let sql = Sql::new(model, subject);
         let mut preview =
             Preview { order: model.manifest.resources.clone(), owners: owners(model), ..Preview::default() };
         let all = self.count_all(model, subject, Aim::Removal).await?;
@@ -123,12 +99,7 @@ impl Postgres {
         let root = model.root.map(|root| model.tables[root].name.as_str());
         let kept_root = root.filter(|root| preview.retained.iter().any(|kept| kept.resource == *root));
         preview.counts = all.iter().filter(|(table, _)| Some(*table) != kept_root).collect();
-        let name = |table: usize| model.tables[table].name.as_str();
-
-        let shared = model.order.iter().filter(|table| model.tables[**table].is_by_reference());
-        let shared: Vec<(&str, String)> =
-            shared.map(|table| (name(*table), count_of(&sql.shared_rows(*table)))).collect();
-        preview.stays = shared.iter().map(|(name, _)| name).zip(self.numbers(model, subject, &shared).await?).collect();
+        preview.stays = self.count_spared(model, subject).await?;
         Ok(preview)
     }
 

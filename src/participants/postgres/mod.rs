@@ -6,6 +6,7 @@ mod catalog;
 mod check;
 mod counting;
 mod model;
+mod numbers;
 pub mod objects;
 mod reading;
 mod removal;
@@ -53,7 +54,7 @@ pub struct Postgres {
     tenants: Arc<TenantTable>,
     deployment: String,
     limits: Limits,
-    /// Each batch checks it against the catalog, under a lock, before it relies on it.
+    /// Checked against the catalog before each use, and by each batch again once it holds its locks.
     reading: Mutex<Option<reading::Reading>>,
     wal: WalWaker,
 }
@@ -115,14 +116,13 @@ impl Postgres {
         if cursor.reads_directly() {
             database::run(&mut tx, read_ahead::OFF).await?;
         }
-        if cursor.is_forked() || subject.is_large {
-            wal::compress(&mut tx, &model.catalog).await?;
-        }
         let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, cursor.timeout()).await?;
+        work.give_way_in_batch();
         let (next, progressed) = match must_wait {
             true => (Next::More(write_cursor(&cursor)), true),
             false => work.batch(&mut cursor, &self.limits).await?,
         };
+        work.end_removal().await?;
         let strain = if matches!(next, Next::More(_)) { work.rest(&self.limits).await? } else { None };
         let (size, so_far) = work.finish().await?;
         if let Some(cap) = self.limits.rows_per_second.filter(|_| size > 0) {
@@ -159,7 +159,7 @@ impl Postgres {
         self.forget_model().await;
         let Trouble::InTheWay(first) = trouble else { return trouble.into() };
         let blockers = self.find_blockers(model, subject, &[]).await.unwrap_or_default();
-        Fault::blocked(wording::in_the_way(first.summary, blockers, &subject.key))
+        Fault::blocked(wording::in_the_way(model, first.summary, blockers, &subject.key))
     }
 
     /// Runs in the caller's transaction, which completes the request too.
@@ -171,6 +171,7 @@ impl Postgres {
     ) -> Result<Finalized> {
         let (subject, request) = (authority.subject(), authority.request());
         let mut work = Work::begin(tx, &model.0, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
+        work.give_way_in_finalization();
         if let Some(table) = work.save_last_objects(true).await? {
             return Ok(Finalized::LateObjects { table });
         }
@@ -180,7 +181,7 @@ impl Postgres {
             Ok(Some(table)) => Ok(Finalized::LateRow { table }),
             Ok(None) => Ok(Finalized::Removed { row_stays: work.row_stays, tally: work.total().await? }),
             Err(Trouble::InTheWay(fault)) => {
-                Err(Fault::blocked(wording::in_the_way(fault.summary, Vec::new(), &subject.key)))
+                Err(Fault::blocked(wording::in_the_way(&model.0, fault.summary, Vec::new(), &subject.key)))
             }
             Err(trouble) => Err(trouble.into()),
         }
@@ -259,6 +260,7 @@ impl Participant for Postgres {
         let mut cursor: Cursor = read_cursor(cursor);
         // What hitches may leave a row for the next round.
         cursor.unhitched |= authority.round() > 1 || self.limits.rounds.get() == 1;
+        cursor.is_last_round = authority.round() >= self.limits.rounds.get().max(2);
         let model = self.planned_model(planned, cursor.is_at_start()).await?;
         let _writing = cursor.is_forked().then(|| self.wal.during());
         let batch = match self.try_batch(authority, &model, cursor.clone()).await {

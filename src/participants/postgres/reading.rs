@@ -1,16 +1,19 @@
-//! Reads the catalog into a model, and keeps that for as long as it will do.
+//! Reads the catalog into a model, and keeps that until the catalog changes.
+//!
+//! Workers run for months while tables and partitions come and go, so every use of the model first asks the server
+//! for the catalog's version, which is one query.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Postgres;
-use super::catalog::Catalog;
+use super::catalog::{Catalog, KeyEquality};
 use super::model::Model;
 use crate::domain::fault::Result;
 use crate::domain::plan::Manifest;
 
-/// Reading the catalog costs more than purging a small tenant, so purges share a reading for this
-/// long, unless a table or a constraint has changed.
+/// The version does not cover roles, functions and statistics. Reading all of the catalog costs more than purging a
+/// small tenant, so purges that start within this time share one reading of those.
 const SHARED_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -23,15 +26,28 @@ impl Postgres {
     /// With its problems, if it has any.
     pub(super) async fn read_model(&self) -> Result<Model> {
         let tenants = self.is_home.then_some(&self.tenants.config);
-        Ok(Model::new(Catalog::read(&self.database).await?, &self.config.tables, tenants))
+        let key_equality = KeyEquality::read(&self.control, &self.tenants.config).await?;
+        Ok(Model::new(Catalog::read(&self.database).await?, &self.config.tables, tenants, key_equality))
     }
 
+    /// A model of the tables, columns, keys and partitions as they are now.
+    pub(super) async fn model(&self) -> Result<Arc<Model>> {
+        self.model_no_older_than(Duration::MAX).await
+    }
+
+    /// Like `model`, with recent rights and statistics too.
     pub(super) async fn fresh_model(&self) -> Result<Arc<Model>> {
+        self.model_no_older_than(SHARED_FOR).await
+    }
+
+    async fn model_no_older_than(&self, age: Duration) -> Result<Arc<Model>> {
         let (asked, kept) = (Instant::now(), self.reading.lock().await.clone());
-        if let Some(Reading { model, .. }) = kept.filter(|reading| reading.at.elapsed() < SHARED_FOR)
-            && model.catalog.is_current(&self.database).await?
-        {
-            return Ok(model);
+        if let Some(Reading { model, .. }) = kept.filter(|reading| reading.at.elapsed() < age) {
+            let mut tx = self.database.begin().await?;
+            if model.catalog.is_current(&mut tx).await? {
+                tx.commit().await?;
+                return Ok(model);
+            }
         }
         let mut kept = self.reading.lock().await;
         if let Some(Reading { model, .. }) = kept.as_ref().filter(|reading| reading.at > asked) {
@@ -43,21 +59,9 @@ impl Postgres {
         Ok(kept.insert(Reading { at, model }).model.clone())
     }
 
-    pub(super) async fn model(&self) -> Result<Arc<Model>> {
-        let kept = self.reading.lock().await.clone();
-        match kept {
-            Some(reading) => Ok(reading.model),
-            None => self.fresh_model().await,
-        }
-    }
-
-    /// A model that agrees with the plan. A `recent` one is no older than a plan check's may be.
-    pub(super) async fn planned_model(&self, planned: &Manifest, recent: bool) -> Result<Arc<Model>> {
-        let kept = self.reading.lock().await.clone().filter(|reading| !recent || reading.at.elapsed() < SHARED_FOR);
-        if let Some(reading) = kept.filter(|reading| reading.model.manifest == *planned) {
-            return Ok(reading.model);
-        }
-        let model = self.fresh_model().await?;
+    /// A model that agrees with the plan. A `fresh` one is as from `fresh_model`.
+    pub(super) async fn planned_model(&self, planned: &Manifest, fresh: bool) -> Result<Arc<Model>> {
+        let model = if fresh { self.fresh_model().await? } else { self.model().await? };
         planned.require_same(&model.manifest)?;
         Ok(model)
     }

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::PgConnection;
 use tokio::sync::Notify;
 
-use super::catalog::Catalog;
 use crate::database::Database;
-use crate::domain::fault::Result;
+use crate::domain::fault::{Kind, Result};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(160);
@@ -17,19 +15,6 @@ const LITTLE_WAL: i64 = 1 << 20;
 /// A transaction that has an id and has written nothing commits without waiting, and wakes the WAL writer.
 /// Returns how much that has to write.
 const EMPTY_COMMIT: &str = "SELECT (pg_current_wal_insert_lsn() - pg_current_wal_lsn())::int8, pg_current_xact_id()";
-
-/// Not `pg_stat_replication`, which would freeze what the transaction later sees of other sessions.
-const COMPRESS: &str = "SELECT set_config('wal_compression', 'lz4', true)
-    WHERE NOT EXISTS (SELECT FROM pg_stat_get_wal_senders()) AND NOT EXISTS (SELECT FROM pg_replication_slots)";
-
-/// Most of a purge's WAL is images of whole pages. They are compressed only where no other server replays
-/// them, since that one might be built without LZ4. A participant's `settings` come later, and so prevail.
-pub(super) async fn compress(tx: &mut PgConnection, catalog: &Catalog) -> sqlx::Result<()> {
-    if catalog.may_compress_wal {
-        sqlx::query(COMPRESS).execute(tx).await?;
-    }
-    Ok(())
-}
 
 /// Keeps the server's WAL writer at work while large batches run.
 ///
@@ -59,7 +44,14 @@ impl WalWaker {
                 self.began.notified().await;
                 continue;
             }
-            let waiting = database.number(EMPTY_COMMIT).await?;
+            let waiting = match database.number(EMPTY_COMMIT).await {
+                // Aurora refuses these functions, and has no WAL writer to wake.
+                Err(fault) if fault.kind == Kind::Blocked => {
+                    tracing::debug!(%fault, "the server shows no WAL position, so its WAL writer is left alone");
+                    return std::future::pending().await;
+                }
+                other => other?,
+            };
             pause = if waiting < LITTLE_WAL {
                 pause * 2
             } else if waiting > 2 * LITTLE_WAL {

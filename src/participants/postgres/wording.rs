@@ -1,5 +1,7 @@
 //! What we say when rows stand in the way. `plan` and a blocked purge use the same words.
 
+use std::collections::BTreeSet;
+
 use super::model::{Claim, Leaf, Model, Reference, TableId};
 use crate::domain::blocker::Blocker;
 use crate::domain::fault::Fault;
@@ -7,17 +9,23 @@ use crate::domain::tenant::TenantKey;
 use crate::domain::text::{argument, list};
 
 const NAMED_BLOCKERS: usize = 3;
+const TURN_OFF: &str =
+    "turn it off for the purge with `settings`, or give its table's rule `skip_delete_triggers` or `delete_with`";
 
 pub fn rows(count: u64) -> String {
     if count == 1 { "1 row".to_owned() } else { format!("{count} rows") }
 }
 
 /// `first` is what a batch met, and `all` what a look at the whole tenant then found.
-pub fn in_the_way(first: String, all: Vec<Blocker>, key: &TenantKey) -> String {
+pub fn in_the_way(model: &Model, first: String, all: Vec<Blocker>, key: &TenantKey) -> String {
     let named: Vec<&str> = all.iter().take(NAMED_BLOCKERS).map(|blocker| blocker.summary.as_str()).collect();
     let named = if named.is_empty() { first } else { named.join(". Also, ") };
+    let or_triggers = match model.running_triggers() {
+        triggers if triggers.is_empty() => String::new(),
+        triggers => format!(" If a delete trigger wrote them ({}), {TURN_OFF}.", list(triggers)),
+    };
     format!(
-        "{named}. `tenant-purge plan {}` lists all blockers, with queries that find the rows",
+        "{named}.{or_triggers} `tenant-purge plan {}` lists all blockers, with queries that find the rows",
         argument(&key.to_string())
     )
 }
@@ -43,11 +51,17 @@ pub fn strangers(model: &Model, reference: &Reference, rows: &str) -> String {
             or_rule.unwrap_or_default()
         );
     }
+    let could_share = model.tables[reference.parent].is_by_reference()
+        && !model.is_purged(reference.child)
+        && model.parent != Some(reference.parent);
+    let or_share = could_share
+        .then(|| format!(". If they are to keep those rows of {parent}, add \"{child}\" to its `referenced_by`"));
     format!(
         "{child} has {rows} that its rule does not give to this tenant, pointing at the tenant's {parent} through {}. If they \
-         are the tenant's, add {{ via = \"{parent}\" }} to the rule; if not, repoint or remove them{}",
+         are the tenant's, add {{ via = \"{parent}\" }} to the rule; if not, repoint or remove them{}{}",
         reference.name,
-        or_rule.unwrap_or_default()
+        or_rule.unwrap_or_default(),
+        or_share.unwrap_or_default()
     )
 }
 
@@ -68,11 +82,19 @@ pub fn contested(model: &Model, table: TableId, rows: &str) -> String {
     )
 }
 
+pub fn refused_by_check(model: &Model, table: TableId, constraint: &str, rows: &str) -> String {
+    format!(
+        "{} has {rows} in which the constraint {constraint} forbids the values of `set_null` or `set`; change those \
+         rows, the rule or the constraint",
+        model.tables[table].name
+    )
+}
+
 pub fn foreign_large_objects(model: &Model, table: TableId, rows: &str) -> String {
     format!(
         "{} has {rows} naming large objects that this role does not own, and so cannot unlink; make {} a member of \
          their owner's role, or their owner",
-        model.tables[table].name, model.catalog.role
+        model.tables[table].name, model.catalog.server.role
     )
 }
 
@@ -110,5 +132,36 @@ pub fn not_stripped(model: &Model, leaf: &Leaf) -> Fault {
         "rows of {} do not have the values of `set` and `set_null` after their UPDATE. A trigger may be undoing it \
          (`settings` or `skip_delete_triggers` turn that off), or a value is not the same each time",
         model.tables[leaf.table].name
+    ))
+}
+
+/// Adds to the server's error which triggers the failed statement ran.
+pub fn refused_with_triggers(mut fault: Fault, triggers: &BTreeSet<String>) -> Fault {
+    if !triggers.is_empty() {
+        fault.summary = format!("{}. If that comes from a trigger ({}), {TURN_OFF}", fault.summary, list(triggers));
+    }
+    fault
+}
+
+/// The same for the UPDATE of `set_null` or `set`, with the table's name.
+pub fn update_refused(mut fault: Fault, model: &Model, table: TableId) -> Fault {
+    let table = &model.tables[table];
+    let triggers = [&table.oid].into_iter().chain(&table.leaves).flat_map(|oid| &model.catalog[*oid].triggers);
+    let names: BTreeSet<&String> = triggers.map(|trigger| &trigger.name).collect();
+    if !names.is_empty() {
+        fault.summary = format!(
+            "{}. If that comes from a trigger on {} ({}), have it let the purge's UPDATE pass, by one of `settings`",
+            fault.summary,
+            table.name,
+            list(names)
+        );
+    }
+    fault.within(&table.name)
+}
+
+pub fn triggers_keep_writing(model: &Model, place: &str) -> Fault {
+    Fault::blocked(format!(
+        "triggers keep writing the tenant's rows into {place}. Find the one that does ({}), and {TURN_OFF}",
+        list(model.running_triggers())
     ))
 }

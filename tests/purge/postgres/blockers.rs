@@ -47,6 +47,22 @@ async fn a_child_tenant_is_to_be_purged_or_repointed_first() {
 }
 
 #[tokio::test]
+async fn rows_of_a_tenant_that_is_purged_first_do_not_block_but_those_of_a_third_do() {
+    let mut world = World::new(
+        "CREATE TABLE contacts (id int PRIMARY KEY, workspace_id bigint); CREATE TABLE deals (id int PRIMARY KEY, owner text, contact_id int REFERENCES contacts)",
+        "INSERT INTO contacts VALUES (:w, :w)",
+        &(by_column("contacts") + "deals = { match = 'owner = $1::text' }"),
+    )
+    .await;
+    world.db.run("INSERT INTO workspaces VALUES (3); INSERT INTO deals VALUES (3, '3', 1)").await;
+    world.db.change_neighbour("INSERT INTO deals VALUES (2, '2', 1)").await;
+    let run = world.decide(&["delete", "3", "1", "--yes"]).await;
+    let refused = run.lines().into_iter().find(|status| status["tenant"] == "1").unwrap();
+    assert_eq!(refused["blockers"][0]["keys"], json!(["id = 2"]), "{run:?}");
+    world.db.assert_neighbour_whole().await;
+}
+
+#[tokio::test]
 async fn a_large_object_that_our_role_may_not_unlink_is_found_beforehand() {
     let world = World::new(
         "CREATE TABLE files (workspace_id bigint, body oid)",
@@ -70,4 +86,39 @@ async fn too_many_rows_that_must_go_with_the_tenants_own_are_found_beforehand() 
     .await;
     let summary = blockers(&world).await[0]["summary"].to_string();
     assert!(summary.contains("tied to more than 10000 rows"), "{summary}");
+}
+
+#[tokio::test]
+async fn a_check_constraint_that_would_refuse_set_null_or_stripping_is_found_beforehand() {
+    let world = World::new(
+        "CREATE TABLE shelves (id int PRIMARY KEY, workspace_id bigint REFERENCES workspaces, scope text,
+                               CONSTRAINT team_has_one CHECK (scope = 'personal' OR workspace_id IS NOT NULL));
+         CREATE TABLE invoices (id int PRIMARY KEY, workspace_id bigint, email text CONSTRAINT is_address CHECK (email LIKE '%@%'))",
+        "INSERT INTO shelves VALUES (:w0, :w, 'personal'), (:w1, :w, 'team'); INSERT INTO invoices VALUES (:w, :w, 'a@b')",
+        "shelves = { keep = 'personal', set_null = 'workspace_id' }
+         invoices = { column = 'workspace_id', retain = 'tax law', for = '10y', set = { email = 'erased' } }",
+    )
+    .await;
+    let found = blockers(&world).await;
+    let [invoices, shelves] = found.as_slice() else { panic!("{found:?}") };
+    assert!(
+        invoices["summary"].to_string().contains("is_address")
+            && shelves["summary"].to_string().contains("team_has_one")
+    );
+    assert_eq!([&invoices["keys"], &shelves["keys"]], [&json!(["id = 1"]), &json!(["id = 11"])]);
+}
+
+#[tokio::test]
+async fn a_reference_to_a_tenants_row_that_retained_rows_keep_is_no_blocker() {
+    let mut world = World::new(
+        "ALTER TABLE workspaces ADD referrer_id bigint REFERENCES workspaces;
+         CREATE TABLE invoices (workspace_id bigint REFERENCES workspaces)",
+        "INSERT INTO invoices VALUES (:w)",
+        "invoices = { column = 'workspace_id', retain = 'tax law', for = '10y' }",
+    )
+    .await;
+    world.db.change_neighbour("UPDATE workspaces SET referrer_id = 1 WHERE id = 2").await;
+    world.run(&["plan", "1"]).await.succeeded();
+    world.delete().await.succeeded();
+    world.db.assert_untouched().await;
 }

@@ -36,7 +36,7 @@ async fn with_history() -> World {
 #[tokio::test]
 async fn protected_history_goes_through_its_guard_and_stays_protected() {
     let world = with_history().await;
-    world.refuses("the function crm.purge_history is missing").await;
+    world.is_blocked_first("the function crm.purge_history is missing").await;
     apply(&world, "guards").await;
     let hijack =
         "CREATE TEMP TABLE authority (tenant text, open boolean, request_id uuid); SET LOCAL search_path = pg_temp;
@@ -87,6 +87,21 @@ async fn a_guard_admits_a_loading_tenant_and_removes_only_its_own_unreferenced_r
     world.db.run("DROP TABLE later").await;
     assert_eq!(as_plain(&world, "SELECT crm.purge_history('1', 100)").await, "");
     assert_eq!(world.db.count("crm.history").await, 9);
+    world.db.assert_neighbour_whole().await;
+}
+
+/// Supabase refuses the setting in a function's header.
+#[tokio::test]
+async fn a_guard_skips_triggers_in_its_body_and_turns_them_on_again() {
+    let world = with_history().await;
+    apply(&world, "guards").await;
+    assert_eq!(world.db.count("pg_proc WHERE proconfig::text LIKE '%session_replication_role%'").await, 0);
+    world.db.run("INSERT INTO crm.imports VALUES (1)").await;
+    let then_delete = "SELECT crm.purge_history('1', 100); DELETE FROM crm.history WHERE id = 209";
+    assert!(world.db.try_run(then_delete).await.unwrap_err().contains("history is forever"));
+
+    let sql = world.run(&["sql", "guards"]).await.succeeded();
+    assert!(as_plain(&world, sql["sql"].as_str().unwrap()).await.contains("session_replication_role"));
     world.db.assert_neighbour_whole().await;
 }
 

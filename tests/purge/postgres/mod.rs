@@ -2,11 +2,15 @@
 //! stops and says why.
 
 mod blockers;
+mod changing_schema;
 mod check;
 mod guards;
 mod hiding;
 mod hitching;
+mod hosted;
 mod init;
+mod key_spellings;
+mod locks;
 mod neighbours;
 mod pacing;
 mod races;
@@ -15,6 +19,9 @@ pub mod retention;
 mod riding;
 mod rules;
 mod shapes;
+mod shared_rows;
+mod storage;
+mod triggers;
 mod wal;
 
 use crate::support::{ROLES, World};

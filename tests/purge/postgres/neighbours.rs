@@ -10,6 +10,7 @@ async fn plan_names(world: &World, words: &str) {
         world.db.count(&format!("({}) found", blocker["query"].as_str().unwrap().trim_end_matches(';'))).await,
         1
     );
+    assert_eq!(world.is_blocked_first(words).await["keys"].as_array().unwrap().len(), 1);
 }
 
 #[tokio::test]
@@ -144,7 +145,7 @@ async fn a_referrer_that_our_role_cannot_see_is_never_harmed() {
             .await;
         world.db.change_neighbour("INSERT INTO awards VALUES (1)").await;
         match action {
-            "CASCADE" => world.refuses("awards_contact_id_fkey").await,
+            "CASCADE" => _ = world.is_blocked_first("awards_contact_id_fkey").await,
             _ => _ = world.blocks("awards_contact_id_fkey").await,
         }
     }
@@ -159,8 +160,7 @@ async fn a_rule_that_claims_a_row_against_its_foreign_key_blocks() {
             &format!("notes = {{ {rule} }}"),
         )
         .await;
-        let asked = world.start(&["delete", "1", "--reason", "a test"]).type_in("no\n").await;
-        assert!(asked.stderr.contains("This will stop the purge part-way: app: notes has 1 row"), "{asked:?}");
+        world.is_blocked_first("notes has 1 row").await;
         world.blocks("both to this tenant and to another").await;
     }
 }

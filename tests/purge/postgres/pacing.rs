@@ -147,13 +147,21 @@ async fn it_rests_after_a_batch_that_kept_the_application_waiting() {
 
 /// A real standby would slow every other test's purge, so the view that reports on it is shadowed here.
 #[tokio::test]
-async fn it_rests_while_a_replica_lags_unless_that_is_delayed_on_purpose() {
-    for (lag, rests) in [("300 ms", true), ("1 hour", false)] {
+async fn it_rests_while_a_replica_lags_unless_that_is_delayed_on_purpose_or_replays_nothing() {
+    let senders = [
+        ("'standby', '0/1', '300 ms'", true),
+        ("'standby', '0/1', '1 hour'", false),
+        ("'pg_receivewal', NULL, '300 ms'", false),
+        ("'walproposer', '0/1', '300 ms'", false),
+    ];
+    for (sender, rests) in senders {
         let mut world = two_tables(150).await;
-        world
-            .db
-            .run(&format!("CREATE VIEW harness.pg_stat_replication AS SELECT interval '{lag}' AS replay_lag"))
-            .await;
+        let view = format!(
+            "CREATE VIEW harness.pg_stat_replication AS
+             SELECT application_name, lsn::pg_lsn AS replay_lsn, lag::interval AS replay_lag
+             FROM (VALUES ({sender})) AS sender(application_name, lsn, lag)"
+        );
+        world.db.run(&view).await;
         world.config.app = "settings = { search_path = 'harness, pg_catalog' }".into();
         world.config.limits = "batch_rows = 100\nreplica_lag = '200ms'".into();
         note_rests(&world).await;

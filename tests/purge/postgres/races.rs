@@ -76,6 +76,7 @@ async fn row_security_that_comes_on_during_a_batch_hides_no_referrer() {
         .await;
     world.db.grant_plain_role().await;
     world.config.tables += "\nawards = { keep = 'shared' }";
+    world.start_unchecked().await;
     let mut writer = world.db.begin("SELECT FROM contacts WHERE id = 1 FOR KEY SHARE").await;
     let purge = world.start_delete();
     world.db.until_blocked().await;

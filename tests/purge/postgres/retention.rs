@@ -131,7 +131,7 @@ async fn a_restore_is_stripped_again_and_does_not_restart_the_period() {
         assert_stripped(&world).await;
     }
 
-    world.decide(&["ledger", "revoke", "1"]).await.succeeded();
+    world.decide(&["ledger", "revoke", "1", "--yes"]).await.succeeded();
     assert_eq!(world.standing("1").await, "active");
     assert_eq!(world.db.count("tenant_purge.requests WHERE expires_at IS NOT NULL").await, 0);
 }
@@ -193,7 +193,7 @@ async fn check_refuses_what_could_not_stand_or_would_lose_track_of_the_tenant() 
     }
     world.config.tables = TABLES.into();
     world.config.tenants = "set_null = ['created_at']".into();
-    world.refuses("part of the fingerprint").await;
+    world.is_blocked_first("part of the fingerprint").await;
 }
 
 #[tokio::test]
@@ -257,5 +257,5 @@ async fn a_retained_row_may_let_go_of_one_link_if_another_keeps_it_the_tenants()
     world.delete().await.succeeded();
     world.db.assert_only_neighbour().await;
 
-    fees("", ", set_null = ['subscription_id', 'invoice_id']").await.refuses("tells whose a row is").await;
+    fees("", ", set_null = ['subscription_id', 'invoice_id']").await.is_blocked_first("tells whose a row is").await;
 }

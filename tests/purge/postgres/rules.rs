@@ -147,7 +147,7 @@ async fn patterns_cover_many_tables_and_optional_ones_may_be_missing() {
     let mut world =
         World::new(schema, "INSERT INTO log_2025 VALUES (:w); INSERT INTO log_2026 VALUES (:w)", tables).await;
     world.config.tables = format!("{tables}'*_2026' = {{ keep = 'recent' }}");
-    world.refuses("the patterns *_2026, log_* all match").await;
+    world.is_blocked_first("the patterns *_2026, log_* all match").await;
     world.config.tables = tables.into();
     world.purges_cleanly().await;
 }
@@ -221,7 +221,7 @@ async fn a_column_that_cannot_tell_two_tenants_apart_blocks() {
             &format!("INSERT INTO t VALUES (KEY::{column})"),
         )
         .await;
-        world.decide(&["delete", ours, "--yes"]).await.failed(words);
+        world.decide(&["delete", ours, "--yes"]).await.blocked(words);
         world.db.assert_untouched().await;
     }
 }
@@ -239,7 +239,7 @@ async fn tenant_data_in_several_databases_has_exact_totals() {
         &crm,
         "tables = { deals = { column = 'tenant' }, notes = { via = 'deals', on = { deal_id = 'id' } } }",
     );
-    world.config.limits = "batch_rows = 2".into();
+    world.config.limits = "batch_rows = 2\nrecounts = []".into();
     let status = world.delete().await.succeeded();
     world.assert_purged(&status).await;
     crm.assert_only_neighbour().await;

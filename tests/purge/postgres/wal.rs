@@ -16,7 +16,7 @@ async fn the_wal_writer_is_woken_while_a_large_batch_runs() {
 }
 
 /// Purges, and returns each `wal_compression` under which rows went.
-async fn compression(mut world: World, role: Role) -> Vec<String> {
+async fn compression(mut world: World) -> Vec<String> {
     world
         .db
         .run(
@@ -28,26 +28,16 @@ async fn compression(mut world: World, role: Role) -> Vec<String> {
         .await;
     world.config.limits = "batch_rows = 100".into();
     world.config.tables += "\n'harness.seen' = { keep = 'what the test saw' }";
-    let world = world.acting_as(role).await;
     world.purges_cleanly().await;
     world.db.texts("SELECT DISTINCT setting FROM harness.seen").await
 }
 
-/// One test, since a slot belongs to the whole server.
+/// A standby that is built without LZ4 could not replay them, and nothing shows one that is disconnected.
 #[tokio::test]
-async fn page_images_are_compressed_only_where_nobody_has_said_otherwise_and_no_other_server_reads_them() {
-    assert_eq!(compression(two_tables(150).await, Role::Superuser).await, ["lz4"]);
-    assert_eq!(compression(two_tables(150).await, Role::Plain).await, ["off"]);
+async fn page_images_are_compressed_only_if_the_settings_say_so() {
+    assert_eq!(compression(two_tables(150).await).await, ["off"]);
 
     let mut configured = two_tables(150).await;
-    configured.config.app = "settings = { wal_compression = 'off' }".into();
-    assert_eq!(compression(configured, Role::Superuser).await, ["off"]);
-
-    let altered = two_tables(150).await;
-    altered.db.run(&format!("ALTER DATABASE {} SET wal_compression = off", altered.db.name)).await;
-    assert_eq!(compression(altered, Role::Superuser).await, ["off"]);
-
-    let replicated = two_tables(150).await;
-    let _slot = replicated.db.begin("SELECT pg_create_physical_replication_slot('a_standby', false, true)").await;
-    assert_eq!(compression(replicated, Role::Superuser).await, ["off"]);
+    configured.config.app = "settings = { wal_compression = 'lz4' }".into();
+    assert_eq!(compression(configured).await, ["lz4"]);
 }

@@ -1,7 +1,8 @@
 -- Partitions inherit copies of a key, which the original stands for.
 SELECT k.conname::text AS name, k.conrelid::int8 AS child, k.confrelid::int8 AS parent,
        k.conkey AS child_columns, k.confkey AS parent_columns,
-       k.confdeltype NOT IN ('a', 'r') AS acts, k.convalidated AS validated, k.confmatchtype = 'f' AS match_full,
+       k.confdeltype NOT IN ('a', 'r') AS acts, k.confdeltype IN ('n', 'd') AS keeps_child,
+       k.convalidated AS validated, k.confmatchtype = 'f' AS match_full,
        (SELECT json_agg(json_build_object(
                    'name', format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname),
                    'left', CASE WHEN l.typtype <> 'p' THEN format_type(l.oid, -1) END,

@@ -1,12 +1,20 @@
 //! What PostgreSQL says of its own tables. From `pg_catalog`, since `information_schema` hides
 //! what our role has no rights on.
 
+mod server;
+mod storage;
+mod tenant_key;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use serde::Deserialize;
 use sqlx::{FromRow, PgConnection};
 
+pub use self::server::Server;
+use self::storage::Extensions;
+pub use self::storage::Storage;
+pub use self::tenant_key::KeyEquality;
 use crate::database::{self, Database};
 use crate::domain::fault::Result;
 use crate::domain::tenant::KeyType;
@@ -23,14 +31,7 @@ static STAMPS: LazyLock<String> = LazyLock::new(|| {
     format!("SELECT c.oid::int8, {STAMP} FROM pg_class c WHERE c.oid = ANY ((SELECT $1::int8[]::oid[])::oid[])")
 });
 
-/// Any change to a table or a constraint leaves a row of another transaction. Lower oids are PostgreSQL's own.
-const VERSION: &str = "SELECT concat(count(*), '/', sum(xmin::text::int8)) FROM (
-    SELECT xmin, relnamespace FROM pg_catalog.pg_class WHERE oid >= 16384 AND relpersistence <> 't'
-    UNION ALL SELECT xmin, connamespace FROM pg_catalog.pg_constraint WHERE oid >= 16384 AND contype = 'f') changes
-    WHERE relnamespace NOT IN (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname IN ('tenant_purge', 'pg_toast'))";
-
-const WAL_IS_COMPRESSIBLE: &str = "SELECT source = 'default' AND 'lz4' = ANY (enumvals)
-    AND current_setting('archive_mode') = 'off' FROM pg_settings WHERE name = 'wal_compression'";
+const VERSION: &str = include_str!("version.sql");
 
 #[derive(Clone, Copy, PartialEq, sqlx::Type)]
 #[sqlx(type_name = "text")]
@@ -71,6 +72,16 @@ pub struct Relation {
     pub from_extension: bool,
     pub reads: Vec<Oid>,
     stamp: String,
+    /// The table's access method, unless that is `heap`.
+    access_method: Option<String>,
+    /// Set where our statements may not see all of its rows, or delete them safely.
+    #[sqlx(skip)]
+    pub unsupported_storage: Option<Storage>,
+    /// TimescaleDB's counterparts of a partitioned table and a partition. To PostgreSQL, a chunk only inherits.
+    #[sqlx(skip)]
+    is_hypertable: bool,
+    #[sqlx(skip)]
+    pub is_chunk: bool,
     #[sqlx(skip)]
     pub children: Vec<Oid>,
     #[sqlx(skip)]
@@ -79,6 +90,8 @@ pub struct Relation {
     pub triggers: Vec<Trigger>,
     #[sqlx(skip)]
     pub indexes: Vec<Index>,
+    #[sqlx(skip)]
+    pub checks: Vec<CheckConstraint>,
 }
 
 #[derive(Clone, FromRow)]
@@ -104,6 +117,8 @@ pub struct Trigger {
     relation: Oid,
     pub name: String,
     pub on_delete: bool,
+    /// It may change the row that an UPDATE writes. Our own fence does not.
+    pub before_update: bool,
     pub per_statement: bool,
     /// ALWAYS or REPLICA: it fires where foreign keys do not.
     pub for_replicas: bool,
@@ -117,8 +132,19 @@ pub struct Index {
     is_unique: bool,
     is_primary: bool,
     is_partial: bool,
+    first_expression: Option<String>,
+    first_collation: Option<String>,
     /// A whole B-tree that serves the first column's own `=`.
     is_plain: bool,
+}
+
+#[derive(FromRow)]
+pub struct CheckConstraint {
+    relation: Oid,
+    pub name: String,
+    /// SQL that names `columns` without their table.
+    pub condition: String,
+    pub columns: Vec<String>,
 }
 
 #[derive(FromRow)]
@@ -130,6 +156,8 @@ pub struct ForeignKey {
     parent_columns: Vec<i16>,
     /// It cascades or sets a value.
     pub acts: bool,
+    /// ON DELETE SET NULL or SET DEFAULT: the referring row is meant to outlive its parent.
+    pub keeps_child: bool,
     pub validated: bool,
     pub match_full: bool,
     #[sqlx(json)]
@@ -144,17 +172,17 @@ pub struct Operator {
     pub right: Option<String>,
 }
 
+/// Of the tables, and the `deadlock_timeout` that our lock waits are sized by.
+type Version = (String, String);
+
 pub struct Catalog {
     pub relations: BTreeMap<Oid, Relation>,
     pub keys: Vec<ForeignKey>,
-    pub role: String,
-    pub may_skip_triggers: bool,
-    pub skips_triggers_by_default: bool,
-    /// The server has LZ4 and archives no WAL, nobody has set `wal_compression`, and our role may.
-    pub may_compress_wal: bool,
+    pub server: Server,
     /// Whether our role may run each function that could be a guard, by its qualified name.
     pub guards: BTreeMap<String, bool>,
-    version: String,
+    version: Version,
+    extensions: Extensions,
 }
 
 impl Catalog {
@@ -164,21 +192,18 @@ impl Catalog {
         let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SET LOCAL search_path = pg_catalog; \
                      SET LOCAL statement_timeout = '5min'";
         database::run(&mut tx, setup).await?;
-        let version = sqlx::query_scalar(VERSION).fetch_one(&mut *tx).await?;
+        let version = sqlx::query_as(VERSION).fetch_one(&mut *tx).await?;
         let rows: Vec<Relation> = sqlx::query_as(RELATIONS.as_str()).fetch_all(&mut *tx).await?;
         let oids: Vec<Oid> =
             rows.iter().filter(|relation| relation.kind != Kind::View).map(|relation| relation.oid).collect();
         let columns: Vec<Column> = sqlx::query_as(include_str!("columns.sql")).bind(&oids).fetch_all(&mut *tx).await?;
         let indexes: Vec<Index> = sqlx::query_as(include_str!("indexes.sql")).bind(&oids).fetch_all(&mut *tx).await?;
+        let checks: Vec<CheckConstraint> =
+            sqlx::query_as(include_str!("checks.sql")).bind(&oids).fetch_all(&mut *tx).await?;
         let triggers: Vec<Trigger> = sqlx::query_as(include_str!("triggers.sql")).fetch_all(&mut *tx).await?;
         let mut keys: Vec<ForeignKey> = sqlx::query_as(include_str!("keys.sql")).fetch_all(&mut *tx).await?;
-        let session = "SELECT quote_ident(current_user), has_parameter_privilege('session_replication_role', 'SET'),
-                              current_setting('session_replication_role') = 'replica',
-                              has_parameter_privilege('wal_compression', 'SET')";
-        let (role, may_skip_triggers, skips_triggers_by_default, may_set_compression) =
-            sqlx::query_as(session).fetch_one(&mut *tx).await?;
-        let may_compress_wal =
-            may_set_compression && sqlx::query_scalar(WAL_IS_COMPRESSIBLE).fetch_one(&mut *tx).await?;
+        let server = Server::read(&mut tx).await?;
+        let extensions = Extensions::read(&mut tx).await?;
         let guards = "SELECT nspname || '.' || proname, has_schema_privilege(n.oid, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')
                       FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
                       WHERE proargtypes = format('%s %s %s %s', 'text'::regtype::oid, 'int4'::regtype::oid,
@@ -195,6 +220,7 @@ impl Catalog {
             relations.values().flat_map(|r| r.parents.iter().map(|parent| (*parent, r.oid))).collect();
         attach(&mut relations, lineage, |pair| pair.0, |relation, pair| relation.children.push(pair.1));
         attach(&mut relations, columns, |column| column.relation, |relation, column| relation.columns.push(column));
+        attach(&mut relations, checks, |check| check.relation, |relation, check| relation.checks.push(check));
         attach(&mut relations, indexes, |index| index.relation, |relation, index| relation.indexes.push(index));
         attach(
             &mut relations,
@@ -202,24 +228,20 @@ impl Catalog {
             |trigger| trigger.relation,
             |relation, trigger| relation.triggers.push(trigger),
         );
-        Ok(Self {
-            relations,
-            keys,
-            role,
-            may_skip_triggers,
-            skips_triggers_by_default,
-            may_compress_wal,
-            guards: guards.into_iter().collect(),
-            version,
-        })
+        let mut catalog = Self { relations, keys, server, guards: guards.into_iter().collect(), version, extensions };
+        catalog.note_storage();
+        Ok(catalog)
     }
 
-    /// Whether no table and no foreign key has come, gone or changed.
-    pub async fn is_current(&self, database: &Database) -> Result<bool> {
-        let mut tx = database.begin().await?;
-        let version: String = sqlx::query_scalar(VERSION).fetch_one(&mut *tx).await?;
-        tx.commit().await?;
-        Ok(version == self.version)
+    /// Whether the tables, their columns, keys and storage are still as they were read.
+    pub async fn is_current(&self, connection: &mut PgConnection) -> sqlx::Result<bool> {
+        let version: Version = sqlx::query_as(VERSION).fetch_one(&mut *connection).await?;
+        Ok(version == self.version && self.extensions.are_current(connection).await?)
+    }
+
+    /// Part of that, for a transaction that has changed its own settings.
+    pub async fn has_same_tables(&self, connection: &mut PgConnection) -> sqlx::Result<bool> {
+        Ok(sqlx::query_scalar::<_, String>(VERSION).fetch_one(connection).await? == self.version.0)
     }
 
     /// Whether what was read of these relations still holds. Ask only while they are locked.
@@ -231,6 +253,11 @@ impl Catalog {
     /// The relation, then its parent, and so on up.
     pub fn lineage(&self, oid: Oid) -> impl Iterator<Item = &Relation> {
         std::iter::successors(Some(&self[oid]), |relation| relation.parents.first().map(|parent| &self[*parent]))
+    }
+
+    /// Whether a foreign key from or to `holder` applies to the rows of `leaf`.
+    pub fn covers(&self, holder: Oid, leaf: Oid) -> bool {
+        self.lineage(leaf).any(|up| up.oid == holder && (up.oid == leaf || up.has_partitions()))
     }
 
     /// All that a view reads, through other views too.
@@ -283,7 +310,17 @@ impl Relation {
 
     /// The rows that a foreign key on it covers: a partitioned table's, but no inheriting table's.
     pub fn own_rows(&self) -> String {
-        if self.kind == Kind::Partitioned { self.sql.clone() } else { format!("ONLY {}", self.sql) }
+        if self.has_partitions() { self.sql.clone() } else { format!("ONLY {}", self.sql) }
+    }
+
+    /// Whether its foreign keys, in either direction, cover its children's rows too.
+    pub fn has_partitions(&self) -> bool {
+        self.kind == Kind::Partitioned || self.is_hypertable
+    }
+
+    /// The entries in the server's lock table that a query on it takes, without those for its partitions.
+    pub fn locks(&self) -> usize {
+        1 + self.indexes.len()
     }
 
     fn covers(&self, index_columns: &[i16], names: &[&str]) -> bool {

@@ -117,7 +117,7 @@ impl Model {
         })
     }
 
-    pub(super) fn table_named(&self, name: &str) -> Outcome<TableId> {
+    pub fn table_named(&self, name: &str) -> Outcome<TableId> {
         self.tables.binary_search_by(|table| table.name.as_str().cmp(name)).map_err(|_| {
             format!("there is no table `{name}`{}", nearest(name, self.tables.iter().map(|table| table.name.as_str())))
         })

@@ -25,10 +25,14 @@ impl Model {
                      `trust_row_security = true` to the rule; or else let the role bypass it",
                     table.name
                 );
-                self.problem("row_security", message, Some(format!("ALTER ROLE {} BYPASSRLS;", self.catalog.role)));
+                self.problem(
+                    "row_security",
+                    message,
+                    Some(format!("ALTER ROLE {} BYPASSRLS;", self.catalog.server.role)),
+                );
             }
         }
-        if self.catalog.skips_triggers_by_default && !self.catalog.may_skip_triggers {
+        if self.catalog.server.skips_triggers_by_default && !self.catalog.server.may_skip_triggers {
             self.problem(
                 "rights",
                 "this role runs as a replica, with foreign keys unchecked, and may not change that".into(),
@@ -57,7 +61,7 @@ impl Model {
         let may_hold = |id: &usize| !self.references[*id].trails && self.covers(&self.references[*id], oid);
         let inbound: Vec<usize> = table.inbound.iter().copied().filter(may_hold).collect();
         let references = || inbound.iter().map(|id| &self.references[*id]);
-        let silent = self.catalog.may_skip_triggers
+        let silent = self.catalog.server.may_skip_triggers
             && all.iter().all(|trigger| is_skipped(trigger))
             && !references().any(|reference| reference.hidden && reference.key.is_some());
         let triggers: Vec<String> = all.iter().filter(|_| !silent).map(|trigger| trigger.name.clone()).collect();
@@ -77,11 +81,7 @@ impl Model {
 
     /// Whether a reference can point at rows of this leaf. A key may refer to one partition alone.
     fn covers(&self, reference: &Reference, leaf: Oid) -> bool {
-        reference.key.is_none_or(|key| {
-            self.catalog
-                .lineage(leaf)
-                .any(|up| up.oid == key.parent && (up.oid == leaf || up.kind == Kind::Partitioned))
-        })
+        reference.key.is_none_or(|key| self.catalog.covers(key.parent, leaf))
     }
 
     /// The claims of other tables that need keys saved when rows of this one go.
@@ -104,7 +104,7 @@ impl Model {
 
     fn require_rights(&mut self, leaf: &Leaf) {
         let (table, relation, role) =
-            (&self.tables[leaf.table], &self.catalog[leaf.through], self.catalog.role.clone());
+            (&self.tables[leaf.table], &self.catalog[leaf.through], self.catalog.server.role.clone());
         let (name, head) = (table.name.clone(), &self.catalog[table.oid]);
         if self.catalog[leaf.oid].kind == Kind::Foreign {
             let message = format!(
@@ -140,7 +140,7 @@ impl Model {
             .map(|trigger| trigger.name.clone())
             .collect();
         if table.rule.skip_delete_triggers && !guarded && !unskipped.is_empty() {
-            let (why, fix) = match self.catalog.may_skip_triggers {
+            let (why, fix) = match self.catalog.server.may_skip_triggers {
                 true => {
                     ("it also has an ALWAYS or REPLICA trigger, or a referring table is hidden from this role", None)
                 }

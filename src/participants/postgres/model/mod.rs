@@ -4,16 +4,18 @@
 mod claims;
 mod hitches;
 mod leaves;
+mod locks;
 mod order;
 mod passes;
 mod questions;
 mod references;
 mod retention;
+mod storage;
 mod tables;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::catalog::{Catalog, Column, Oid, Operator, Relation};
+use super::catalog::{Catalog, Column, KeyEquality, Oid, Operator, Relation};
 use crate::config::{Rule, Strip, Tenants};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
@@ -35,6 +37,7 @@ pub fn objects_list(store: &str) -> String {
 
 pub struct Model {
     pub catalog: Catalog,
+    pub key_equality: KeyEquality,
     /// By name. A partition belongs to its parent's entry.
     pub tables: Vec<Table>,
     /// The table that each relation belongs to.
@@ -201,9 +204,15 @@ pub enum Pass {
 
 impl Model {
     /// `tenants` is given for the database that has the tenant table.
-    pub fn new(catalog: Catalog, rules: &BTreeMap<String, Rule>, tenants: Option<&Tenants>) -> Self {
+    pub fn new(
+        catalog: Catalog,
+        rules: &BTreeMap<String, Rule>,
+        tenants: Option<&Tenants>,
+        key_equality: KeyEquality,
+    ) -> Self {
         let mut model = Self {
             catalog,
+            key_equality,
             tables: Vec::new(),
             table_of: BTreeMap::new(),
             leaves: BTreeMap::new(),
@@ -233,6 +242,8 @@ impl Model {
         model.sort();
         model.check_retention(tenants);
         model.add_leaves();
+        model.refuse_unsupported_storage();
+        model.require_room_for_key_checks();
         model.add_views(rules);
         model.add_passes();
         model.add_manifest();

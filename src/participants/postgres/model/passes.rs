@@ -131,6 +131,7 @@ impl Model {
     pub fn may_follow(&self, reference: &Reference) -> bool {
         reference.key.is_some_and(|key| key.enforced)
             && self.goes_silently(reference.child)
+            && self.partition_groups(reference.child).is_empty()
             && !self.relies_on_row_security
     }
 

@@ -1,6 +1,10 @@
 //! What the statements and batches ask of a finished model.
 
+use std::collections::BTreeSet;
+
 use super::{Claim, Leaf, Model, Pair, Pass, Reference, TableId};
+use crate::config::Link;
+use crate::database::quote;
 use crate::participants::postgres::catalog::Relation;
 
 impl Model {
@@ -46,12 +50,16 @@ impl Model {
     }
 
     /// Whether a row that stays, and refers in this way to a `referenced_by` row, makes that row shared. Rows that
-    /// follow it by `via` do not.
+    /// follow it by `via` do not. Nor do those of a kept table, which belong to no other tenant, unless
+    /// `referenced_by` names that table.
     pub fn keeps_shared_row(&self, reference: &Reference) -> bool {
         let Reference { child, parent, .. } = *reference;
         let follows = reference.trails || child == parent || self.tables[child].depends_on.contains(&parent);
         // Only another tenant keeps the tenant's parent. Any other row that refers to it blocks.
         let may_keep = self.parent != Some(parent) || self.root == Some(child);
+        let names_it =
+            |link: &Link| matches!(link, Link::ReferencedBy { referrer, .. } if *referrer == self.tables[child].name);
+        let may_keep = may_keep && (self.is_purged(child) || self.tables[parent].rule.links.iter().any(names_it));
         self.tables[parent].is_by_reference() && !follows && may_keep && reference.set_null.is_empty()
     }
 
@@ -99,6 +107,24 @@ impl Model {
         }
     }
 
+    /// What an index must be on to find a claim's rows, where its column alone will not do.
+    pub fn index_expression(&self, claim: &Claim) -> Option<String> {
+        let Claim::Column { column, .. } = claim else { return None };
+        self.key_equality.for_column(column).index_expression(&quote(&column.name))
+    }
+
+    /// The application's delete triggers and rules that run during a purge, each with its table.
+    pub fn running_triggers(&self) -> BTreeSet<String> {
+        self.leaves.values().flat_map(|leaf| self.triggers_of(leaf)).collect()
+    }
+
+    /// Those of one leaf. A guard function skips them.
+    pub fn triggers_of(&self, leaf: &Leaf) -> Vec<String> {
+        let table = &self.tables[leaf.table];
+        let running = leaf.triggers.iter().filter(|_| table.rule.delete_with.is_none());
+        running.map(|trigger| format!("{trigger} on {}", table.name)).collect()
+    }
+
     pub fn has_index(&self, leaf: &Leaf, claim: &Claim) -> bool {
         let relation = &self.catalog[leaf.oid];
         match claim {
@@ -108,6 +134,9 @@ impl Model {
                         .columns
                         .iter()
                         .any(|column| sql.contains(&column.name) && relation.is_indexed(&[&column.name]))
+            }
+            Claim::Column { column, .. } if self.index_expression(claim).is_some() => {
+                self.key_equality.is_indexed(relation, &column.name)
             }
             Claim::Via(_, filter) => {
                 relation.is_indexed(&[self.lookup_columns(claim), filter.keys().map(String::as_str).collect()].concat())

@@ -208,7 +208,7 @@ impl Model {
                 "row security hides rows of {} from this role, and they may name the same objects",
                 relation.name
             );
-            self.problem("row_security", message, Some(format!("ALTER ROLE {} BYPASSRLS;", self.catalog.role)));
+            self.problem("row_security", message, Some(format!("ALTER ROLE {} BYPASSRLS;", self.catalog.server.role)));
         }
     }
 
@@ -246,7 +246,7 @@ impl Model {
             "{} refers to {} through {}, and its rows could be changed or stranded unseen",
             holder.name, parent.name, reference.name
         );
-        let role = &self.catalog.role;
+        let role = &self.catalog.server.role;
         match holder.may_select {
             true => self.problem(
                 "row_security",

@@ -28,6 +28,10 @@ impl Model {
             }
             let applicable = rule_for(rules, name);
             used.extend(applicable.iter().copied());
+            // A pattern for TimescaleDB's own schema must not take a chunk away from its hypertable's rule.
+            if relation.is_chunk {
+                continue;
+            }
             let is_parent = tenants
                 .and_then(|tenants| tenants.parent.as_ref())
                 .is_some_and(|parent| parent.table.trim_start_matches("public.") == name);
@@ -151,8 +155,10 @@ impl Model {
             match rule_for(rules, &name).first().map(|name| &rules[*name]) {
                 None if shows_tenants && !self.catalog[oid].from_extension => self.lack_rules(&[name]),
                 Some(rule) if rule.refresh && !self.catalog[oid].is_ours => {
-                    let fix =
-                        format!("ALTER MATERIALIZED VIEW {} OWNER TO {};", self.catalog[oid].sql, self.catalog.role);
+                    let fix = format!(
+                        "ALTER MATERIALIZED VIEW {} OWNER TO {};",
+                        self.catalog[oid].sql, self.catalog.server.role
+                    );
                     self.problem("rights", format!("only its owner may refresh {name}"), Some(fix));
                 }
                 Some(rule) if rule.refresh => self.views.push(View { oid, last }),

@@ -10,6 +10,7 @@ use crate::database;
 use crate::domain::fault::Fault;
 use crate::participants::postgres::model::Pass;
 use crate::participants::postgres::sql::Aim;
+use crate::participants::postgres::wording;
 use crate::participants::{Next, write_cursor};
 
 const MAX_LAPS: u32 = 4;
@@ -51,6 +52,11 @@ impl Room {
     }
 }
 
+/// Whether a statement ended because it waited for a lock.
+fn has_given_way(trouble: &Trouble) -> bool {
+    matches!(trouble, Trouble::Sql(error) if matches!(database::code(error), "55P03" | "40P01"))
+}
+
 impl Work<'_> {
     /// Returns what comes next, and whether this batch got anywhere.
     pub async fn batch(&mut self, cursor: &mut Cursor, limits: &Limits) -> Attempt<(Next, bool)> {
@@ -60,7 +66,7 @@ impl Work<'_> {
         let (mut needs_savepoint, mut watch) = (true, Stopwatch::start());
         loop {
             let Some(pass) = passes.get(at.unwrap_or(0)).copied() else { return Ok((Next::Done, true)) };
-            // Its partition has been dropped.
+            // The model is current, so its partition has been dropped or detached.
             if cursor.forked && at.is_none() {
                 if !cursor.take_next() {
                     return Ok((Next::Done, true));
@@ -82,11 +88,20 @@ impl Work<'_> {
             if needs_savepoint {
                 self.begin_step();
             }
+            if let Pass::Rows(oid, _) | Pass::Strip(oid, _) = pass
+                && !self.reserve_locks(self.model.locked_by_delete(&self.model.leaves[&oid]))
+            {
+                break;
+            }
             let (before, step_started, mut moved) = (self.touched, Instant::now(), cursor.clone());
             let flow = match self.step(pass, &mut moved, Room { step: size, batch: left }).await {
                 Ok(flow) => flow,
                 Err(trouble) => {
                     self.undo_step().await?;
+                    if self.touched == 0 && has_given_way(&trouble) && self.pause_after_giving_way().await {
+                        needs_savepoint = true;
+                        continue;
+                    }
                     // What came before commits, and the next batch meets the trouble afresh.
                     if self.touched == 0 {
                         self.shrink(cursor, size, pass, trouble)?;
@@ -140,7 +155,8 @@ impl Work<'_> {
     fn shrink(&self, cursor: &mut Cursor, size: usize, pass: Pass, trouble: Trouble) -> Attempt<()> {
         let code = if let Trouble::Sql(error) = &trouble { database::code(error) } else { "" };
         // The last is a trigger that changes another row of its own batch.
-        let may_help = matches!(code, "57014" | "55P03" | "40P01" | "27000") || matches!(trouble, Trouble::TooMany(_));
+        let may_help =
+            has_given_way(&trouble) || matches!(code, "57014" | "27000") || matches!(trouble, Trouble::TooMany(_));
         if may_help && size > 1 {
             cursor.shrink(size, code == "57014");
             return Ok(());
@@ -170,10 +186,9 @@ impl Work<'_> {
             Pass::Rows(oid, claim) if cursor.forked => self.walk(oid, claim, cursor, room).await?,
             Pass::Rows(oid, claim) => self.survey(oid, claim, cursor, room).await?,
             Pass::Detach if self.detach_from_root(room.parents(0.0)).await? => Flow::Stay,
-            Pass::Lap if self.take_stirred().await? && cursor.lap < MAX_LAPS => {
-                cursor.lap += 1;
-                Flow::Restart
-            }
+            // The last lap may end in a fault, which must not undo what this batch has noted.
+            Pass::Lap if cursor.lap == MAX_LAPS && !is_alone => Flow::Pause,
+            Pass::Lap if self.take_stirred().await? => self.start_another_lap(cursor)?,
             Pass::LargeObjects if self.unlink_large_objects().await? => Flow::Pause,
             Pass::LastObjects if self.model.names_objects_last() => {
                 self.save_last_objects(false).await.map(|_| Flow::Next)?
@@ -183,10 +198,24 @@ impl Work<'_> {
             // It may take long, so it must not keep rows locked.
             Pass::Refresh(_) if !is_alone => Flow::Pause,
             Pass::Refresh(view) => {
+                self.wait_as_a_reader();
                 self.refresh(view).await?;
                 Flow::Next
             }
         })
+    }
+
+    /// Triggers may have written rows into tables that this lap had passed. Those of the last lap are left to the next
+    /// round, if there is one.
+    fn start_another_lap(&self, cursor: &mut Cursor) -> Attempt<Flow> {
+        if cursor.lap < MAX_LAPS {
+            cursor.lap += 1;
+            Ok(Flow::Restart)
+        } else if cursor.is_last_round && !self.model.running_triggers().is_empty() {
+            Err(wording::triggers_keep_writing(self.model, "tables that had been emptied of them").into())
+        } else {
+            Ok(Flow::Next)
+        }
     }
 
     /// Returns whether it found anything to clear.

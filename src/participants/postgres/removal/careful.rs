@@ -16,6 +16,7 @@ use crate::database;
 use crate::domain::fault::Fault;
 use crate::participants::postgres::catalog::Oid;
 use crate::participants::postgres::model::{Leaf, Reference};
+use crate::participants::postgres::sql::Sql;
 use crate::participants::postgres::wording;
 
 /// The most rows that one transaction takes in for the sake of a cycle.
@@ -126,9 +127,21 @@ impl<'a> Work<'a> {
         places: &BTreeSet<Place>,
         most: usize,
     ) -> Attempt<(Rows, Rows)> {
-        let query = self.sql.query(self.sql.referrers(reference, leaf, most)).bind(places::print(places));
-        let started = Instant::now();
-        let found = self.rows(self.access_to_referrers(reference), query).await?;
+        let (access, started) = (self.access_to_referrers(reference), Instant::now());
+        let query = |sql: Sql, most| sql.query(sql.referrers(reference, leaf, most)).bind(places::print(places));
+        let (parts, mut found) = (self.sql.by_partitions(reference.child), (Rows::default(), Rows::default()));
+        if let [whole] = parts[..] {
+            found = self.rows(access, query(whole, most)).await?;
+        } else {
+            for part in parts {
+                self.begin_reading();
+                let (ours, others) = self.rows(access, query(part, most - found.0.len() - found.1.len())).await?;
+                self.release_read_locks().await?;
+                found.0.add(&ours);
+                found.1.add(&others);
+            }
+            self.require_same_partitions().await?;
+        }
         self.note_scan(reference, started);
         Ok(found)
     }
@@ -175,7 +188,13 @@ impl<'a> Work<'a> {
             return Err(Trouble::InTheWay(Fault::blocked(wording::strangers(self.model, reference, "rows"))));
         }
         self.silence(false);
-        match self.clear(reference, rows, &reference.set_null, false).await? {
+        let model = self.model;
+        let explain = |fault| wording::update_refused(fault, model, reference.child);
+        match self
+            .clear(reference, rows, &reference.set_null, false)
+            .await
+            .map_err(|trouble| trouble.explained(explain))?
+        {
             0 => {
                 Err(Fault::passing(format!("{} did not take the NULL; a trigger may be undoing it", reference.name))
                     .into())

@@ -33,6 +33,9 @@ pub struct Cursor {
     pub(super) hitching: Vec<Oid>,
     /// None may be.
     pub unhitched: bool,
+    /// Rows that are left after this round fail the purge.
+    #[serde(skip)]
+    pub is_last_round: bool,
     /// How many rows the tenant had, by the planner's estimate.
     pub(super) expected: Option<u64>,
     /// Rows for the next step.

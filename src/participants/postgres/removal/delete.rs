@@ -6,7 +6,8 @@ use sqlx::Row;
 
 use super::places::{self, Place, Rows};
 use super::session::Access;
-use super::{Attempt, Outcome, Work};
+use super::strategy::Strategy;
+use super::{Attempt, Outcome, Trouble, Work};
 use crate::database::set_local;
 use crate::domain::counts::Counts;
 use crate::domain::fault::Fault;
@@ -44,7 +45,12 @@ impl Work<'_> {
             lists.push(self.save_keys(leaf, places).await?);
         }
         self.silence(silent);
-        let counts = self.delete_parts(parts).await?;
+        let running = parts.iter().filter(|_| !silent).flat_map(|(leaf, _)| self.model.triggers_of(leaf));
+        let running: BTreeSet<String> = running.collect();
+        let table = &self.model.tables[parts[0].0.table].name;
+        let explain = |fault: Fault| wording::refused_with_triggers(fault, &running).within(table);
+        let counts = self.delete_parts(parts).await.map_err(|trouble| trouble.explained(explain))?;
+        self.triggers_run.extend(running);
         let mut triggers_ran = false;
         for (((leaf, places), count), lists) in parts.iter().zip(counts).zip(lists) {
             if count != places.len() as u64 {
@@ -53,9 +59,21 @@ impl Work<'_> {
             let stirred =
                 !silent && (!leaf.triggers.is_empty() || self.model.tables[leaf.table].rule.skip_delete_triggers);
             self.tally(leaf.table, places.len(), lists, stirred || self.model.is_trailed(leaf.table));
+            self.note_strategy(Strategy::LockThenDelete, leaf.table, places.len());
             triggers_ran |= stirred;
         }
         Ok(triggers_ran)
+    }
+
+    /// Constraint triggers, and the keys of rows that triggers wrote, would otherwise fail the commit.
+    pub(super) async fn run_deferred_triggers(&mut self) -> Attempt<()> {
+        if self.triggers_run.is_empty() {
+            return Ok(());
+        }
+        self.limit_wait();
+        let checked = self.run("SET CONSTRAINTS ALL IMMEDIATE").await;
+        let explain = |fault| wording::refused_with_triggers(fault, &self.triggers_run);
+        checked.map_err(|error| Trouble::from(error).explained(explain))
     }
 
     /// Returns the names of the lists.
@@ -110,6 +128,8 @@ impl Work<'_> {
     pub(super) async fn refresh(&mut self, view: Oid) -> Attempt<()> {
         let Some(refresh) = self.sql.refresh(view) else { return Ok(()) };
         set_local(self.connection.ready().await?, self.settings, None).await?;
+        // The `settings` may have had one.
+        self.in_force.lock_timeout = None;
         self.allow(Access::Any);
         self.run("SET LOCAL row_security TO DEFAULT; SET LOCAL statement_timeout = 0").await?;
         Ok(self.run(refresh).await?)
@@ -133,6 +153,7 @@ impl Work<'_> {
 
     /// Must precede the commit. Returns how much this transaction has removed, and the whole request.
     pub async fn finish(mut self) -> Attempt<(u64, Counts)> {
+        self.log_strategies();
         let (request, connection) = (self.request()?, self.connection.ready().await?);
         tallies::add(connection, request, &self.tallies).await?;
         Ok((self.tallies.iter().map(|tally| tally.removed).sum(), tallies::read(connection, request).await?))

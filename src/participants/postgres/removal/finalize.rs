@@ -8,6 +8,7 @@ use super::{Attempt, Outcome, Work};
 use crate::domain::fault::Fault;
 use crate::participants::postgres::model::{Claim, Pass, TableId};
 use crate::participants::postgres::sql::Aim;
+use crate::participants::postgres::wording;
 
 const MAX_SWEEPS: usize = 8;
 const SWEEP_ROWS: usize = 10_000;
@@ -19,6 +20,9 @@ impl Work<'_> {
             return Ok(Some(self.model.tables[table].name.clone()));
         }
         let (mut outcome, mut root) = (None, self.root_row().await?);
+        if let Some(leaf) = root.leaves().find_map(|(oid, _)| self.model.leaves.get(&oid)) {
+            self.reserve_locks(self.model.locked_by_delete(leaf));
+        }
         if self.keep_root(&root).await? || self.remove_root_quickly(&root).await? {
             root = Rows::default();
         }
@@ -50,6 +54,7 @@ impl Work<'_> {
         for view in self.model.views.iter().filter(|view| view.last) {
             self.refresh(view.oid).await?;
         }
+        self.end_finalization().await?;
         Ok(None)
     }
 
@@ -93,12 +98,12 @@ impl Work<'_> {
         }
         let pinned = self.pinned_counts().await?;
         for table in loose {
-            // Rolling back gives up the table's lock, of which a large schema would need too many.
-            self.run("SAVEPOINT count").await?;
-            let count: i64 = self
-                .value(self.sql.query(self.sql.aiming_at(Aim::Both).count(table, &self.model.tables[table].claims)))
-                .await?;
-            self.roll_back("ROLLBACK TO count; RELEASE count").await?;
+            let mut count = 0;
+            for part in self.sql.aiming_at(Aim::Both).by_partitions(table) {
+                self.begin_reading();
+                count += self.value::<i64>(part.query(part.count(table, &self.model.tables[table].claims))).await?;
+                self.release_read_locks().await?;
+            }
             if count as u64 > pinned.get(&self.model.tables[table].name) {
                 return Ok(Some(table));
             }
@@ -123,7 +128,9 @@ impl Work<'_> {
                     .sql
                     .query(self.sql.aiming_at(aim).first_rows(leaf, &table.claims[*claim]))
                     .bind(SWEEP_ROWS as i64);
+                self.begin_reading();
                 let mut places = self.places(Access::Any, first).await?;
+                self.release_read_locks().await?;
                 places.retain(|place| !pinned.contains(*oid, place));
                 if !places.is_empty() {
                     last = Some(&table.name);
@@ -140,6 +147,6 @@ impl Work<'_> {
                 break;
             }
         }
-        last.map_or(Ok(()), |table| Err(Fault::blocked(format!("triggers keep writing the tenant's rows into {table}; turn them off with `settings` or `skip_delete_triggers`")).into()))
+        last.map_or(Ok(()), |table| Err(wording::triggers_keep_writing(self.model, table).into()))
     }
 }

@@ -15,11 +15,13 @@ mod places;
 mod quick;
 pub mod read_ahead;
 mod session;
+mod strategy;
 mod strip;
 mod timing;
+pub mod waits;
 mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sqlx::PgConnection;
@@ -27,14 +29,14 @@ use sqlx::PgConnection;
 use self::places::{Place, Rows};
 use self::quick::{Quick, Seed};
 use super::catalog::Oid;
-use super::model::{Leaf, Model};
+use super::model::{Leaf, Model, TableId};
 use super::sql::{Aim, Sql, fence};
 use crate::database::{self, Deferring, set_local};
 use crate::domain::fault::Fault;
 use crate::domain::tenant::Subject;
 use crate::store::tallies::Tally;
 
-/// A transaction keeps a lock for each table and index that it has read.
+/// In one statement, so that planning it stays quick.
 pub const QUERIES_AT_ONCE: usize = 32;
 
 pub enum Trouble {
@@ -72,6 +74,23 @@ impl From<Trouble> for Fault {
     }
 }
 
+/// Bad data, a violated constraint, a missing right, column or function, or an error that a function raised.
+fn is_refusal(error: &sqlx::Error) -> bool {
+    let code = database::code(error);
+    database::is_raised(error)
+        || (code != "42P01" && ["22", "23", "42", "P0"].iter().any(|class| code.starts_with(class)))
+}
+
+impl Trouble {
+    /// Adds to an error that the application's own triggers can cause.
+    fn explained(self, explain: impl FnOnce(Fault) -> Fault) -> Self {
+        match self {
+            Self::Sql(error) if is_refusal(&error) => Self::Fault(explain(error.into())),
+            other => other,
+        }
+    }
+}
+
 pub type Attempt<T> = Result<T, Trouble>;
 
 #[derive(PartialEq)]
@@ -97,8 +116,14 @@ pub struct Work<'a> {
     hitching: Vec<Oid>,
     in_force: session::Settings,
     mark: session::Mark,
+    wait_limit: Option<waits::WaitLimit>,
+    /// The relations that count against the lock budget.
+    reserved: BTreeSet<Oid>,
+    /// The application's delete triggers that have run, each with its table.
+    triggers_run: BTreeSet<String>,
     /// Written last, since every lane updates the same rows.
     tallies: Vec<Tally>,
+    strategies: Vec<(strategy::Strategy, TableId, usize)>,
     /// Rows deleted or updated.
     touched: usize,
     saved_keys: u64,
@@ -118,8 +143,9 @@ impl<'a> Work<'a> {
         timeout: Duration,
     ) -> sqlx::Result<Self> {
         let setup = format!(
-            "SET LOCAL row_security = {}; SET LOCAL lock_timeout = '1s'; SET LOCAL statement_timeout = {}; SET LOCAL {} = on; {}",
+            "SET LOCAL row_security = {}; SET LOCAL lock_timeout = {}; SET LOCAL statement_timeout = {}; SET LOCAL {} = on; {}",
             model.row_security(),
+            waits::when_reading(model).as_millis(),
             timeout.as_millis(),
             fence::PASS,
             database::PLANNED
@@ -139,7 +165,11 @@ impl<'a> Work<'a> {
             hitching: Vec::new(),
             in_force: session::Settings::at_start(),
             mark: session::Mark::default(),
+            wait_limit: None,
+            reserved: BTreeSet::new(),
+            triggers_run: BTreeSet::new(),
             tallies: Vec::new(),
+            strategies: Vec::new(),
             touched: 0,
             saved_keys: 0,
             row_stays: false,

@@ -12,10 +12,12 @@ use crate::participants::Rest;
 const LONGEST_REST: Duration = Duration::from_secs(5);
 const REST_FOR_LOCKS: Duration = Duration::from_millis(500);
 
-/// A replica that is over ten minutes behind is delayed on purpose, or out of service. Asking who
+/// A replica that is over ten minutes behind is delayed on purpose, or out of service. `pg_receivewal` replays
+/// nothing, and Neon's `walproposer` is its storage, so neither is a replica. Asking who
 /// blocks a session is costly, so it is asked only of those that wait.
 const STRAIN: &str = "
-    SELECT (SELECT extract(epoch FROM max(replay_lag))::float8 FROM pg_stat_replication WHERE replay_lag < '10 min'),
+    SELECT (SELECT extract(epoch FROM max(replay_lag))::float8 FROM pg_stat_replication
+            WHERE replay_lag < '10 min' AND replay_lsn IS NOT NULL AND application_name <> 'walproposer'),
            EXISTS (SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
                    WHERE NOT granted AND application_name <> current_setting('application_name')
                      AND CASE WHEN NOT granted THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END)";

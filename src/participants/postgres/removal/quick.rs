@@ -17,6 +17,7 @@ use sqlx::Row;
 use super::careful::{FEW_HOPS, FEW_ROWS};
 use super::places::{self, Place};
 use super::session::Access;
+use super::strategy::Strategy;
 use super::{Attempt, Trouble, Work};
 use crate::database::{self, Opaque, Query};
 use crate::participants::postgres::model::{Claim, Leaf, Reference};
@@ -63,7 +64,11 @@ impl<'a> Work<'a> {
         match outcome {
             Quick::Gone(_) if self.model.relies_on_row_security => self.connection.defer("SET LOCAL row_security = on"),
             Quick::Gone(_) => {}
-            Quick::NeedsCare | Quick::Overloaded => self.undo_step().await?,
+            Quick::NeedsCare | Quick::Overloaded => {
+                self.undo_step().await?;
+                // The rollback has also given up the right to exceed the lock budget.
+                self.reserve_locks(self.model.locked_by_delete(leaf));
+            }
         }
         Ok(outcome)
     }
@@ -91,6 +96,7 @@ impl<'a> Work<'a> {
             return Ok(Quick::NeedsCare);
         };
         let count = first.count;
+        self.note_strategy(Strategy::SetChecked, leaf.table, count);
         if count > room || matches!(seed, Seed::Places(places) if places.len() != count) {
             return Ok(Quick::NeedsCare);
         }
@@ -147,7 +153,11 @@ impl<'a> Work<'a> {
         // Asking whose a row is takes lookups of its own, one at a time.
         let is_only_found = model.takes_along(key, &self.hitching) && !model.tables[key.child].contestable;
         let access = if is_only_found { self.access_by(&[key], deleted) } else { self.access_to_referrers(key) };
-        let pick = if model.is_hitched(key, &self.hitching) { Pick::AllReferring(key) } else { Pick::Referring(key) };
+        let (pick, strategy) = match model.is_hitched(key, &self.hitching) {
+            true => (Pick::AllReferring(key), Strategy::AfterParentByColumn),
+            false if model.tables[key.child].rides => (Pick::Referring(key), Strategy::AfterParent),
+            false => (Pick::Referring(key), Strategy::SetChecked),
+        };
         for leaf in model.tables[key.child].leaves.iter().map(|oid| &model.leaves[oid]) {
             let delete = self.sql.delete_returning(leaf, pick);
             let delete = self.with_keys(delete, access, deleted, &key.parent_columns());
@@ -155,6 +165,7 @@ impl<'a> Work<'a> {
             followed += next.count;
             open.push_back(next);
         }
+        self.note_strategy(strategy, key.child, followed);
         Ok(Some(followed))
     }
 
@@ -174,6 +185,9 @@ impl<'a> Work<'a> {
         let count = |at: usize| answer.try_get::<i64, _>(at + 1).map(|count| count as usize);
         for (at, leaf) in party.iter().enumerate() {
             self.tally(leaf.table, count(at)?, Vec::new(), false);
+            if at > 0 {
+                self.note_strategy(Strategy::InParentsStatement, leaf.table, count(at)?);
+            }
         }
         let keys = (party.len() + 1..answer.len()).map(|at| answer.try_get(at)).collect::<Result<_, _>>()?;
         Ok((!answer.try_get::<bool, _>(0)?).then_some(Deleted { leaf, count: count(0)?, keys, hops }))
@@ -186,8 +200,13 @@ impl<'a> Work<'a> {
         keys: Vec<&'a Reference>,
         room: usize,
     ) -> Attempt<Vec<(&'a Reference, usize)>> {
-        let (looked_up, scanned): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| self.model.is_looked_up(key));
+        let (whole, in_parts): (Vec<_>, Vec<_>) =
+            keys.into_iter().partition(|key| self.model.partition_groups(key.child).is_empty());
+        let (looked_up, scanned): (Vec<_>, Vec<_>) = whole.into_iter().partition(|key| self.model.is_looked_up(key));
         let mut found = Vec::new();
+        for key in in_parts {
+            found.push((key, self.count_by_partitions(deleted, key, room).await?));
+        }
         for keys in looked_up.chunks(super::QUERIES_AT_ONCE).chain(scanned.chunks(1)) {
             let columns = key_columns(keys);
             let (access, started) = (self.access_by(keys, deleted), Instant::now());
@@ -200,6 +219,23 @@ impl<'a> Work<'a> {
         }
         found.retain(|(_, count)| *count > 0);
         Ok(found)
+    }
+
+    /// The same for one key from a table with more partitions than a transaction may lock. No referrer can be added
+    /// to a partition that has been read, since it would wait for our lock on the deleted row.
+    async fn count_by_partitions(&mut self, deleted: &Deleted<'a>, key: &Reference, room: usize) -> Attempt<usize> {
+        let (columns, started, mut referrers) = (key_columns(&[key]), Instant::now(), 0);
+        for part in self.sql.by_partitions(key.child) {
+            // There are too many such statements to keep their plans.
+            let count = self.with_keys(part.count_referrers(&[key], &columns), Access::Any, deleted, &columns);
+            self.begin_reading();
+            let answer = self.row(self.access_to_referrers(key), count.bind(room as i64 + 1)).await?;
+            self.release_read_locks().await?;
+            referrers += answer.try_get::<i64, _>(0)? as usize;
+        }
+        self.scanning += started.elapsed();
+        self.require_same_partitions().await?;
+        Ok(referrers)
     }
 
     fn access_by(&self, keys: &[&Reference], deleted: &Deleted) -> Access {

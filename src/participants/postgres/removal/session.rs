@@ -1,5 +1,7 @@
 //! Runs statements, and keeps the transaction's settings as each needs them.
 
+use std::time::Duration;
+
 use sqlx::Row;
 use sqlx::postgres::PgRow;
 
@@ -28,11 +30,12 @@ pub(super) enum Access {
 pub(super) struct Settings {
     access: Option<Access>,
     silent: Option<bool>,
+    pub lock_timeout: Option<Duration>,
 }
 
 impl Settings {
     pub fn at_start() -> Self {
-        Self { access: Some(Access::Any), silent: None }
+        Self { access: Some(Access::Any), ..Self::default() }
     }
 }
 
@@ -43,6 +46,7 @@ pub(super) struct Mark {
     step: usize,
     touched: usize,
     tallies: usize,
+    strategies: usize,
     trusted: usize,
 }
 
@@ -53,13 +57,20 @@ impl Work<'_> {
             self.connection.defer(format!("RELEASE step_{}", self.mark.step));
         }
         let step = self.mark.step + 1;
-        self.mark = Mark { step, touched: self.touched, tallies: self.tallies.len(), trusted: self.trusted.len() };
+        self.mark = Mark {
+            step,
+            touched: self.touched,
+            tallies: self.tallies.len(),
+            strategies: self.strategies.len(),
+            trusted: self.trusted.len(),
+        };
         self.connection.defer(format!("SAVEPOINT step_{step}"));
     }
 
     pub(super) async fn undo_step(&mut self) -> sqlx::Result<()> {
         self.touched = self.mark.touched;
         self.tallies.truncate(self.mark.tallies);
+        self.strategies.truncate(self.mark.strategies);
         // Their locks go with the rollback.
         self.trusted.truncate(self.mark.trusted);
         self.roll_back(&format!("ROLLBACK TO step_{}", self.mark.step)).await
@@ -78,6 +89,7 @@ impl Work<'_> {
         }
         let lock = |oid| self.model.leaves.get(oid).map(|leaf| self.sql.lock_table(leaf)).ok_or(Trouble::Stale);
         let locks: Vec<String> = new.iter().map(lock).collect::<Attempt<_>>()?;
+        self.limit_wait();
         self.connection.defer(locks.join("; "));
         let mut lineage: Vec<Oid> =
             new.iter().flat_map(|oid| self.model.catalog.lineage(*oid)).map(|relation| relation.oid).collect();
@@ -92,13 +104,14 @@ impl Work<'_> {
 
     /// Turns triggers and foreign keys off or on.
     pub(super) fn silence(&mut self, silent: bool) {
-        if self.model.catalog.may_skip_triggers && self.in_force.silent.replace(silent) != Some(silent) {
+        if self.model.catalog.server.may_skip_triggers && self.in_force.silent.replace(silent) != Some(silent) {
             let role = if silent { "replica" } else { "origin" };
             self.connection.defer(format!("SET LOCAL session_replication_role = {role}"));
         }
     }
 
     pub(super) fn allow(&mut self, access: Access) {
+        self.limit_wait();
         if self.in_force.access.replace(access) == Some(access) {
             return;
         }

@@ -2,7 +2,7 @@
 
 use super::careful::Gathering;
 use super::places::{self, Rows};
-use super::{Attempt, Outcome, Work};
+use super::{Attempt, Outcome, Trouble, Work};
 use crate::participants::postgres::wording;
 
 impl Work<'_> {
@@ -16,7 +16,9 @@ impl Work<'_> {
             self.save_keys(leaf, places).await?;
             let silent = self.model.updates_silently(leaf.table);
             self.silence(silent);
-            let stripped: i64 = self.value(self.sql.query(self.sql.strip(leaf)).bind(places::print(places))).await?;
+            let stripped = self.value::<i64>(self.sql.query(self.sql.strip(leaf)).bind(places::print(places))).await;
+            let explain = |fault| wording::update_refused(fault, self.model, leaf.table);
+            let stripped = stripped.map_err(|error| Trouble::from(error).explained(explain))?;
             if stripped as usize != places.len() {
                 return Err(wording::not_stripped(self.model, leaf).into());
             }

@@ -3,6 +3,7 @@
 use super::batch::{Flow, Room};
 use super::cursor::Cursor;
 use super::quick::{Quick, Seed};
+use super::strategy::Strategy;
 use super::{Attempt, Outcome, QUERIES_AT_ONCE, Work};
 use crate::participants::postgres::catalog::Oid;
 use crate::participants::postgres::sql::Aim;
@@ -27,8 +28,12 @@ impl Work<'_> {
             }
             let pinned = self.untouchable().await?;
             places.retain(|place| !pinned.contains(oid, place));
+            let found = places.len();
             match self.remove(leaf, places, &pinned, (room.batch, !cursor.on_foot)).await? {
-                Outcome::Gone => return Ok(Flow::Next),
+                Outcome::Gone => {
+                    self.note_strategy(Strategy::FoundByIndex, leaf.table, found);
+                    return Ok(Flow::Next);
+                }
                 Outcome::Again => return Ok(Flow::Stay),
                 Outcome::Overloaded => {}
             }
@@ -80,6 +85,10 @@ impl Work<'_> {
                 (outcome, found)
             }
         };
+        if outcome == Outcome::Gone {
+            let strategy = if span.listed { Strategy::FoundInList } else { Strategy::FoundByPageWalk };
+            self.note_strategy(strategy, leaf.table, found);
+        }
         Ok(match outcome {
             Outcome::Overloaded if before > 0 => Flow::Pause,
             Outcome::Overloaded if most == 1 => Flow::Abandon,

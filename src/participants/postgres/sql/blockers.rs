@@ -4,7 +4,7 @@ use super::ownership::Parents;
 use super::{Row, Sql, all, any};
 use crate::database::{literal, quote};
 use crate::domain::tenant::Subject;
-use crate::participants::postgres::catalog::Column;
+use crate::participants::postgres::catalog::{CheckConstraint, Column};
 use crate::participants::postgres::model::{Claim, Reference, TableId};
 
 impl Sql<'_> {
@@ -29,6 +29,40 @@ impl Sql<'_> {
         });
         let lets_go = any([self.lets_go(&child, reference)].into_iter().chain(let_go_earlier));
         format!("{} AND {refers} AND ({lets_go}) IS NOT TRUE", self.children_of(reference, &child))
+    }
+
+    /// Those of them that would violate this constraint once `set_null` has cleared the reference.
+    pub fn referrers_that_refuse_null(
+        &self,
+        reference: &Reference,
+        check: &CheckConstraint,
+        claims: &[Claim],
+        leaving: &[Subject],
+    ) -> String {
+        let nulls: Vec<_> = reference.set_null.iter().map(|name| (name, None)).collect();
+        let violates = self.violates(&self.row(reference.child, None), check, &nulls);
+        format!("{} AND {violates}", self.foreign_referrers(reference, claims, leaving))
+    }
+
+    /// `FROM … WHERE …` for retained rows that would violate this constraint once they are stripped.
+    pub fn rows_that_refuse_stripping(&self, table: TableId, check: &CheckConstraint, claims: &[Claim]) -> String {
+        let row = self.row(table, None);
+        let violates = self.violates(&row, check, &self.replacements(&row));
+        format!("{} AND {}", self.all_of(&row), all([self.claimed_by(&row, claims), self.retained(&row), violates]))
+    }
+
+    /// Whether the row would violate the constraint if these columns had these values, or NULL.
+    fn violates(&self, row: &Row, check: &CheckConstraint, changes: &[(&String, Option<String>)]) -> String {
+        let columns = check.columns.iter().filter_map(|name| self.model.relation(row.table).column(name));
+        let values = columns.map(|Column { name, base_type, .. }| {
+            let value = match changes.iter().find(|(changed, _)| *changed == name) {
+                Some((_, value)) => format!("{}::{base_type}", value.as_deref().unwrap_or("NULL")),
+                None => row.column(name),
+            };
+            format!("{value} AS {}", quote(name))
+        });
+        let values = values.collect::<Vec<_>>().join(", ");
+        format!("EXISTS (SELECT FROM (SELECT {values}) AS tenant_purge_changed WHERE ({}) IS FALSE)", check.condition)
     }
 
     /// Whether the purge deletes this row. Unlike `in_aim`, it knows that retained rows keep the tenant's own.

@@ -4,7 +4,7 @@
 use super::all;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::tenant::{KeyType, TenantKey};
-use crate::participants::postgres::catalog::Column;
+use crate::participants::postgres::catalog::{Column, KeyEquality};
 use crate::participants::postgres::model::Pair;
 
 /// Whether a column can hold this key at all. An error if it would hold it under another spelling,
@@ -23,16 +23,21 @@ pub fn key_in(column: &Column, key: &TenantKey) -> Result<bool> {
 
 /// With `once`, the key is converted in a subquery. The planner cannot see it there, but a plan that is kept
 /// would otherwise convert it for each row.
-pub fn holds_key(column: &Column, value: &str, key: Option<&TenantKey>, once: bool) -> String {
+pub fn holds_key(column: &Column, value: &str, key: Option<&TenantKey>, equality: &KeyEquality, once: bool) -> String {
     let convert =
         |key: &str, to: &str| if once { format!("(SELECT {key}::{to})::{to}") } else { format!("{key}::{to}") };
-    match key.map(|key| key_in(column, key)) {
-        Some(Ok(false) | Err(_)) => "false".to_owned(),
-        _ if column.is_string() && matches!(key, Some(TenantKey::Uuid(_))) => {
-            let spellings = convert("ARRAY[$1::text, upper($1::text)]", &format!("{}[]", column.base_type));
-            format!("{value} {} ANY ({spellings})", equals(column))
-        }
-        _ => format!("{value} {} {}", equals(column), convert("$1::text", &column.base_type)),
+    if key.is_some_and(|key| !matches!(key_in(column, key), Ok(true))) {
+        return "false".to_owned();
+    }
+    let is_key_or = |other: &str| {
+        let spellings = convert(&format!("ARRAY[$1::text, {other}]"), &format!("{}[]", column.base_type));
+        format!("{value} {} ANY ({spellings})", equals(column))
+    };
+    match equality.for_column(column) {
+        KeyEquality::Exact => format!("{value} {} {}", equals(column), convert("$1::text", &column.base_type)),
+        KeyEquality::Uuid => is_key_or("upper($1::text)"),
+        KeyEquality::Padded(length) => is_key_or(&format!("$1::text || repeat(' ', {length} - length($1::text))")),
+        folding => format!("{} = {}", folding.normalize(value), folding.normalize_printed("$1::text")),
     }
 }
 

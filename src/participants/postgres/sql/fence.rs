@@ -4,6 +4,7 @@ use super::ownership::filtered;
 use super::{Row, Sql, all, any};
 use crate::database::literal;
 use crate::domain::text::digest;
+use crate::participants::postgres::catalog::{Column, KeyEquality};
 use crate::participants::postgres::model::{Claim, Model, TableId};
 
 /// On in the purge's own transactions, whose updates and triggers must pass.
@@ -58,9 +59,7 @@ AS {mark}{body}{mark};
     /// Whether a row leads to a tenant that takes no writes.
     fn closed(&self, row: &Row, key: &str) -> String {
         any(self.model.tables[row.table].claims.iter().map(|claim| match claim {
-            Claim::Column { column, filter, .. } => {
-                all([filtered(row, filter), self.is_closed(&row.column(&column.name), row, key)])
-            }
+            Claim::Column { column, filter, .. } => all([filtered(row, filter), self.is_closed(column, row, key)]),
             Claim::Via(id, filter) => {
                 let reference = &self.model.references[*id];
                 match self.closed(&self.row(reference.parent, Some(row)), key).as_str() {
@@ -85,10 +84,16 @@ AS {mark}{body}{mark};
         }))
     }
 
-    fn is_closed(&self, value: &str, row: &Row, key: &str) -> String {
+    fn is_closed(&self, column: &Column, row: &Row, key: &str) -> String {
+        let equality = if column.is_string() { &self.model.key_equality } else { &KeyEquality::Exact };
+        let names_it = |alias: &str| {
+            let stored = equality.normalize_printed(&format!("{alias}.tenant"));
+            format!("{stored} = {}", equality.normalize(&row.column(&column.name)))
+        };
         let purged = |condition: &str| {
             format!(
-                "EXISTS (SELECT FROM tenant_purge.authority AS tenant_purge_a WHERE tenant_purge_a.tenant = {value}::text COLLATE \"default\"{condition})"
+                "EXISTS (SELECT FROM tenant_purge.authority AS tenant_purge_a WHERE {}{condition})",
+                names_it("tenant_purge_a")
             )
         };
         let Some(root) = self.model.root else { return purged("") };
@@ -97,7 +102,8 @@ AS {mark}{body}{mark};
         let key_type = self.model.relation(root).column(key).map_or("text", |column| &column.base_type);
         any([
             format!(
-                "EXISTS (SELECT FROM tenant_purge.tenants AS tenant_purge_t WHERE tenant_purge_t.tenant = {value}::text COLLATE \"default\" AND standing = 'deleting')"
+                "EXISTS (SELECT FROM tenant_purge.tenants AS tenant_purge_t WHERE {} AND standing = 'deleting')",
+                names_it("tenant_purge_t")
             ),
             purged(&format!(
                 " AND NOT EXISTS (SELECT {} AND {} = tenant_purge_a.tenant::{key_type})",

@@ -11,6 +11,17 @@ use crate::database::literal;
 use crate::domain::tenant::KeyType;
 use crate::participants::postgres::model::{Model, Reference, TableId};
 
+/// A guard changes the setting in its body, since hosted services allow the statement but refuse a function's `SET`
+/// clause. An error undoes the change by itself.
+const CALLERS_ROLE: &str = "callers_role text := current_setting('session_replication_role');";
+const SKIP_TRIGGERS: &str = "    SET LOCAL session_replication_role = replica;\n";
+const RESTORE_TRIGGERS: &str = "    EXECUTE format('SET LOCAL session_replication_role = %L', callers_role);\n";
+
+/// Fails the migration, and not a later purge, if the guard's creator may not change the setting.
+fn trial_of_the_right() -> String {
+    format!("DO $$\nDECLARE\n    {CALLERS_ROLE}\nBEGIN\n{SKIP_TRIGGERS}{RESTORE_TRIGGERS}END\n$$;\n")
+}
+
 /// One function for each name that `delete_with` gives. Several tables may share a name.
 pub fn write(model: &Model, key_type: KeyType, loading_if: Option<&str>) -> String {
     let sql = Sql::for_any_tenant(model);
@@ -39,9 +50,21 @@ impl Sql<'_> {
         let loading = loading_if
             .map_or("false".to_owned(), |query| format!("EXISTS ({}\n)", query.trim_end().trim_end_matches(';')));
         let removals: String = tables.iter().map(|table| self.guarded_removal(*table, &key)).collect();
+        // A cascade, too, must not act before the check for referrers has run.
+        let sets_anything_off = tables.iter().map(|table| &self.model.tables[*table]).any(|table| {
+            let mut triggers =
+                table.leaves.iter().chain([&table.oid]).flat_map(|oid| &self.model.catalog[*oid].triggers);
+            let mut keys = table.inbound.iter().filter_map(|id| self.model.references[*id].key);
+            triggers.any(|trigger| trigger.on_delete) || keys.any(|key| key.acts)
+        });
+        let [skip_triggers, restore_triggers, trial] = match sets_anything_off {
+            true => [SKIP_TRIGGERS.to_owned(), RESTORE_TRIGGERS.to_owned(), trial_of_the_right()],
+            false => Default::default(),
+        };
         let body = format!(
             "
 DECLARE
+    {CALLERS_ROLE}
     request uuid;
     admitted boolean;
     removed bigint := 0;
@@ -58,7 +81,7 @@ BEGIN
             {}
         END IF;
     END IF;
-{removals}    RETURN removed;
+{skip_triggers}{removals}{restore_triggers}    RETURN removed;
 END
 ",
             refuse("protected history is removed only under READ COMMITTED", "25000"),
@@ -68,25 +91,17 @@ END
                 "42501"
             ),
         );
-        // A cascade, too, must not act before the check for referrers has run.
-        let sets_anything_off = tables.iter().map(|table| &self.model.tables[*table]).any(|table| {
-            let mut triggers =
-                table.leaves.iter().chain([&table.oid]).flat_map(|oid| &self.model.catalog[*oid].triggers);
-            let mut keys = table.inbound.iter().filter_map(|id| self.model.references[*id].key);
-            triggers.any(|trigger| trigger.on_delete) || keys.any(|key| key.acts)
-        });
-        let past_triggers = if sets_anything_off { "\nSET session_replication_role = replica" } else { "" };
         let signature = format!("{function}(text, integer, oid, tid[])");
         let mark = super::dollar_quote(&body);
         format!(
-            "CREATE OR REPLACE FUNCTION {function}(tenant text, max_rows integer, only_relation oid DEFAULT NULL, only_rows tid[] DEFAULT NULL)
+            "{trial}CREATE OR REPLACE FUNCTION {function}(tenant text, max_rows integer, only_relation oid DEFAULT NULL, only_rows tid[] DEFAULT NULL)
 RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET row_security = off SET extra_float_digits = 3{past_triggers}
+SET search_path = pg_catalog, pg_temp SET row_security = off SET extra_float_digits = 3
 AS {mark}{body}{mark};
 REVOKE ALL ON FUNCTION {signature} FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION {signature} TO {};
 ",
-            self.model.catalog.role
+            self.model.catalog.server.role
         )
     }
 

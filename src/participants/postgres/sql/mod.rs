@@ -13,6 +13,7 @@ mod reading;
 mod retention;
 mod writing;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::catalog::{Kind, Oid};
@@ -38,6 +39,9 @@ pub struct Sql<'a> {
     pub aim: Aim,
     /// The statement is about one batch's rows.
     is_batch: bool,
+    is_recount: bool,
+    /// If not empty, the statement reads only these partitions of its outermost table.
+    partitions: &'a [Oid],
 }
 
 /// A table in a statement's FROM.
@@ -64,8 +68,8 @@ const GIVEN: &str = "ANY ((SELECT $3::tid[])::tid[])";
 
 impl<'a> Sql<'a> {
     pub fn new(model: &'a Model, subject: &'a Subject) -> Self {
-        let Subject { ref key, request, with_parent, served, .. } = *subject;
-        Self { model, key: Some(key), request, with_parent, served, aim: Aim::Removal, is_batch: false }
+        let Subject { ref key, request, with_parent, served, is_recount, .. } = *subject;
+        Self { key: Some(key), request, with_parent, served, is_recount, ..Self::for_any_tenant(model) }
     }
 
     fn for_any_tenant(model: &'a Model) -> Self {
@@ -77,11 +81,43 @@ impl<'a> Sql<'a> {
             served: Duration::ZERO,
             aim: Aim::Removal,
             is_batch: false,
+            is_recount: false,
+            partitions: &[],
         }
     }
 
     fn for_a_batch(self) -> Self {
         Self { is_batch: true, ..self }
+    }
+
+    /// Writers whose statements on this table cover all of its rows together, and each keep to the lock budget.
+    pub fn by_partitions(self, table: TableId) -> Vec<Self> {
+        match self.model.partition_groups(table) {
+            groups if groups.is_empty() => vec![self],
+            groups => groups.into_iter().map(|partitions| Self { partitions, ..self }).collect(),
+        }
+    }
+
+    /// The relations that a statement on this table reads to find the tenant's rows.
+    pub fn relations_read(&self, table: TableId) -> BTreeSet<Oid> {
+        let mut relations = self.model.read_for_ownership(table);
+        relations.extend(if self.partitions.is_empty() { &self.model.tables[table].leaves } else { self.partitions });
+        relations
+    }
+
+    /// `FROM … WHERE …` for the chosen partitions as one table, if this is the row that they were chosen for. With a
+    /// `holder`, only for those that a key on that relation covers.
+    fn chosen_partitions(&self, row: &Row, holder: Option<Oid>) -> Option<String> {
+        let first = self.partitions.first().filter(|_| row.outer.is_none())?;
+        let columns = self.model.relation(row.table).columns.iter().map(|column| quote(&column.name));
+        let columns = columns.collect::<Vec<_>>().join(", ");
+        let select = |oid: &Oid| {
+            let is_covered = holder.is_none_or(|holder| self.model.catalog.covers(holder, *oid));
+            format!("SELECT tableoid, ctid, {columns} FROM ONLY {} WHERE {is_covered}", self.model.catalog[*oid].sql)
+        };
+        let selects: Vec<String> = self.partitions.iter().map(select).collect();
+        (self.model.table_of[first] == row.table)
+            .then(|| format!("FROM ({}) AS {} WHERE true", selects.join(" UNION ALL "), row.alias))
     }
 
     pub fn query(&self, sql: String) -> Query {
@@ -105,6 +141,9 @@ impl<'a> Sql<'a> {
 
     /// `FROM … WHERE …` for all rows of a table, ready for an `AND`.
     fn all_of(&self, row: &Row) -> String {
+        if let Some(partitions) = self.chosen_partitions(row, None) {
+            return partitions;
+        }
         let (table, head) = (&self.model.tables[row.table], self.model.relation(row.table));
         if head.kind == Kind::Partitioned || head.children.is_empty() {
             return format!("FROM {} AS {} WHERE true", head.sql, row.alias);
@@ -127,6 +166,9 @@ impl<'a> Sql<'a> {
 
     /// Like `all_of`, for just the rows that a key on the relation `oid` covers.
     fn covered(&self, oid: Option<Oid>, row: &Row) -> String {
+        if let Some(partitions) = self.chosen_partitions(row, oid) {
+            return partitions;
+        }
         oid.map_or_else(
             || self.all_of(row),
             |oid| format!("FROM {} AS {} WHERE true", self.model.catalog[oid].own_rows(), row.alias),

@@ -56,7 +56,13 @@ impl Sql<'_> {
 
     fn is_tenants(&self, row: &Row, column: &Column) -> String {
         // A batch's own rows are given, so there the key has no bearing on the plan.
-        holds_key(column, &row.column(&column.name), self.key, self.is_batch && row.outer.is_none())
+        holds_key(
+            column,
+            &row.column(&column.name),
+            self.key,
+            &self.model.key_equality,
+            self.is_batch && row.outer.is_none(),
+        )
     }
 
     /// Whether the tenant refers to the row, or did, whoever else does.
@@ -66,7 +72,8 @@ impl Sql<'_> {
             Claim::Referred(id) => {
                 self.has_child(row, &self.model.references[*id], |child| self.owned(child, Parents::Free))
             }
-            Claim::Released(_) => self.is_saved(row, claim),
+            // A row that was spared, and that its other tenants have let go of since, is theirs to delete.
+            Claim::Released(_) if !self.is_recount => self.is_saved(row, claim),
             _ => "false".to_owned(),
         }
     }

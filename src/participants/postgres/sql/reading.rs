@@ -6,6 +6,7 @@ use super::compare::wide_type;
 use super::ownership::{Parents, filtered, refers};
 use super::{GIVEN, Row, Sql, all, any};
 use crate::database::{Query, literal, quote};
+use crate::participants::postgres::catalog::KeyEquality;
 use crate::participants::postgres::model::{Claim, LARGE_OBJECTS, Leaf, Reference, TableId};
 
 /// A part of a leaf that one step of a walk covers.
@@ -125,26 +126,26 @@ impl Sql<'_> {
         )
     }
 
-    /// The tenant's rows in a table, by these of its claims. One count for each, so that each can
-    /// use its own index.
+    /// The tenant's rows in a table, by these of its claims.
     pub fn count<'c>(&self, table: TableId, claims: impl IntoIterator<Item = &'c Claim>) -> String {
         let row = self.row(table, None);
-        let claims: Vec<String> = claims.into_iter().map(|claim| self.picked(&row, claim, Parents::Free)).collect();
-        let counts = claims.iter().enumerate().map(|(at, claim)| {
-            format!(
-                "(SELECT count(*) {} AND {claim} AND ({}) IS NOT TRUE)",
-                self.all_of(&row),
-                any(claims[..at].to_vec())
-            )
-        });
-        format!("SELECT {}", counts.collect::<Vec<_>>().join(" + "))
+        self.count_any(&row, claims.into_iter().map(|claim| self.picked(&row, claim, Parents::Free)).collect())
     }
 
-    /// `FROM … WHERE …` for rows that the tenant refers to and that stay.
-    pub fn shared_rows(&self, table: TableId) -> String {
+    /// The rows that the tenant refers to, or did, and that stay.
+    pub fn count_spared(&self, table: TableId) -> String {
         let row = self.row(table, None);
-        let referred = any(self.model.tables[table].claims.iter().map(|claim| self.referred(&row, claim)));
-        format!("{} AND {referred} AND {}", self.all_of(&row), self.unowned(&row))
+        let claims = self.model.tables[table].claims.iter();
+        self.count_any(&row, claims.map(|claim| all([self.referred(&row, claim), self.unowned(&row)])).collect())
+    }
+
+    /// The rows for which any of these holds. One count for each, so that each can use its own index.
+    fn count_any(&self, row: &Row, conditions: Vec<String>) -> String {
+        let counts = conditions.iter().enumerate().map(|(at, condition)| {
+            let earlier = any(conditions[..at].to_vec());
+            format!("(SELECT count(*) {} AND {condition} AND ({earlier}) IS NOT TRUE)", self.all_of(row))
+        });
+        format!("SELECT {}", counts.collect::<Vec<_>>().join(" + "))
     }
 
     /// `FROM … WHERE …` for rows that a claim on saved keys can give to nobody.
@@ -177,13 +178,18 @@ impl Sql<'_> {
     pub fn unknown_tenants(&self, table: TableId, claim: &Claim) -> Option<String> {
         let Claim::Column { column, filter, enforced: false } = claim else { return None };
         let row = self.row(table, None);
-        let value = row.column(&column.name);
+        let (value, equality) = (row.column(&column.name), self.model.key_equality.for_column(column));
+        let is_same = match equality {
+            KeyEquality::Exact if !column.has_one_spelling() => {
+                format!("known.k = found.k OR known.k::{0} = found.k::{0}", wide_type(column))
+            }
+            _ => format!("{} = {}", equality.normalize_printed("known.k"), equality.normalize("found.k")),
+        };
         Some(format!(
             "SELECT count(*), coalesce(sum(n), 0)::int8 FROM (SELECT {value}::text AS k, count(*) AS n {} AND {value} IS NOT NULL AND {} GROUP BY {value}) AS found
-             WHERE NOT EXISTS (SELECT FROM unnest($3::text[]) AS known(k) WHERE known.k = found.k{})",
+             WHERE NOT EXISTS (SELECT FROM unnest($3::text[]) AS known(k) WHERE {is_same})",
             self.all_of(&row),
             filtered(&row, filter),
-            if column.has_one_spelling() { String::new() } else { format!(" OR known.k::{0} = found.k::{0}", wide_type(column)) }
         ))
     }
 

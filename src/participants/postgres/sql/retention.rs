@@ -102,7 +102,7 @@ impl Sql<'_> {
     }
 
     /// Each column with its new value, which has no type of its own.
-    fn replacements(&self, row: &Row) -> Vec<(&String, Option<String>)> {
+    pub(super) fn replacements(&self, row: &Row) -> Vec<(&String, Option<String>)> {
         let tenant = self.key.map(ToString::to_string).unwrap_or_default();
         let value = |replacement: &Replacement| match replacement {
             Replacement::Text(text) => literal(&text.replace("{tenant}", &tenant)),

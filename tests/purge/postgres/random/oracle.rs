@@ -46,7 +46,8 @@ fn is_owned(schema: &Schema, table: usize, row: usize) -> bool {
         Ownership::ReferencedBy(by, by_link) => {
             let mut all = referrers(schema, table, row);
             all.retain(|(child, link, _)| {
-                !follows(schema, *child, table) && !schema.tables[*child].links[*link].set_null
+                let is_kept = schema.tables[*child].ownership == Ownership::Keep;
+                !is_kept && !follows(schema, *child, table) && !schema.tables[*child].links[*link].set_null
             });
             all.iter().any(|(child, link, _)| (*child, *link) == (by, by_link))
                 && all.iter().all(|(child, _, at)| is_owned(schema, *child, *at))
