@@ -37,7 +37,7 @@ async fn init_decides_what_is_certain_and_marks_the_rest_for_review() {
     assert_eq!(report["kept"], serde_json::json!(["versions", "plans"]));
     assert_eq!(rules(&world), include_str!("init.expected.toml").trim());
     run(&world, "init --tenant-table workspaces").await.refused("exists already");
-    run(&world, "delete 1 --yes --reason x").await.refused("marked for review");
+    run(&world, "delete 1 --yes --reason x").await.blocked("marked for review");
     world.db.assert_untouched().await;
 }
 
@@ -89,4 +89,38 @@ async fn a_key_with_a_name_of_its_own_is_the_tenant_column() {
     let world = World::bare(schema, "INSERT INTO app_instances VALUES (:w); INSERT INTO hosts VALUES (:w)", "").await;
     run(&world, "init --tenant-table app_instances --keep-unrelated").await.succeeded();
     world.assert_purged(&run(&world, "delete 1 --yes --reason x").await.succeeded()).await;
+}
+
+#[tokio::test]
+async fn rows_that_are_meant_to_outlive_their_tenant_or_parent_are_left_for_review() {
+    let world = World::new(
+        "CREATE TABLE posts (workspace_id bigint REFERENCES workspaces ON DELETE SET NULL);
+         CREATE TABLE leads (workspace_id bigint NOT NULL DEFAULT 2 REFERENCES workspaces ON DELETE SET DEFAULT);
+         CREATE TABLE folders (id int PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
+         CREATE TABLE files (folder_id int NOT NULL DEFAULT 0 REFERENCES folders ON DELETE SET DEFAULT)",
+        "",
+        "",
+    )
+    .await;
+    let report = run(&world, "init --tenant-table workspaces --keep-unrelated").await.succeeded();
+    let for_review: Vec<_> = report["review"].as_array().unwrap().iter().map(|entry| &entry["table"]).collect();
+    assert_eq!(for_review, ["files", "leads", "posts"]);
+    assert!(rules(&world).contains("posts = { review = \"workspace_id is ON DELETE SET NULL"), "{}", rules(&world));
+}
+
+#[tokio::test]
+async fn a_column_whose_words_differ_from_a_tenant_columns_is_none() {
+    let world = World::bare(
+        "CREATE TABLE accounts (id int PRIMARY KEY); CREATE TABLE channel (account_id int NOT NULL, account_sid text);
+         CREATE TABLE twilio (\"accountSid\" text); CREATE TABLE legacy (accounts_id int NOT NULL)",
+        "",
+        "",
+    )
+    .await;
+    run(&world, "init --tenant-table accounts --keep-unrelated").await.succeeded();
+    let rules = rules(&world);
+    for rule in ["channel = { column = \"account_id\" }", "legacy = { column = \"accounts_id\" }", "twilio = { review"]
+    {
+        assert!(rules.contains(rule), "{rules}");
+    }
 }

@@ -1,5 +1,6 @@
 //! What `init` proposes. It decides only what the catalog makes certain, and says why.
 
+mod names;
 mod owners;
 mod tenant_table;
 
@@ -37,6 +38,8 @@ struct Key<'a> {
     child: &'a Relation,
     parent: &'a Relation,
     pairs: Vec<(&'a Column, &'a Column)>,
+    /// ON DELETE SET NULL or SET DEFAULT.
+    keeps_child: bool,
 }
 
 impl Key<'_> {
@@ -59,7 +62,7 @@ impl<'a> Schema<'a> {
         let mut tables: Vec<&Relation> = catalog
             .relations
             .values()
-            .filter(|r| !r.is_partition && r.kind != Kind::View && !r.from_extension)
+            .filter(|r| !r.is_partition && !r.is_chunk && r.kind != Kind::View && !r.from_extension)
             .collect();
         tables.sort_by_key(|table| &table.name);
         let mut schema = Self { catalog, tables, outbound: BTreeMap::new(), inbound: BTreeMap::new() };
@@ -70,7 +73,12 @@ impl<'a> Schema<'a> {
     }
 
     fn add(&mut self, key: &'a ForeignKey) {
-        let key = Key { child: self.head(key.child), parent: self.head(key.parent), pairs: self.catalog.pairs(key) };
+        let key = Key {
+            child: self.head(key.child),
+            parent: self.head(key.parent),
+            pairs: self.catalog.pairs(key),
+            keeps_child: key.keeps_child,
+        };
         let known = self.outbound.entry(key.child.oid).or_default();
         if !known.iter().any(|other| other.parent.oid == key.parent.oid && other.columns() == key.columns()) {
             known.push(key.clone());
@@ -79,7 +87,10 @@ impl<'a> Schema<'a> {
     }
 
     fn head(&self, oid: Oid) -> &'a Relation {
-        self.catalog.lineage(oid).find(|relation| !relation.is_partition).unwrap_or(&self.catalog[oid])
+        self.catalog
+            .lineage(oid)
+            .find(|relation| !relation.is_partition && !relation.is_chunk)
+            .unwrap_or(&self.catalog[oid])
     }
 
     fn keys_from(&self, table: &Relation) -> &[Key<'a>] {

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::names::{is_same_name, plain};
 use super::{Column, Hints, Key, Kind, Link, Oid, Relation, Schema, rule_for};
 use crate::domain::text::list;
 
@@ -13,11 +14,6 @@ const GENERIC: [&str; 6] = ["id", "parentid", "ownerid", "sourceid", "targetid",
 
 /// `current_workspace_id` says where a row is, not whose.
 const WHEREABOUTS: [&str; 8] = ["current", "last", "default", "active", "selected", "recent", "previous", "preferred"];
-
-/// `tenantId`, `tenant_id` and `TenantID` read alike.
-pub fn plain(name: &str) -> String {
-    name.to_lowercase().replace('_', "")
-}
 
 pub struct Owners<'a> {
     pub root: Option<Oid>,
@@ -89,40 +85,43 @@ impl<'a> Owners<'a> {
         ];
         let key = plain(&hints.tenants.key);
         self.stems = singulars.into_iter().flatten().collect();
-        let mut usual: BTreeSet<String> = self.stems.iter().map(|stem| format!("{stem}{key}")).collect();
+        let mut usual: BTreeSet<String> = self.stems.iter().map(|stem| format!("{stem}_{key}")).collect();
         // A key called `instance_id` goes by that name everywhere.
-        usual.extend((key.ends_with("id") && key.len() > 4 && !GENERIC.contains(&key.as_str())).then_some(key));
+        usual.extend(
+            (key.ends_with("id") && key.len() > 4 && !GENERIC.contains(&key.as_str()))
+                .then(|| hints.tenants.key.clone()),
+        );
 
-        let mut uses: BTreeMap<String, usize> = BTreeMap::new();
+        let mut uses: BTreeMap<String, Vec<String>> = BTreeMap::new();
         let to_root = root.map_or(&[][..], |root| schema.keys_to(root)).iter().filter(|key| self.owns(key));
         to_root
             .filter_map(|key| self.direct(key))
-            .for_each(|column| *uses.entry(plain(&column.name)).or_default() += 1);
-        let most = uses.values().max().copied().unwrap_or(0);
+            .for_each(|column| uses.entry(plain(&column.name)).or_default().push(column.name.clone()));
+        let most = uses.values().map(Vec::len).max().unwrap_or(0);
         usual.extend(
             uses.into_iter()
-                .filter(|(name, count)| *count == most && !GENERIC.contains(&name.as_str()))
-                .map(|(name, _)| name),
+                .filter(|(name, spellings)| spellings.len() == most && !GENERIC.contains(&name.as_str()))
+                .flat_map(|(_, spellings)| spellings),
         );
 
         // A name that the existing rules keep using is usual too.
         let ruled = hints.rules.values().flat_map(|rule| &rule.links);
         let ruled: Vec<String> = ruled
-            .filter_map(|link| if let Link::Column { column, .. } = link { Some(plain(column)) } else { None })
+            .filter_map(|link| if let Link::Column { column, .. } = link { Some(column.clone()) } else { None })
             .collect();
         usual.extend(
             ruled
                 .iter()
                 .filter(|name| {
-                    ruled.iter().filter(|other| other == name).count() * 2 >= ruled.len()
-                        && !GENERIC.contains(&name.as_str())
+                    ruled.iter().filter(|other| is_same_name(other, name)).count() * 2 >= ruled.len()
+                        && !GENERIC.contains(&plain(name).as_str())
                 })
                 .cloned(),
         );
 
         let columns = schema.tables.iter().flat_map(|table| &table.columns).map(|column| &column.name);
         self.tenant_columns = columns
-            .filter(|name| usual.contains(&plain(name)) || hints.tenant_columns.contains(name))
+            .filter(|name| usual.iter().any(|usual| is_same_name(usual, name)) || hints.tenant_columns.contains(name))
             .cloned()
             .collect();
     }
@@ -133,6 +132,7 @@ impl<'a> Owners<'a> {
             WHEREABOUTS.iter().any(|word| plain(name).starts_with(word)) && !self.tenant_columns.contains(*name)
         };
         key.is_required()
+            && !key.keeps_child
             && key.parent.oid != key.child.oid
             && !(self.root == Some(key.parent.oid) && key.columns().iter().any(is_whereabouts))
     }
@@ -179,6 +179,13 @@ impl<'a> Owners<'a> {
     /// Why a column with a tenant column's name is none, if it is not.
     fn impostor(&self, schema: &Schema, table: &Relation, column: &Column) -> Option<String> {
         let mut keys = schema.keys_from(table).iter().filter(|key| key.columns() == [&column.name]);
+        if keys.clone().any(|key| key.keeps_child) {
+            return Some(format!(
+                "{} is ON DELETE SET NULL or SET DEFAULT, so its rows may be meant to outlive the tenant: `keep` with \
+                 `set_null`, or `column`",
+                column.name
+            ));
+        }
         if keys.clone().any(|key| self.direct(key).is_some()) {
             return None;
         }
@@ -282,6 +289,7 @@ impl<'a> Owners<'a> {
             |column: &Column| schema.keys_from(table).iter().any(|key| key.columns().contains(&column.name.as_str()));
         let namesake = |column: &Column| {
             let stem = plain(&column.name).strip_suffix("id")?.to_owned();
+            is_same_name(&column.name, &format!("{stem}_id")).then_some(())?;
             let names = [stem.clone(), format!("{stem}s"), format!("{stem}es")];
             let target = names.iter().find_map(|name| self.by_plain_name.get(name))?;
             Some(format!("{} may point at {target}", column.name))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::owners::plain;
+use super::names::plain;
 use super::{Catalog, Column, Kind, Relation, Schema};
 use crate::config::Tenants;
 use crate::domain::fault::{Fault, Result};
