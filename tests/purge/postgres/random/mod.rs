@@ -5,29 +5,69 @@
 mod oracle;
 mod schema;
 
+use std::collections::BTreeMap;
+
 use self::schema::Schema;
-use crate::support::{ROLES, World};
+use crate::support::{ROLES, Role, Run, World};
 
 /// Shapes too rare for the first few seeds, such as a cycle through a `referenced_by` table.
 const RARE: [u64; 3] = [162, 261, 1273];
 
-async fn try_seeds(half: u64) {
-    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "0..24".into());
-    let (first, end) = seeds.split_once("..").expect("SEEDS is a range, such as 0..2000");
-    let mut outcomes = [0, 0];
-    for role in ROLES {
-        let mut world = World::bare("", "", "").await.acting_as(role).await;
-        for seed in (first.parse::<u64>().unwrap()..end.parse().unwrap()).chain(RARE).filter(|seed| seed % 2 == half) {
-            outcomes[usize::from(try_seed(&mut world, seed).await)] += 1;
-        }
-    }
-    println!("{} completed and {} blocked, all as the model says", outcomes[0], outcomes[1]);
+/// Each way of finding and deleting rows, as the debug log names it.
+const STRATEGIES: [&str; 8] = [
+    "FoundByIndex",
+    "FoundByPageWalk",
+    "FoundInList",
+    "SetChecked",
+    "LockThenDelete",
+    "AfterParent",
+    "AfterParentByColumn",
+    "InParentsStatement",
+];
+
+#[tokio::test]
+async fn random_schemas_end_as_the_model_says_by_every_strategy() {
+    let chosen = std::env::var("SEEDS").ok();
+    let (first, end) =
+        chosen.as_deref().unwrap_or("0..24").split_once("..").expect("SEEDS is a range, such as 0..2000");
+    let seeds: Vec<u64> = (first.parse().unwrap()..end.parse().unwrap()).chain(RARE).collect();
+    let purges = futures_util::future::join_all(ROLES.map(|role| try_seeds(&seeds, role))).await.concat();
+
+    let blocked = purges.iter().filter(|(is_blocked, _)| *is_blocked).count();
+    println!("{} completed and {blocked} blocked, all as the model says", purges.len() - blocked);
+    let uses = |name| purges.iter().map(|(_, log)| log.matches(&format!("strategy={name} ")).count()).sum();
+    let steps: BTreeMap<&str, usize> = STRATEGIES.into_iter().map(|name| (name, uses(name))).collect();
+    println!("steps by strategy: {steps:?}");
+    assert!(chosen.is_some() || steps.values().all(|steps| *steps > 0), "the default seeds must reach each: {steps:?}");
 }
 
-/// Returns whether the purge was to block.
-async fn try_seed(world: &mut World, seed: u64) -> bool {
+async fn try_seeds(seeds: &[u64], role: Role) -> Vec<(bool, String)> {
+    let (mut world, mut purges) = (World::bare("", "", "").await.acting_as(role).await, Vec::new());
+    for seed in seeds {
+        purges.push(try_seed(&mut world, *seed).await);
+    }
+    purges
+}
+
+/// Like `World::delete`, which keeps `RUST_LOG` from the binary.
+async fn delete_with_debug_log(world: &World) -> Run {
+    std::fs::write(world.path("purge.toml"), world.config_text()).unwrap();
+    let output = tokio::process::Command::new(env!("CARGO_BIN_EXE_tenant-purge"))
+        .args(["delete", "1", "--reason", "a test", "--yes", "--json"])
+        .current_dir(world.path(""))
+        .env("DATABASE_URL", world.db.url(world.role))
+        .envs([("AMQP_URL", ""), ("RUST_LOG", "tenant_purge::participants::postgres=debug")])
+        .output()
+        .await
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Run { code: output.status.code().unwrap_or(-1), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+/// Returns whether the purge was to block, and its log.
+async fn try_seed(world: &mut World, seed: u64) -> (bool, String) {
     let mut random = fastrand::Rng::with_seed(seed);
-    let schema = Schema::random(&mut random);
+    let schema = Schema::random(&mut random, seed % 3 == 2);
     let reset = "DROP SCHEMA public CASCADE; CREATE SCHEMA public; DO $$ BEGIN IF to_regnamespace('tenant_purge') IS NOT NULL THEN
                  DELETE FROM tenant_purge.tenants; DELETE FROM tenant_purge.dead_letters; DELETE FROM tenant_purge.jobs;
                  DELETE FROM tenant_purge.requests; DELETE FROM tenant_purge.events; DELETE FROM tenant_purge.entries; END IF; END $$;";
@@ -35,29 +75,27 @@ async fn try_seed(world: &mut World, seed: u64) -> bool {
     std::fs::remove_dir_all(world.path("ledger/tenants")).ok();
     world.db.grant_plain_role().await;
     world.config.tables = schema.rules();
-    world.config.limits = format!("batch_rows = {}", random.choice([2, 3, 1000, 1000]).unwrap());
+    let batch_rows = random.choice(if schema.is_sparse { [6, 8, 8, 12] } else { [2, 3, 1000, 1000] }).unwrap();
+    world.config.limits = format!("batch_rows = {batch_rows}");
 
-    let run = world.delete().await;
-    let context = format!("seed {seed} as {:?}\n{}\n{}\n{run:?}", world.role, schema.sql(), world.config_text());
+    let verdict = oracle::Verdict::of(&schema);
+    let context = format!("seed {seed} as {:?}\n{}\n{}", world.role, schema.sql(), world.config_text());
+    let mut run = delete_with_debug_log(world).await;
+    // The preflight must find a blocker just where the model does, and the batches must then find it too.
+    let is_refused = run.lines().pop().is_some_and(|status| status["state"] == "none");
+    assert_eq!(is_refused, verdict.blocks, "the preflight differs from the model: {context}\n{run:?}");
+    if is_refused {
+        world.start_unchecked().await;
+        run = delete_with_debug_log(world).await;
+    }
     let mut found = Vec::new();
     for table in 0..schema.tables.len() {
         found.push(
             world.db.texts(&schema.select(table)).await.iter().map(|row| serde_json::from_str(row).unwrap()).collect(),
         );
     }
-    let verdict = oracle::Verdict::of(&schema);
     verdict
         .judge(&schema, &run.lines().pop().unwrap_or_default(), &found)
-        .unwrap_or_else(|wrong| panic!("{wrong}: {context}"));
-    verdict.blocks
-}
-
-#[tokio::test]
-async fn even_seeds_end_as_the_model_says() {
-    try_seeds(0).await;
-}
-
-#[tokio::test]
-async fn odd_seeds_end_as_the_model_says() {
-    try_seeds(1).await;
+        .unwrap_or_else(|wrong| panic!("{wrong}: {context}\n{run:?}"));
+    (verdict.blocks, run.stderr)
 }

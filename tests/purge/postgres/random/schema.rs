@@ -39,6 +39,8 @@ pub struct Row {
 
 pub struct Schema {
     pub tables: Vec<Table>,
+    /// Tenant 3 has over nine tenths of each table, and tenant 1 often more rows than a batch.
+    pub is_sparse: bool,
 }
 
 const ACTIONS: [&str; 5] =
@@ -54,13 +56,14 @@ pub fn name(table: usize) -> String {
 }
 
 impl Schema {
-    pub fn random(random: &mut Rng) -> Self {
-        let mut schema = Self { tables: Vec::new() };
+    pub fn random(random: &mut Rng, is_sparse: bool) -> Self {
+        let mut schema = Self { tables: Vec::new(), is_sparse };
         for _ in 0..random.usize(3..9) {
             schema.add_table(random);
         }
         let count = schema.tables.len();
-        for _ in 0..random.usize(..=count + 1) {
+        // Each further link makes a cycle more likely, and no table on a cycle is deleted with its parent.
+        for _ in 0..random.usize(..=if is_sparse { 1 } else { count + 1 }) {
             let (child, parent) = (random.usize(..count), random.usize(..count));
             let mut extra = link(random, parent);
             let is_kept = |table: usize| schema.tables[table].ownership == Ownership::Keep;
@@ -84,6 +87,10 @@ impl Schema {
         };
         let (ownership, links) = match random.usize(..10) {
             _ if at == 0 => (Ownership::Column, Vec::new()),
+            0..=3 if self.is_sparse => {
+                let parent = owned.iter().rfind(|table| self.tables[**table].ownership == Ownership::Column);
+                (Ownership::Column, vec![Link { nullable: false, key: Some(""), ..link(random, *parent.unwrap()) }])
+            }
             0..=3 => (Ownership::Column, Vec::new()),
             7 => (Ownership::Keep, Vec::new()),
             8 | 9 if !has_shared => {
@@ -101,15 +108,20 @@ impl Schema {
                 )
             }
         };
-        let mut sometimes = || at > 0 && random.usize(..4) == 0;
+        let mut sometimes = || at > 0 && random.usize(..if self.is_sparse { 8 } else { 4 }) == 0;
         let (composite, partitioned, has_trigger) = (sometimes(), sometimes(), sometimes());
         self.tables.push(Table { ownership, links, composite, partitioned, has_trigger, rows: Vec::new() });
     }
 
     fn fill(&mut self, random: &mut Rng) {
         for (at, table) in self.tables.iter_mut().enumerate() {
-            let mut tenants: Vec<usize> =
-                (1..=3).flat_map(|tenant| vec![tenant; if at == 0 { 1 } else { random.usize(1..5) }]).collect();
+            let mut rows_of = |tenant| match (at, tenant, self.is_sparse) {
+                (0, ..) => 1,
+                (_, 1, true) => random.usize(6..16),
+                (_, 3, true) => random.usize(160..200),
+                _ => random.usize(1..5),
+            };
+            let mut tenants: Vec<usize> = (1..=3).flat_map(|tenant| vec![tenant; rows_of(tenant)]).collect();
             if at > 0 {
                 random.shuffle(&mut tenants);
             }
@@ -123,7 +135,7 @@ impl Schema {
                 let percent =
                     if matches!(parent.ownership, Ownership::ReferencedBy(..)) { 15 } else { crossing_percent };
                 for row in &mut self.tables[at].rows {
-                    let crosses = random.usize(..100) < percent;
+                    let crosses = random.usize(..if self.is_sparse { 500 } else { 100 }) < percent;
                     let choices: Vec<usize> =
                         (0..tenants.len()).filter(|other| crosses || tenants[*other] == row.tenant).collect();
                     row.targets.push(random.choice(choices).filter(|_| !link.nullable || random.usize(..8) > 0));
@@ -142,7 +154,7 @@ impl Schema {
         let (mut tables, mut keys) = (String::new(), String::new());
         for (at, table) in self.tables.iter().enumerate() {
             let own = name(at);
-            let mut columns = vec!["id int, part text, w bigint, name text, created_at date".to_owned()];
+            let mut columns = vec!["id int, part text, w bigint NOT NULL, name text, created_at date".to_owned()];
             let is_target = at == 0 || self.tables.iter().flat_map(|table| &table.links).any(|link| link.parent == at);
             columns
                 .extend(is_target.then(|| format!("PRIMARY KEY (id{})", if table.composite { ", part" } else { "" })));
@@ -178,6 +190,7 @@ impl Schema {
             let rows: Vec<String> =
                 table.rows.iter().enumerate().map(|(position, row)| self.values(table, position, row)).collect();
             tables += &format!("INSERT INTO {own} VALUES {};\n", rows.join(", "));
+            keys.extend(self.is_sparse.then(|| format!("CREATE INDEX ON {own} (w); ANALYZE {own};\n")));
             if self.has_tenant_key(at) {
                 keys += &format!(
                     "ALTER TABLE {own} ADD FOREIGN KEY (w) REFERENCES workspaces {};\n",
