@@ -22,6 +22,32 @@ tests:
         eval_time: 7m
         exp_alerts: []
 
+  - name: A request that cannot start is noticed, whether it is blocked or has no watcher
+    interval: 1m
+    input_series:
+      - series: tenant_purge_waiting_requests{job="tenant-purge", instance="a"}
+        values: 0 2x40
+      - series: tenant_purge_oldest_due_seconds{job="tenant-purge", instance="a"}
+        values: 0+60x40
+    alert_rule_test:
+      - alertname: TenantPurgeWaiting
+        eval_time: 20m
+        exp_alerts: []
+      - alertname: TenantPurgeWaiting
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { job: tenant-purge, severity: warning }
+            exp_annotations:
+              summary: "Requests that cannot start: 2."
+              description: "`tenant-purge status TENANT` shows each one's blockers, or what else it waits for."
+      - alertname: TenantPurgeNotStarting
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { job: tenant-purge, severity: warning }
+            exp_annotations:
+              summary: "A request is due, and no watcher has looked at it."
+              description: "Start a process with the role `watcher`."
+
   - name: No process at all is noticed, whatever else is scraped
     interval: 1m
     input_series:

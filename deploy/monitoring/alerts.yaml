@@ -16,7 +16,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} does not answer."
-          description: "Read its log. Without a watcher no purge starts, and no other alert says so."
+          description: "Read its log."
 
       - alert: TenantPurgeDatabaseUnreadable
         expr: tenant_purge_database_up == 0
@@ -34,6 +34,23 @@ groups:
         annotations:
           summary: "Failed purges: {{ $value }}."
           description: "Read the cause with `tenant-purge status`, put it right, and `retry`."
+
+      # An erasure has a legal deadline. A request that waits for a hold or a pause is not counted.
+      - alert: TenantPurgeWaiting
+        expr: max by (job) (tenant_purge_waiting_requests) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests that cannot start: {{ $value }}."
+          description: "`tenant-purge status TENANT` shows each one's blockers, or what else it waits for."
+
+      - alert: TenantPurgeNotStarting
+        expr: max by (job) (tenant_purge_oldest_due_seconds) > 900
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "A request is due, and no watcher has looked at it."
+          description: "Start a process with the role `watcher`."
 
       - alert: TenantPurgeTenantRestored
         expr: max by (job) (tenant_purge_restored_tenants) > 0

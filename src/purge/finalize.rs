@@ -135,7 +135,8 @@ async fn complete(
         requests::end_retention(&mut tx, tenant).await?;
     }
     let retention = retention::dated(kept, since.unwrap_or(now), row_stays);
-    let request = requests::complete(&mut tx, job.request_id, now, retention.as_ref(), &verified.counts.spared).await?;
+    requests::complete(&mut tx, job.request_id, now, retention.as_ref(), &verified.counts.spared).await?;
+    let request = recounts::plan_first(&mut tx, job.request_id, &deployment.limits().recounts).await?;
     for record in retention.iter().flat_map(|retention| &retention.records) {
         events::add(&mut tx, request.id, "retained", &record.to_string()).await?;
     }
@@ -144,9 +145,7 @@ async fn complete(
     let receipt = receipts::issue(deployment, &request, &job, plan, &verified.counts);
     let repeat = Some(history.completions(request.id)).filter(|before| *before > 0);
     decisions::record(&mut tx, Entry { receipt: Some(receipt), repeat, ..entry }).await?;
-    let recount_times = &deployment.limits().recounts;
-    recounts::plan_first(&mut tx, request.id, recount_times).await?;
-    if deployment.databases.len() > 1 || !home.clean_up_at_once(&mut tx, request.id, !recount_times.is_empty()).await? {
+    if deployment.databases.len() > 1 || !home.clean_up_at_once(&mut tx, &request).await? {
         owed::add(&mut tx, tenant, Some(request.id), &Debt::Cleanup).await?;
     }
     notices::announce(deployment, &mut tx, &request).await?;

@@ -4,11 +4,15 @@
 
 use super::Deployment;
 use crate::domain::blocker::{self, Blocker, Waiver};
-use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::delay;
+use crate::domain::fault::{Fault, Kind, Result, Within};
 use crate::domain::plan::Plan;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::domain::text::argument;
 use crate::store::requests::Request;
+
+/// For a store that has just answered, and then throttles a call or times out.
+const TRIES: u32 = 4;
 
 /// The part of the preflight that is the same for every tenant: whether each store answers, and the rules fit it.
 pub struct Preflight<'a> {
@@ -50,7 +54,14 @@ impl<'a> Preflight<'a> {
     pub async fn blockers(&self, subject: &Subject, leaving: &[TenantKey], waived: &[String]) -> Vec<Blocker> {
         let mut all = self.unfit.clone();
         for (name, _) in self.deployment.participants.iter().filter(|(name, _)| self.is_fit(name)) {
-            match unwaived(self.deployment, name, subject, leaving, waived).await {
+            let mut found = unwaived(self.deployment, name, subject, leaving, waived).await;
+            for failures in 1..TRIES {
+                if found.as_ref().is_err_and(|fault| fault.kind == Kind::Passing) {
+                    tokio::time::sleep(delay::after(failures, self.deployment.limits().retry_delay)).await;
+                    found = unwaived(self.deployment, name, subject, leaving, waived).await;
+                }
+            }
+            match found {
                 Ok(found) => all.extend(found),
                 // A bucket asks the databases too, and then repeats what is wrong with one.
                 Err(fault) if all.iter().any(|known| fault.summary.ends_with(&known.summary)) => {}

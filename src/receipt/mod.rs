@@ -41,6 +41,9 @@ pub struct Receipt {
     #[serde(default)]
     pub spared: Option<Totals>,
     pub retained: Vec<Retained>,
+    /// Any keys that the purge has saved, such as the names of objects, are kept until then for its recounts.
+    #[serde(default)]
+    pub saved_keys_until: Option<DateTime<Utc>>,
     pub waived: Vec<Waiver>,
     pub not_covered: BTreeMap<String, String>,
     pub signature: Signature,

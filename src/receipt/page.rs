@@ -73,6 +73,9 @@ fn article(receipt: &Receipt) -> Markup {
                 td { (time(&record.until)) }
             } }
         } }
+        @if let Some(until) = &receipt.saved_keys_until {
+            p { "Any identifiers that the purge saved to find this data are kept until " (time(until)) ", to look for late writes." }
+        }
         h2 { "Waived" }
         @if receipt.waived.is_empty() { p { "Nothing." } }
         @for waiver in &receipt.waived { p { (waiver.name()) " was left out by " (waiver.by) ": " (waiver.reason) } }

@@ -21,13 +21,12 @@ pub async fn plan_next(connection: &mut PgConnection, id: Uuid, after: &[Duratio
 }
 
 /// The same for a request that completes in this transaction. With no recounts, no keys are kept.
-pub async fn plan_first(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<()> {
+pub async fn plan_first(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<Request> {
     let sql = "UPDATE tenant_purge.requests SET (recount_at, keys_until) = (
                    SELECT min(at), max(at) + interval '1 day'
                    FROM unnest($2::float8[]) seconds, LATERAL (SELECT finished_at + make_interval(secs => seconds)) due(at))
-               WHERE id = $1";
-    sqlx::query(sql).bind(id).bind(seconds(after)).execute(connection).await?;
-    Ok(())
+               WHERE id = $1 RETURNING *";
+    Ok(sqlx::query_as(sql).bind(id).bind(seconds(after)).fetch_one(connection).await?)
 }
 
 fn seconds(spans: &[Duration]) -> Vec<f64> {

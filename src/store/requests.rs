@@ -330,13 +330,14 @@ pub async fn complete(
     at: DateTime<Utc>,
     retention: Option<&Retention>,
     spared: &Totals,
-) -> Result<Request> {
+) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests
                SET state = 'completed', finished_at = $2, retention = $3, expires_at = $4, spared = $5,
                    tenant_table_oid = (SELECT to_regclass(tenant_table)::oid::int8 FROM tenant_purge.settings)
-               WHERE id = $1 AND state = 'executing' RETURNING *";
-    let query = sqlx::query_as(sql).bind(id).bind(at).bind(retention.map(Json));
-    Ok(query.bind(retention.and_then(Retention::expires_at)).bind(Json(spared)).fetch_one(connection).await?)
+               WHERE id = $1 AND state = 'executing' RETURNING id";
+    let query = sqlx::query(sql).bind(id).bind(at).bind(retention.map(Json));
+    query.bind(retention.and_then(Retention::expires_at)).bind(Json(spared)).fetch_one(connection).await?;
+    Ok(())
 }
 
 /// A new tenant has the key of this completed request, so no later row with that key is a sign of a restore.

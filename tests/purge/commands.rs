@@ -27,7 +27,6 @@ async fn a_wrong_configuration_is_refused_by_name() {
     let right = world.config.tables.clone();
     for (from, to, words) in [
         ("visits = { column = 'workspace_id' }", "", "visits has no rule"),
-        ("visits = { column", "visits = { colum", "unknown setting `colum`; did you mean `column`?"),
         ("visits = { column = 'workspace_id'", "visits = { column = 'workspaceid'", "did you mean `workspace_id`?"),
         ("visits =", "visit =", "there is no table visit; did you mean `visits`?"),
         ("via = 'contacts'", "via = 'contact'", "did you mean `contacts`?"),
@@ -41,8 +40,10 @@ async fn a_wrong_configuration_is_refused_by_name() {
         ),
     ] {
         world.config.tables = right.replace(from, to);
-        world.refuses(words).await;
+        world.is_blocked_first(words).await;
     }
+    world.config.tables = right.replace("visits = { column", "visits = { colum");
+    world.refuses("unknown setting `colum`; did you mean `column`?").await;
 }
 
 #[tokio::test]

@@ -31,11 +31,11 @@ impl Postgres {
     }
 
     /// Does all of `clean_up` in the transaction that completes a request, if that is little. Returns whether it did.
-    pub async fn clean_up_at_once(&self, tx: &mut PgConnection, request: Uuid, keeps_keys: bool) -> Result<bool> {
-        if !keeps_keys && saved_keys::any(tx, request).await? {
+    pub async fn clean_up_at_once(&self, tx: &mut PgConnection, request: &Request) -> Result<bool> {
+        if request.keys_until.is_none() && saved_keys::any(tx, request.id).await? {
             return Ok(false);
         }
-        tallies::forget(tx, request).await.map(|()| true)
+        tallies::forget(tx, request.id).await.map(|()| true)
     }
 
     /// For a request that has ended. Its saved keys stay for as long as its recounts need them.

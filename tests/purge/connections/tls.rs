@@ -100,7 +100,21 @@ async fn a_store_with_another_authority_or_name_is_refused() {
     let (mut world, bucket) = with_files().await;
     for (route, words) in WRONG {
         world.env = s3(route);
-        world.refuses(words).await;
+        world.is_blocked_first(words).await;
     }
     assert_eq!(keys(&bucket).await, ["w/1/file", "w/2/file"]);
+}
+
+#[tokio::test]
+async fn sslmode_require_checks_the_certificate_once_it_has_a_root_certificate() {
+    let mut world = crm(Queue::InProcess).await;
+    let url = world.db.url(Role::Superuser);
+    let requiring = |authority| format!("{url}?sslmode=require&sslrootcert={}", certificate(authority));
+    world.env = vec![("DATABASE_URL", requiring("other-ca"))];
+    world.refuses("invalid peer certificate: UnknownIssuer").await;
+    world.env = vec![("DATABASE_URL", format!("{url}?sslmode=require")), ("PGSSLROOTCERT", certificate("other-ca"))];
+    world.refuses("invalid peer certificate: UnknownIssuer").await;
+    // As in libpq, the host's name is not checked.
+    world.env = vec![("DATABASE_URL", requiring("ca"))];
+    world.purges_cleanly().await;
 }

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::support::Queue;
 use crate::support::api::{Api, HTTP, metric};
-use crate::workflow::{crm, with_a_blocker};
+use crate::workflow::{crm, on_event, with_a_blocker};
 
 #[tokio::test]
 async fn every_route_demands_a_live_token_with_its_scope() {
@@ -85,12 +85,15 @@ async fn an_application_requests_once_and_staff_see_it_through() {
     assert_eq!(app.post("/v1/tenants/1/cancel", json!({})).await.1["state"], "cancelled");
     world.db.assert_untouched().await;
 
+    // The blocker comes after the boundary.
+    world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
+    world.db.run(&on_event("boundary", "true", "UPDATE awards SET contact_id = 101")).await;
     staff.post(purge, json!({ "after": "0s" })).await;
     world.reaches("failed").await;
     assert_eq!(app.post("/v1/tenants/1/cancel", json!({})).await.0, 409);
     assert_eq!(metric(&serving, "tenant_purge_failed_requests").await, 1);
     assert_eq!(staff.get("/v1/dead-letters").await.1["items"][0]["tenant"], "1");
-    world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
+    world.db.run("UPDATE awards SET contact_id = 201").await;
     assert_eq!(staff.post("/v1/retry", json!({})).await.1, json!([{ "tenant": "1", "error": null }]));
     let status = world.reaches("completed").await;
     world.assert_purged(&status).await;

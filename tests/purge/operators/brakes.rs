@@ -50,7 +50,7 @@ async fn a_hold_needs_no_request_and_outlasts_a_cancel() {
     let entries = world.ledger();
     assert_eq!(
         entries.iter().map(|entry| &entry["kind"]).collect::<Vec<_>>(),
-        ["held", "cancelled", "released", "intent", "completed"]
+        ["held", "requested", "cancelled", "released", "intent", "completed"]
     );
     assert!(
         entries
@@ -99,7 +99,7 @@ async fn a_decision_takes_effect_while_the_ledger_is_away_and_the_boundary_waits
     );
     std::fs::rename(world.path("elsewhere"), world.path("ledger")).unwrap();
     world.reaches("cancelled").await;
-    assert_eq!(world.ledger()[0]["kind"], "cancelled");
+    assert_eq!(world.ledger_kinds(), ["requested", "cancelled"]);
     world.db.assert_untouched().await;
 }
 

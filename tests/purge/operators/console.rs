@@ -1,6 +1,6 @@
 use crate::support::Queue;
 use crate::support::browser::{Browser, ENTER, TAB};
-use crate::workflow::with_a_blocker;
+use crate::workflow::{on_event, with_a_blocker};
 
 const NAME: &str = "<script>alert(1)</script>";
 
@@ -29,6 +29,14 @@ async fn an_operator_signs_in_watches_a_purge_and_retries_its_dead_letter_by_key
 
     // From here on the pages change without being reloaded.
     world.run(&["request", "1", "--after", "0s", "--yes", "--reason", "The contract ended"]).await.succeeded();
+    browser.shows("td", "the preflight has failed").await;
+    browser.press("a[href='/tenant?key=1']", ENTER).await;
+    browser.shows("#blockers", "Such as: ctid").await;
+    browser.look("blockers").await;
+    browser.visit(&url).await;
+    // The blocker goes, and comes back after the boundary.
+    world.db.run(&on_event("boundary", "true", "UPDATE awards SET contact_id = 101")).await;
+    world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
     browser.shows("td", "remove:app").await;
     browser.shows("td", NAME).await;
     browser.look("purges").await;
@@ -55,7 +63,7 @@ async fn an_operator_signs_in_watches_a_purge_and_retries_its_dead_letter_by_key
     browser.look("refusal").await;
     assert_eq!(world.status().await["state"], "failed");
 
-    world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
+    world.db.run("UPDATE awards SET contact_id = 201").await;
     browser.visit(&format!("{url}/dead-letters")).await;
     retry(NAME).await;
     browser.shows("#state", "completed").await;

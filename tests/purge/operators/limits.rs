@@ -63,7 +63,7 @@ async fn a_rule_may_take_64_hops() {
         &format!("t0 = {{ column = 'id' }}\n{}", (1..=65).map(rule).collect::<String>()),
     )
     .await;
-    world.refuses("64 hops").await;
+    world.is_blocked_first("64 hops").await;
     world.config.tables = world.config.tables.replace(&rule(65), "t65 = { keep = 'too far' }");
     world.run(&["check"]).await.succeeded();
 }
@@ -182,6 +182,7 @@ async fn ids_may_be_10000_values_of_1024_bytes() {
         assert!(stub.calls("/remove").is_empty());
     }
     let (world, stub) = with_service(done(0).to_string(), &ids(10_000, 1024)).await;
+    world.start_unchecked().await;
     world.purges_cleanly().await;
     assert_eq!(stub.calls("/remove")[0].json()["ids"].as_array().unwrap().len(), 10_000);
 }

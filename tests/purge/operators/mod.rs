@@ -5,5 +5,8 @@ pub mod application;
 mod brakes;
 mod console;
 mod limits;
+mod lost_decisions;
 mod receipts;
 mod restores;
+mod reused_keys;
+mod several_holds;

@@ -33,7 +33,7 @@ async fn a_receipt_verifies_anywhere_until_any_field_is_changed_and_outlives_a_r
     world.config.others = receipts.into();
     world.add_database("archive", &other, "");
     let backup = world.db.back_up().await;
-    world.delete().await.failed("awards");
+    world.blocks("awards").await;
     world.run(&["receipt", "1"]).await.refused("no completed purge");
     world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
     world.config.others = receipts.into();

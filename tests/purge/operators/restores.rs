@@ -132,8 +132,8 @@ async fn an_unreadable_entry_or_ledger_is_never_taken_for_none_and_stops_no_othe
     world.db.restore(&backup).await;
     let folder =
         std::fs::read_dir(world.path("ledger/tenants")).unwrap().map(|folder| folder.unwrap().path()).max().unwrap();
-    std::fs::write(folder.join("later.revoked.json"), "{ \"version\": 2 }").unwrap();
-    world.run(&["standing", "3"]).await.refused("format 2, from a newer release");
+    std::fs::write(folder.join("later.revoked.json"), "{ \"version\": 3 }").unwrap();
+    world.run(&["standing", "3"]).await.refused("format 3, from a newer release");
     world.run(&["ledger", "list"]).await.exited(1);
     let run = world.run(&["reapply", "--apply"]).await;
     assert_eq!((run.code, outcomes(&run)), (1, vec!["1 reapplied".into(), "3 unreadable".into()]));
@@ -188,10 +188,10 @@ async fn a_revoked_deletion_lets_the_restored_tenant_live() {
     world.purges_cleanly().await;
     world.db.restore(&backup).await;
     world.decide(&["ledger", "revoke", "2"]).await.refused("no deletion of tenant 2");
-    world.decide(&["ledger", "revoke", "1"]).await.succeeded();
+    world.decide(&["ledger", "revoke", "1", "--yes"]).await.succeeded();
     let kinds: Vec<Value> =
         world.run(&["ledger", "show", "1"]).await.lines().iter().map(|entry| entry["kind"].clone()).collect();
-    assert_eq!(kinds, ["intent", "completed", "revoked"]);
+    assert_eq!(kinds, ["requested", "intent", "completed", "revoked"]);
     assert_eq!(gate(&world, "1").await, "active");
 
     // Restored once more, it has its due request back, and still stays.

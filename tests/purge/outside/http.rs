@@ -1,5 +1,7 @@
 //! Services behind the `http` protocol, good and bad.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use axum::Json;
@@ -18,7 +20,7 @@ fn reply(value: Value) -> Option<Response> {
 
 type Answer = fn(usize) -> Option<Response>;
 
-/// A service with nothing to remove, except in how it answers `operation`.
+/// A service with nothing of tenant 1 to remove, except in how it answers `operation`.
 async fn service(
     operation: &'static str,
     answer: impl Fn(usize) -> Option<Response> + Send + Sync + 'static,
@@ -27,9 +29,13 @@ async fn service(
         called if called == operation => answer(earlier),
         "manifest" => reply(json!({ "protocol": 1, "resources": ["cards"] })),
         "remove" => reply(json!({ "status": "done" })),
-        _ => reply(json!({ "counts": { "cards": 0 } })),
+        _ => reply(json!({ "counts": { "cards": u8::from(call.json()["tenant"] != "1") } })),
     })
     .await;
+    (with_service(&stub).await, stub)
+}
+
+async fn with_service(stub: &Stub) -> World {
     let mut world = crm(Queue::InProcess).await;
     world.config.limits = "attempts = 3\nidle_batches = 4".into();
     world.config.others = format!(
@@ -37,7 +43,7 @@ async fn service(
          ids = 'SELECT id FROM contacts WHERE workspace_id = $1 AND id % 100 < 3;'\n",
         stub.url.replace("://", "://user:hunter2@")
     );
-    (world, stub)
+    world
 }
 
 #[tokio::test]
@@ -65,7 +71,7 @@ async fn a_service_gets_signed_calls_with_the_saved_ids_and_its_own_cursor() {
 
 #[tokio::test]
 async fn a_bad_service_ends_in_a_clear_failure_and_never_in_completed() {
-    let cases: [(&str, Answer, &str); 14] = [
+    let cases: [(&str, Answer, &str); 13] = [
         ("remove", |_| Some(StatusCode::BAD_GATEWAY.into_response()), "502 Bad Gateway; gave up after 3 attempts"),
         ("remove", |_| None, "no answer within 2s"),
         ("remove", |_| Some(StatusCode::UNAUTHORIZED.into_response()), "401"),
@@ -91,15 +97,6 @@ async fn a_bad_service_ends_in_a_clear_failure_and_never_in_completed() {
         ("inventory", |_| reply(json!({ "counts": {} })), "lacks a count"),
         ("inventory", |_| reply(json!({ "counts": { "cards": -1 } })), "not what the protocol asks for"),
         ("inventory", |_| reply(json!({ "counts": { "cards": 4 } })), "4 in billing/cards"),
-        (
-            "manifest",
-            |n| {
-                reply(
-                    json!({ "protocol": 1, "resources": if n < 3 { json!(["cards"]) } else { json!(["cards", "notes"]) } }),
-                )
-            },
-            "notes is new",
-        ),
     ];
     for (operation, answer, words) in cases {
         let (world, stub) = service(operation, answer).await;
@@ -110,16 +107,35 @@ async fn a_bad_service_ends_in_a_clear_failure_and_never_in_completed() {
 }
 
 #[tokio::test]
+async fn a_manifest_that_changes_during_the_purge_fails_it_by_name() {
+    let has_removed = AtomicBool::new(false);
+    let stub = Stub::new(move |call, _| match call.target.trim_start_matches("/purge/") {
+        "manifest" if has_removed.load(SeqCst) => reply(json!({ "protocol": 1, "resources": ["cards", "notes"] })),
+        "manifest" => reply(json!({ "protocol": 1, "resources": ["cards"] })),
+        "remove" => {
+            has_removed.store(true, SeqCst);
+            reply(json!({ "status": "done" }))
+        }
+        _ => reply(json!({ "counts": { "cards": u8::from(call.json()["tenant"] != "1") } })),
+    })
+    .await;
+    let world = with_service(&stub).await;
+    world.delete().await.failed("notes is new");
+    world.db.assert_neighbour_whole().await;
+    assert_eq!(world.db.count("workspaces").await, 2);
+}
+
+#[tokio::test]
 async fn a_service_that_is_down_or_speaks_another_protocol_is_refused_before_anything_goes() {
     service("manifest", |_| Some(StatusCode::SERVICE_UNAVAILABLE.into_response()))
         .await
         .0
-        .refuses("billing: http://127.0.0.1")
+        .is_blocked_first("answered 503")
         .await;
     service("manifest", |_| reply(json!({ "protocol": 2, "resources": ["cards"] })))
         .await
         .0
-        .refuses("speaks protocol 2")
+        .is_blocked_first("speaks protocol 2")
         .await;
 }
 

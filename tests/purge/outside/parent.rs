@@ -50,6 +50,8 @@ async fn a_kept_row_that_refers_to_the_parent_blocks() {
     let mut world = with_customers().await;
     world.db.change_neighbour("CREATE TABLE contracts (customer_id int REFERENCES customers ON DELETE CASCADE); INSERT INTO contracts VALUES (1)").await;
     world.config.tables += "contracts = { keep = 'the law' }";
-    world.decide(&["delete", "1", "--yes", "--with-parent"]).await.failed("contracts_customer_id_fkey");
-    world.db.assert_neighbour_whole().await;
+    world.decide(&["delete", "1", "--yes", "--with-parent"]).await.blocked("contracts_customer_id_fkey");
+    world.run(&["migrate"]).await.succeeded();
+    world.decide(&["request", "1", "--yes", "--with-parent"]).await.succeeded();
+    world.blocks("contracts_customer_id_fkey").await;
 }

@@ -108,7 +108,9 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
         "invoices JOIN invoice_lines ON invoice_id = id WHERE workspace_id = 1 AND payer = 'erased' AND cents = 900";
     assert_eq!(world.db.count(kept).await, 8);
     for database in [&world.db, &crm] {
-        let dump = Command::new("pg_dump").arg(database.url(Role::Superuser)).output().await.unwrap().stdout;
+        // Saved keys stay until the last recount.
+        let arguments = ["--exclude-table-data=tenant_purge.saved_keys", &database.url(Role::Superuser)];
+        let dump = Command::new("pg_dump").args(arguments).output().await.unwrap().stdout;
         let dump = String::from_utf8(dump).unwrap();
         assert!(dump.contains("contact") || dump.contains("Acme Support"), "the dump is empty");
         for marker in ["Acme Sales", &senders[0], &pools[0], "sub_1_", "body-1-", "blobs/1-"] {

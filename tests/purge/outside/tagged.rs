@@ -1,5 +1,8 @@
 //! Sign-in pools and sender identities, on moto.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
 use aws_sdk_cognitoidentityprovider::types::DeletionProtectionType;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
@@ -85,17 +88,19 @@ async fn a_sender_identity_goes_only_with_the_tenants_tag() {
 /// moto deletes a pool whatever its domains, and never throttles.
 #[tokio::test]
 async fn throttling_and_a_domain_that_is_still_going_are_passing_faults() {
-    let stub = Stub::new(|call, earlier| {
+    let deletes = AtomicUsize::new(0);
+    let stub = Stub::new(move |call, earlier| {
         let refuse = |kind: &str, message: &str| {
             (StatusCode::BAD_REQUEST, json!({ "__type": kind, "message": message }).to_string())
         };
         let is_delete = call.headers["x-amz-target"].to_str().unwrap().ends_with("DeleteUserPool");
-        let answer = match earlier {
-            0 => refuse("TooManyRequestsException", "slow down"),
-            2 if is_delete => {
+        let answer = match deletes.fetch_add(usize::from(is_delete), SeqCst) {
+            // The very first call is the preflight's.
+            0 if earlier == 0 || is_delete => refuse("TooManyRequestsException", "slow down"),
+            1 if is_delete => {
                 refuse("InvalidParameterException", "User pool cannot be deleted. It has a domain configured")
             }
-            1..=4 => (StatusCode::OK, json!({ "UserPool": { "UserPoolTags": { "workspace": "1" } } }).to_string()),
+            0..=2 => (StatusCode::OK, json!({ "UserPool": { "UserPoolTags": { "workspace": "1" } } }).to_string()),
             _ => refuse("ResourceNotFoundException", "gone"),
         };
         Some(answer.into_response())

@@ -51,9 +51,14 @@ const START_UNCHECKED: &str = "
         INSERT INTO tenant_purge.jobs (id, request_id, number, plan, position)
         SELECT job_id, id, 1, digest, '{\"step\": \"prepare\", \"round\": 1, \"finished\": [], \"late_rows\": 0}'
         FROM request, plan RETURNING id),
-    tenant AS (UPDATE tenant_purge.tenants SET standing = 'deleting' WHERE tenant = '1' AND EXISTS (SELECT FROM job))
-    INSERT INTO tenant_purge.lanes
-    SELECT id, 0, 'prepare', nextval('tenant_purge.message_numbers'), 'queued', '{}', 0, now(), now() + '15s' FROM job";
+    tenant AS (UPDATE tenant_purge.tenants SET standing = 'deleting' WHERE tenant = '1' AND EXISTS (SELECT FROM job)),
+    lane AS (
+        INSERT INTO tenant_purge.lanes
+        SELECT id, 0, 'prepare', nextval('tenant_purge.message_numbers'), 'queued', '{}', 0, now(), now() + '15s' FROM job
+        RETURNING *)
+    INSERT INTO tenant_purge.outbox
+    SELECT seq, job_id, 'verifier', json_build_object('version', 1, 'job', job_id, 'step', step, 'lane', 0, 'seq', seq), now()
+    FROM lane";
 
 pub fn server(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run the tests with ./dev test"))
@@ -254,6 +259,10 @@ impl World {
             files.map(|file| serde_json::from_slice(&std::fs::read(file.unwrap().path()).unwrap()).unwrap()).collect();
         entries.sort_by_key(|entry| entry["at"].as_str().unwrap().parse::<chrono::DateTime<chrono::Utc>>().unwrap());
         entries
+    }
+
+    pub fn ledger_kinds(&self) -> Vec<String> {
+        self.ledger().iter().map(|entry| entry["kind"].as_str().unwrap().to_owned()).collect()
     }
 
     /// The database must be as if tenant 1 had never existed, and the totals must be its rows.

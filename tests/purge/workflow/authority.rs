@@ -63,7 +63,7 @@ async fn a_copy_of_the_database_removes_nothing() {
         world.db = original;
         world.decide(&["adopt", "--as", "copy"]).await.refused("this is the original");
         world.config = production;
-        assert!(world.ledger().is_empty());
+        assert_eq!(world.ledger_kinds(), ["requested"]);
         world.purges_cleanly().await;
     }
 }
@@ -93,7 +93,7 @@ async fn a_running_worker_stops_removing_when_it_finds_itself_on_a_copy() {
     worker.logs("looks like a copy").await;
     worker.stop().await.succeeded();
     world.db.assert_untouched().await;
-    assert!(world.ledger().is_empty());
+    assert_eq!(world.ledger_kinds(), ["requested"]);
 }
 
 #[tokio::test]

@@ -23,7 +23,7 @@ async fn a_changed_plan_removes_nothing() {
             let _worker = world.serve_all().await;
             assert_failed(&world.reaches("failed").await, words);
             world.db.assert_untouched().await;
-            assert!(world.ledger().is_empty());
+            assert_eq!(world.ledger_kinds(), ["requested"]);
         }
     }
 }
@@ -66,7 +66,7 @@ async fn a_blocked_participant_goes_through_the_dead_letter_queue_to_failed() {
     for queue in QUEUES {
         let mut world = with_a_blocker(queue).await;
         world.config.limits += "lost_after = '1h'";
-        world.request().await;
+        world.start_unchecked().await;
         let _worker = world.serve("watcher,participant,verifier").await;
         world.db.until("SELECT FROM tenant_purge.jobs WHERE state = 'blocked'").await;
         assert_eq!(world.status().await["state"], "executing");
@@ -85,7 +85,7 @@ async fn a_blocked_participant_goes_through_the_dead_letter_queue_to_failed() {
 async fn the_reconciler_makes_up_for_a_lost_dead_letter() {
     let mut world = with_a_blocker(Queue::RabbitMq).await;
     world.config.limits += "lost_after = '1s'";
-    world.request().await;
+    world.start_unchecked().await;
     let _worker = world.serve("watcher,participant,verifier").await;
     assert_failed(&world.reaches("failed").await, "awards_contact_id_fkey");
     assert_eq!(world.run(&["dlq", "list"]).await.lines().len(), 1);

@@ -22,7 +22,7 @@ const MAKE_DUE: &str = "
     UPDATE tenant_purge.lanes SET due_at = least(due_at, now()), overdue_at = least(overdue_at, now());
     UPDATE tenant_purge.outbox SET due_at = least(due_at, now()); UPDATE tenant_purge.owed SET due_at = least(due_at, now())";
 
-const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
+const RELEASES: [&str; 3] = ["0.1.0", "0.2.0", "0.2.3"];
 const LATEST: &str = RELEASES[RELEASES.len() - 1];
 
 /// Whether `new` has all that `old` has, apart from advice, whose wording may change.
@@ -158,16 +158,25 @@ async fn keeps_every_row_and_answer(old: Release) {
     let before = old.stored().await;
     old.run("migrate").await.succeeded();
     let after = old.stored().await;
+    let (_, entries) = after.iter().find(|(table, _)| table == "entries").unwrap();
     for (table, rows) in &before {
         let (_, now) = after.iter().find(|(name, _)| name == table).unwrap_or_else(|| panic!("{table} is gone"));
-        // A history of migrations grows at its end.
-        let now = now.iter().filter(|row| !table.ends_with("migrations") || rows.contains(row));
-        assert_all_kept(&now.cloned().collect::<Vec<_>>(), rows);
+        // Tables may gain rows, such as a scheduled request's ledger entry. The pause has become an entry too.
+        for mut row in rows.iter().cloned() {
+            let pause = row.as_object_mut().unwrap().remove("pause");
+            assert!(now.iter().any(|new| keeps(new, &row)), "{table} has lost {row}");
+            assert!(pause.is_none_or(|pause| entries.iter().any(|entry| keeps(&entry["body"], &pause))));
+        }
     }
 
     for (call, recorded) in [("status", "status.jsonl"), ("dlq list", "dlq.jsonl")] {
         let recorded: Vec<Value> = old.text(recorded).lines().map(|line| line.parse().unwrap()).collect();
-        assert_all_kept(&old.run(call).await.lines(), &recorded);
+        let mut lines = old.run(call).await.lines();
+        // A scheduled request now owes its ledger entry.
+        for line in lines.iter_mut().filter(|line| line["state"] == "scheduled") {
+            line["owed"].as_array_mut().unwrap().retain(|debt| debt["what"] != "ledger_entry");
+        }
+        assert_all_kept(&lines, &recorded);
     }
     let entries = old.world.ledger();
     for kind in ["intent", "completed", "cancelled", "held", "released", "revoked"] {
@@ -204,17 +213,20 @@ async fn finishes_and_pays(old: Release) {
 
     let calls = [old.receiver.calls("/notices"), old.receiver.calls("/flush")].concat();
     assert!(!owed.is_empty() && owed.iter().all(|id| calls.iter().any(|call| call.headers["webhook-id"] == **id)));
-    for (tenant, kind) in [("1", "completed"), ("4", "held"), ("7", "completed")] {
-        assert!(old.world.ledger().iter().any(|entry| entry["tenant"] == tenant && entry["kind"] == kind));
+    let ledger = old.run("ledger list").await.lines();
+    for (tenant, kind) in [("1", "completed"), ("3", "requested"), ("4", "held"), ("7", "completed"), ("", "paused")] {
+        assert!(ledger.iter().any(|entry| entry["tenant"] == tenant && entry["kind"] == kind), "{tenant} {kind}");
     }
-    assert_eq!(old.world.db.count("tenant_purge.saved_keys").await, 0);
+    let of_others = "tenant_purge.saved_keys JOIN tenant_purge.requests ON id = request_id WHERE tenant = '7'";
+    assert_eq!(old.world.db.count(of_others).await, 0);
 
     let ignored = async || metric(&serving, "tenant_purge_messages_total{outcome=\"ignored\"}").await;
     let (earlier, messages) = (ignored().await, old.text("messages.jsonl"));
+    let all = earlier + messages.lines().count() as u64;
     for message in messages.lines() {
         old.put_in_outbox(message).await;
     }
-    eventually("each step's message to be read", async || (ignored().await >= earlier + 4).then_some(())).await;
+    eventually("each step's message to be read", async || (ignored().await >= all).then_some(())).await;
     assert_eq!(old.run("dlq list").await.lines().len(), 4);
     worker.stop().await.succeeded();
 
@@ -226,6 +238,73 @@ async fn finishes_and_pays(old: Release) {
         assert_eq!(*removed, json!({ "app": { "contacts": 1, "notes": 1, "workspaces": 1 } }));
     }
     assert_eq!(old.rows().await, others);
+
+    // The held request and the scheduled one.
+    let others = format!("SELECT row FROM ({ROWS}) r(w, row) WHERE w NOT IN (3, 8) ORDER BY 1");
+    let others = old.world.db.texts(&others).await;
+    assert_eq!(old.run("status 8").await.succeeded()["held"], true);
+    old.decide("release 8").await.succeeded();
+    old.world.db.run("UPDATE tenant_purge.requests SET due_at = now() WHERE tenant = '3'").await;
+    let _worker = old.start("serve");
+    old.world
+        .db
+        .until("SELECT FROM tenant_purge.requests WHERE tenant IN ('3', '8') AND state = 'completed' OFFSET 1")
+        .await;
+    assert_eq!(old.rows().await, others);
+}
+
+#[tokio::test]
+async fn an_earlier_request_waits_for_an_operator_unless_its_table_is_certain() {
+    let another_table = "UPDATE tenant_purge.jobs SET plan = 'other' WHERE state = 'completed'";
+    for doubt in [
+        r#"UPDATE tenant_purge.requests SET fingerprint = jsonb_build_object('columns', '[]'::jsonb, 'hash', encode(sha256('[]'), 'hex'))
+           WHERE tenant = '3'"#,
+        &format!(
+            r#"INSERT INTO tenant_purge.plans SELECT 'other', jsonb_set(body, '{{sections, tenants, table}}', '"contacts"')
+               FROM tenant_purge.plans LIMIT 1; {another_table}"#
+        ),
+    ] {
+        let old = Release::in_place(LATEST).await;
+        old.world.db.run(doubt).await;
+        assert_eq!(old.run("migrate").await.succeeded()["unconfirmed"][0], "3");
+        old.decide("resume").await.succeeded();
+        old.world.db.run("UPDATE tenant_purge.requests SET due_at = now() WHERE tenant = '3'").await;
+        let _worker = old.start("serve");
+        old.until_settled().await;
+        old.assert_finished().await;
+        assert!(old.run("status 3").await.succeeded()["waiting"].as_str().unwrap().contains("which table"));
+
+        assert_eq!(old.run("reapply --apply --tenant 3").await.succeeded()["outcome"], "reapplied");
+        assert_eq!(old.run("status 3").await.succeeded()["state"], "completed");
+    }
+}
+
+#[tokio::test]
+async fn a_database_that_another_configuration_has_published_last_is_upgraded_only_by_rebinding() {
+    let old = Release::in_place(LATEST).await;
+    old.world.db.run("UPDATE tenant_purge.settings SET tenant_table = 'public.contacts'").await;
+    let before = old.stored().await;
+    old.run("migrate").await.refused("migrate --rebind");
+    assert!(old.stored().await == before, "something was written");
+
+    assert_eq!(old.decide("migrate --rebind").await.succeeded()["unconfirmed"], json!(["3", "8"]));
+    old.decide("resume").await.succeeded();
+    old.decide("delete 1 --yes").await.succeeded();
+    old.assert_finished().await;
+}
+
+#[tokio::test]
+async fn a_waiver_that_an_earlier_release_recorded_as_an_event_is_in_the_receipt() {
+    let old = Release::in_place(LATEST).await;
+    let waive = "INSERT INTO tenant_purge.events (tenant, request_id, kind, message, actor)
+                 SELECT tenant, id, 'waived', 'files: gone: by hand', 'staff' FROM tenant_purge.requests WHERE tenant = '1'";
+    old.world.db.run(waive).await;
+    old.run("migrate").await.succeeded();
+    old.decide("resume").await.succeeded();
+    old.decide("delete 1 --yes").await.succeeded();
+    old.assert_finished().await;
+    let waived = json!([{ "participant": "files", "by": "staff", "reason": "gone: by hand" }]);
+    assert_eq!(old.run("receipt 1").await.succeeded()["waived"], waived);
 }
 
 #[tokio::test]

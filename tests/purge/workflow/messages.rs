@@ -80,7 +80,7 @@ async fn repeated_late_and_forged_messages_change_nothing() {
         world.assert_purged(&status).await;
         assert_eq!(
             world.event_kinds().await,
-            ["requested", "boundary", "prepared", "removed", "verified", "completed", "ledger"]
+            ["requested", "ledger", "boundary", "prepared", "removed", "verified", "completed", "ledger"]
         );
         assert_eq!(metric(&serving, "tenant_purge_removed_total{participant=\"app\"}").await, 42);
     }

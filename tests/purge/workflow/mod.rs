@@ -1,10 +1,14 @@
 //! The workflow, on both queues.
 
 mod authority;
+mod binding;
+mod completion;
+mod copies;
 mod failure;
 mod formats;
 mod messages;
 mod order;
+mod preflight;
 mod recovery;
 
 use serde_json::Value;
