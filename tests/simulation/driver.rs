@@ -54,7 +54,10 @@ pub async fn run<T>(
         if wire.gather(owner) {
             heard_at = Instant::now();
         } else {
-            assert!(heard_at.elapsed() < LONGEST_SILENCE, "a handler hangs");
+            assert!(
+                heard_at.elapsed() < LONGEST_SILENCE,
+                "a handler hangs after {statements} statements; a blow fell at {struck:?}"
+            );
             // The ledger's files are read on another thread.
             std::thread::yield_now();
         }

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 
+use super::sight::Scope;
 use crate::database;
-use crate::domain::fault::Result;
+use crate::domain::fault::{Kind, Result};
 use crate::domain::message::{Message, Queue};
 use crate::domain::request::{Decision, Standing, State, Terms};
+use crate::domain::step::Step;
 use crate::domain::tenant::TenantKey;
 use crate::operator::brakes::{self, Change};
 use crate::operator::reapply::Reapplication;
@@ -32,6 +34,24 @@ pub struct Letter {
 /// The messages that are published and not yet acknowledged or in a worker's hands.
 pub type Broker = RefCell<Vec<Letter>>;
 
+/// The hold or pause that a `release` or `resume` names.
+#[derive(Clone)]
+pub enum Target {
+    Unnamed,
+    InForce(String),
+    /// It had been lifted already when the command was given.
+    Stale(String),
+}
+
+impl Target {
+    pub fn id(&self) -> Option<&str> {
+        match self {
+            Self::Unnamed => None,
+            Self::InForce(id) | Self::Stale(id) => Some(id),
+        }
+    }
+}
+
 #[derive(Clone, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Errand {
@@ -49,16 +69,18 @@ pub enum Errand {
         has_grace: bool,
     },
     Cancel,
-    Hold,
-    Release,
-    Pause,
-    Resume,
+    /// `hold` or `pause`, with its reason.
+    Suspend(Scope, &'static str),
+    /// `release` or `resume`.
+    Lift(Scope, Target),
     Retry,
     Reapply,
     Revoke,
     AskStanding,
-    /// The application adds a contact with this id.
-    WriteLate(i32),
+    /// The application adds a contact, whose id this number decides.
+    WriteLate(usize),
+    /// The neighbour mentions one of the tenant's contacts, if any is left.
+    AddBlocker,
     RemoveBlocker,
 }
 
@@ -69,17 +91,37 @@ pub enum Answer {
     Ignored,
     Cancelled,
     TooLate,
+    /// A `cancel`, `release` or `resume` that the tool declines, as against one that meets a fault.
+    Refused,
     Standing(Standing),
 }
 
 impl Errand {
     pub fn name(&self) -> &'static str {
-        self.into()
+        match self {
+            Self::Suspend(Scope::Hold, _) => "hold",
+            Self::Suspend(Scope::Pause, _) => "pause",
+            Self::Lift(Scope::Hold, _) => "release",
+            Self::Lift(Scope::Pause, _) => "resume",
+            other => other.into(),
+        }
+    }
+
+    pub fn is_verification(&self) -> bool {
+        matches!(self, Self::Deliver(letter) if matches!(letter.message.step, Step::Verify | Step::Finalize))
     }
 
     pub async fn run(self, deployment: &Deployment, broker: &Broker) -> Result<Answer> {
-        let decision = &Decision { by: "an operator".into(), reason: "the seed says so".into() };
-        match &self {
+        match (self.call(deployment, broker).await, &self) {
+            (Err(fault), Self::Cancel | Self::Lift(..)) if fault.kind == Kind::Blocked => Ok(Answer::Refused),
+            (result, _) => result,
+        }
+    }
+
+    async fn call(&self, deployment: &Deployment, broker: &Broker) -> Result<Answer> {
+        let reason = if let Self::Suspend(_, reason) = self { reason } else { "the seed says so" };
+        let decision = &Decision { by: "an operator".into(), reason: reason.into() };
+        match self {
             Self::Deliver(Letter { message, is_dead: false }) => {
                 let is_taken = lane::handle(deployment, message).await?;
                 return Ok(if is_taken { Answer::Taken } else { Answer::Ignored });
@@ -104,22 +146,24 @@ impl Errand {
                 let is_cancelled = request::cancel(deployment, &KEY, decision).await?.state == State::Cancelled;
                 return Ok(if is_cancelled { Answer::Cancelled } else { Answer::TooLate });
             }
-            Self::Hold | Self::Release => {
-                let lookup = Lookup::of(deployment, TENANT).await?;
-                let change = if matches!(self, Self::Hold) { Change::Add } else { Change::Lift(None) };
-                brakes::change_hold(deployment, &lookup, change, decision).await?;
-            }
-            Self::Pause => _ = brakes::change_pause(deployment, Change::Add, decision).await?,
-            Self::Resume => _ = brakes::change_pause(deployment, Change::Lift(None), decision).await?,
+            Self::Suspend(scope, _) => change(deployment, *scope, Change::Add, decision).await?,
+            Self::Lift(scope, target) => change(deployment, *scope, Change::Lift(target.id()), decision).await?,
             Self::Retry => _ = retry::retry(deployment, &KEY, &deployment.full_plan().await?, &[], decision).await?,
             Self::Reapply => {
                 Reapplication::prepare(deployment, &[], Some(decision.clone())).await?.reports().count().await;
             }
             Self::Revoke => _ = Revocation::prepare(deployment, TENANT).await?.apply(deployment, decision).await?,
             Self::AskStanding => return Ok(Answer::Standing(standing::standing(deployment, TENANT).await?.standing)),
-            Self::WriteLate(id) => write(deployment, &format!("INSERT INTO contacts VALUES ({id}, 1)")).await?,
+            Self::WriteLate(number) => {
+                write(deployment, &format!("INSERT INTO contacts VALUES ({}, 1)", 1100 + number % 900)).await?
+            }
+            Self::AddBlocker => {
+                let sql =
+                    "INSERT INTO mentions SELECT 2, id FROM contacts WHERE workspace_id = 1 ORDER BY id DESC LIMIT 1";
+                write(deployment, sql).await?
+            }
             Self::RemoveBlocker => {
-                write(deployment, "DELETE FROM mentions WHERE workspace_id = 2 AND contact_id = 1001").await?
+                write(deployment, "DELETE FROM mentions WHERE workspace_id = 2 AND contact_id < 2000").await?
             }
         }
         Ok(Answer::Done)
@@ -131,8 +175,21 @@ impl fmt::Display for Errand {
         match self {
             Self::Deliver(Letter { is_dead: true, .. }) => out.write_str("deliver a dead letter"),
             Self::Deliver(Letter { message, .. }) => write!(out, "deliver {} to lane {}", message.step, message.lane),
+            Self::Suspend(_, reason) => write!(out, "{} for {reason}", self.name()),
+            Self::Lift(_, Target::InForce(_)) => write!(out, "{} by id", self.name()),
+            Self::Lift(_, Target::Stale(_)) => write!(out, "{} by a stale id", self.name()),
+            Self::Request { has_grace: true } => out.write_str("request with a grace period"),
             other => out.write_str(other.name()),
         }
+    }
+}
+
+async fn change(deployment: &Deployment, scope: Scope, change: Change<'_>, decision: &Decision) -> Result<()> {
+    match scope {
+        Scope::Hold => {
+            brakes::change_hold(deployment, &Lookup::of(deployment, TENANT).await?, change, decision).await.map(drop)
+        }
+        Scope::Pause => brakes::change_pause(deployment, change, decision).await.map(drop),
     }
 }
 

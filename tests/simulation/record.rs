@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::errand::Errand;
 use super::sight::Sight;
-use crate::domain::request::State;
+use super::situations::Situations;
 
 #[derive(Default)]
 pub struct Record {
     pub trace: Vec<String>,
     pub counts: BTreeMap<String, u64>,
+    /// How often each was reached, which may be never.
+    pub situations: BTreeMap<&'static str, u64>,
     once: Vec<&'static str>,
 }
 
@@ -35,34 +36,18 @@ impl Record {
         }
     }
 
-    pub fn count_changes(&mut self, before: &Sight, after: &Sight, errand: &Errand) {
-        let newly = |test: &dyn Fn(&Sight) -> bool| !test(before) && test(after);
-        let has_job = |sight: &Sight, state: &str| sight.jobs.last().is_some_and(|job| job.state == state);
-        let has_removed = after.rows.values().sum::<u64>() < before.rows.values().sum();
-        let changes = [
-            ("met: a split into lanes", newly(&|sight| sight.lanes.len() > 1)),
-            ("met: a blocked job", newly(&|sight| has_job(sight, "blocked"))),
-            ("met: an exhausted job", newly(&|sight| has_job(sight, "exhausted"))),
-            ("met: a second round", newly(&|sight| sight.jobs.last().is_some_and(|job| job.round > 1))),
-            ("met: a hold during a purge", after.is_deleting && newly(&Sight::is_held)),
-            ("met: a batch in hand that ended under a brake", has_removed && (before.is_held() || before.is_paused)),
-            ("met: a revived lane", matches!(errand, Errand::Reconcile) && before.chains() != after.chains()),
-            ("met: a retry", matches!(errand, Errand::Retry) && before.jobs.len() < after.jobs.len()),
-            ("met: a reapplied deletion", matches!(errand, Errand::Reapply) && before.jobs.len() < after.jobs.len()),
-        ];
-        changes.into_iter().filter(|(_, happened)| *happened).for_each(|(what, _)| self.count(what));
+    pub fn count_situations(&mut self, situations: Situations) {
+        for (name, is_reached) in situations {
+            *self.situations.entry(name).or_default() += u64::from(is_reached);
+        }
     }
+}
 
-    pub fn count_restore(&mut self, before: &Sight, after: &Sight) {
-        let losses = [
-            ("met: a restore of a deleted tenant", !before.has_rows() && after.has_rows()),
-            ("met: a restore into the middle of a purge", after.is_deleting),
-            ("met: a restore that lost a hold", after.is_held() && !after.seems_held()),
-            (
-                "met: a restore that lost a cancel or a revocation",
-                after.in_state(State::Scheduled).is_some_and(|request| after.is_withdrawn(request.id)),
-            ),
-        ];
-        losses.into_iter().filter(|(_, happened)| *happened).for_each(|(what, _)| self.count(what));
+impl Drop for Record {
+    /// A handler that panics or hangs would otherwise leave no sign of its seed.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.trace.join("\n"));
+        }
     }
 }

@@ -1,18 +1,7 @@
 //! The design's rules, as checks on the stores before and after each step.
 //!
-//! Only one handler moves in a step, so whatever has changed is that handler's doing.
-
-use std::collections::{BTreeMap, BTreeSet};
-
-use uuid::Uuid;
-
-use super::errand::{Answer, Errand, Letter};
-use super::sight::{Entry, Request, Rows, Sight, by_table};
-use crate::domain::entry::Kind;
-use crate::domain::request::{Standing, State};
-
-/// The error names the rule that is broken.
-pub type Verdict = Result<(), String>;
+//! Only one handler moves in a step, so whatever has changed is that handler's doing. The rules for
+//! requests, jobs, lanes and totals are here, and each submodule has those of one further subject.
 
 macro_rules! demand {
     ($condition:expr, $($words:tt)+) => {
@@ -23,6 +12,27 @@ macro_rules! demand {
     };
 }
 
+mod late_rows;
+mod preflight;
+mod restores;
+mod suspensions;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use uuid::Uuid;
+
+use self::late_rows::LateRows;
+use self::preflight::LastingBlockers;
+use self::restores::RecoveredLate;
+use super::errand::{Answer, Errand, Letter};
+use super::schema::TABLE_WITHOUT_RULE;
+use super::sight::{Request, Rows, Scope, Sight, by_table, is_among};
+use crate::domain::entry::{Entry, Kind};
+use crate::domain::request::{Standing, State};
+
+/// The error names the rule that is broken.
+pub type Verdict = Result<(), String>;
+
 /// What a handler has earned in its earlier steps.
 #[derive(Default)]
 pub struct Licence {
@@ -30,6 +40,8 @@ pub struct Licence {
     has_batch_in_hand: bool,
     /// The sequence numbers under which it has taken lanes.
     lanes: BTreeSet<i64>,
+    /// Since it started.
+    blockers: LastingBlockers,
 }
 
 pub struct Step<'a> {
@@ -40,6 +52,30 @@ pub struct Step<'a> {
     pub answer: Option<&'a Answer>,
     /// It ran from start to end in this step.
     pub is_whole: bool,
+    /// A fault struck it in this step.
+    pub is_struck: bool,
+}
+
+impl Step<'_> {
+    /// The handler ran from start to end with no fault, so it must have done all of its work.
+    fn is_undisturbed(&self) -> bool {
+        self.is_whole && !self.is_struck && self.answer.is_some()
+    }
+
+    pub fn crosses_the_boundary(&self) -> bool {
+        self.before.under_way().is_none() && self.after.under_way().is_some()
+    }
+
+    /// The request is new to the database, and not to the ledger.
+    pub fn has_recovered(&self, request: &Request) -> bool {
+        self.before.request(request.id).is_none() && self.before.ledger_has(Kind::Requested, request.id)
+    }
+
+    pub fn removed(&self) -> Rows {
+        let left = |table| self.after.rows.get(table).copied().unwrap_or_default();
+        let lost = self.before.rows.iter().map(|(table, count)| (table.clone(), count.saturating_sub(left(table))));
+        lost.filter(|(_, count)| *count > 0).collect()
+    }
 }
 
 /// What the rules know of the past. A restore rewinds it together with the database.
@@ -53,39 +89,60 @@ pub struct Memory {
     spent: BTreeSet<i64>,
     /// The second database was not restored with the first, so nobody can know its totals.
     pub is_crm_ahead: bool,
+    pub late_rows: LateRows,
+    recovered_late: RecoveredLate,
+    /// Since the handler started that took the request across the boundary.
+    blockers: LastingBlockers,
 }
 
 impl Memory {
     pub fn judge(&mut self, step: &Step, licence: &mut Licence) -> Verdict {
+        licence.blockers.observe(step);
+        if step.crosses_the_boundary() {
+            self.blockers = licence.blockers.clone();
+        }
+        self.blockers.observe(step);
+
         neighbour_is_whole(step)?;
         self.removal_has_authority(step, licence)?;
         for request in &step.after.requests {
             request_goes_forward(step, request, licence)?;
             self.totals_are_exact(step, request)?;
+            self.recovered_late.doubtful_request_waits_for_an_operator(step, request)?;
         }
         jobs_go_forward(step)?;
         self.each_lane_has_one_chain(step, licence)?;
         decisions_are_kept(step)?;
+        preflight::boundary_waits_for_blockers(step, &licence.blockers)?;
+        preflight::blocked_request_shows_why(step)?;
+        suspensions::each_is_added_and_lifted_alone(step, Scope::Hold)?;
+        suspensions::each_is_added_and_lifted_alone(step, Scope::Pause)?;
+        restores::what_was_lost_is_recovered(step)?;
+        restores::revocation_cancels_the_restored_request(step)?;
+        self.late_rows.only_they_outlast_the_last_round(step)?;
+        late_rows::recount_finds_what_came_after_completion(step)?;
         answer_is_true(step)?;
-        licence.has_batch_in_hand |= !step.before.is_held() && !step.before.is_paused;
+        licence.has_batch_in_hand |= !step.before.is_suspended();
         Ok(())
     }
 
     fn removal_has_authority(&mut self, step: &Step, licence: &mut Licence) -> Verdict {
-        let (before, after) = (step.before, step.after);
-        let lost = before.rows.iter().map(|(table, count)| (table, count.saturating_sub(after.rows[table])));
-        let lost: Vec<(&String, u64)> = lost.filter(|(_, count)| *count > 0).collect();
+        let (before, after, lost) = (step.before, step.after, step.removed());
         if lost.is_empty() {
             return Ok(());
         }
         let request = before.under_way().ok_or("rows were removed before the boundary, or after the purge")?.id;
         demand!(after.ledger_has(Kind::Intent, request), "rows were removed before the ledger held the intent");
         demand!(!before.has_entry(Kind::Cancelled, request), "rows were removed after a cancel");
-        if before.is_held() || before.is_paused {
+        demand!(!lost.contains_key(&format!("app/{TABLE_WITHOUT_RULE}")), "rows were removed that no rule covers");
+        if let Some(table) = self.blockers.first() {
+            return Err(format!("rows were removed, though {table} has had a blocker since before the boundary"));
+        }
+        if before.is_suspended() {
             demand!(std::mem::take(&mut licence.has_batch_in_hand), "a batch began during a hold or a pause");
         }
         for (table, count) in lost {
-            *self.removed.entry(request).or_default().entry(table.clone()).or_default() += count;
+            *self.removed.entry(request).or_default().entry(table).or_default() += count;
         }
         Ok(())
     }
@@ -103,8 +160,7 @@ impl Memory {
         };
         demand!(is_right, "the totals are {stated:?}, but {real:?} were removed");
         let is_completion = |entry: &&Entry| entry.kind == Kind::Completed && entry.request == Some(request.id);
-        if let Some(entry) = step.after.ledger.iter().find(is_completion)
-            && !step.before.ledger.contains(entry)
+        for entry in step.after.ledger.iter().filter(is_completion).filter(|entry| !step.before.ledger.contains(entry))
         {
             demand!(request.state == State::Completed, "the ledger says that a {} request is complete", request.state);
             demand!(entry.removed == request.totals, "the ledger's totals differ from the request's");
@@ -150,8 +206,7 @@ impl Memory {
             demand!(!request.state.is_open(), "a request is left {}", request.state);
         }
         for entry in &end.entries {
-            let is_written = end.ledger.iter().any(|written| written.states_the_same(entry));
-            demand!(is_written, "the {} entry never reached the ledger", entry.kind);
+            demand!(is_among(entry, &end.ledger), "the {} entry never reached the ledger", entry.kind);
         }
         demand!(!end.is_doomed() || !end.has_rows(), "a deleted tenant is back for good");
         demand!(end.scraps == 0 || self.is_crm_ahead, "saved keys or tallies have outlived their purge");
@@ -161,17 +216,22 @@ impl Memory {
 
 fn neighbour_is_whole(&Step { before, after, errand, .. }: &Step) -> Verdict {
     demand!(before.neighbour == after.neighbour, "the neighbour's rows changed");
-    let is_excused = matches!(errand, Errand::RemoveBlocker);
-    demand!(before.has_blocker == after.has_blocker || is_excused, "a cascade took the neighbour's row");
+    let is_lost = before.has_blocker && !after.has_blocker;
+    demand!(!is_lost || matches!(errand, Errand::RemoveBlocker), "a cascade took the neighbour's row");
     Ok(())
 }
 
-fn request_goes_forward(&Step { before, after, errand, .. }: &Step, request: &Request, licence: &Licence) -> Verdict {
+fn request_goes_forward(step: &Step, request: &Request, licence: &Licence) -> Verdict {
     use State::{Cancelled, Completed, Executing, Failed, Scheduled};
+    let &Step { before, after, errand, .. } = step;
     let (from, to) = (before.request(request.id).map(|old| old.state), request.state);
     match (from, to) {
         _ if from == Some(to) => {}
-        (None, Scheduled) | (Some(Scheduled), Cancelled) => {}
+        (None, Scheduled) if matches!(errand, Errand::Request { .. } | Errand::Recount) => {}
+        (None, Scheduled | Cancelled) if step.has_recovered(request) => {
+            demand!(!before.has_started(request.id), "a request that has run was recovered as a scheduled one");
+        }
+        (Some(Scheduled), Cancelled) => {}
         (None | Some(Scheduled), Executing) => {
             demand!(!before.is_withdrawn(request.id), "a request crossed the boundary after a decision against it");
             demand!(!before.is_held(), "a held tenant crossed the boundary");
@@ -179,7 +239,7 @@ fn request_goes_forward(&Step { before, after, errand, .. }: &Step, request: &Re
                 demand!(before.is_doomed(), "a deletion was reapplied that the ledger does not hold, or has revoked");
             } else {
                 demand!(from.is_some() && request.grace_is_over, "a request crossed the boundary before it was due");
-                demand!(!before.is_paused || licence.has_batch_in_hand, "a purge started during a pause");
+                demand!(!before.is_paused() || licence.has_batch_in_hand, "a purge started during a pause");
             }
         }
         (Some(Executing), Failed) => {
@@ -190,12 +250,17 @@ fn request_goes_forward(&Step { before, after, errand, .. }: &Step, request: &Re
         (Some(Executing), Completed) => {
             demand!(!before.is_held(), "a held tenant's purge was completed");
             demand!(!after.has_rows(), "the purge is complete, but {:?} are left", after.rows);
+            let (earlier, now) = (before.completions(request.id), after.completions(request.id));
+            demand!(now == earlier + 1, "a request with {earlier} completed entries completed, and has {now}");
         }
         _ => return Err(format!("a request went from {from:?} to {to:?}")),
     }
     match to {
         Completed => demand!(after.has_entry(Kind::Completed, request.id), "a completion has no entry"),
-        Cancelled => demand!(after.is_withdrawn(request.id), "a cancel has no entry"),
+        Cancelled if !request.follows_another => demand!(after.is_withdrawn(request.id), "a cancel has no entry"),
+        Scheduled if !request.follows_another => {
+            demand!(after.has_entry(Kind::Requested, request.id), "a scheduled request has no entry")
+        }
         _ => {}
     }
     Ok(())
@@ -209,10 +274,12 @@ fn jobs_go_forward(&Step { before, after, .. }: &Step) -> Verdict {
     }
     let is_under_way = after.under_way().is_some();
     demand!(after.is_deleting == is_under_way, "a tenant must be `deleting` just while its purge is under way");
-    demand!(
-        after.status.as_ref().is_none_or(|status| (status == "deleting") == is_under_way),
-        "`on_deleting` did not commit together with the boundary"
-    );
+    let status = match after.open_request() {
+        Some(_) if is_under_way => "deleting",
+        Some(_) => "scheduled",
+        None => "active",
+    };
+    demand!(after.status.as_ref().is_none_or(|own| own == status), "the hook for `{status}` did not commit with it");
     Ok(())
 }
 
@@ -220,21 +287,26 @@ fn decisions_are_kept(&Step { before, after, .. }: &Step) -> Verdict {
     demand!(before.ledger.iter().all(|entry| after.ledger.contains(entry)), "a ledger entry changed or vanished");
     let owed = || after.owed.iter().filter_map(|debt| debt.entry.as_ref());
     for entry in &after.entries {
-        let is_safe = after.ledger.iter().chain(owed()).any(|kept| kept.states_the_same(entry));
+        let is_safe = is_among(entry, after.ledger.iter().chain(owed()));
         demand!(is_safe, "the {} entry is neither in the ledger nor owed to it", entry.kind);
     }
     Ok(())
 }
 
-fn answer_is_true(&Step { before, after, errand, answer, is_whole }: &Step) -> Verdict {
+fn answer_is_true(step: &Step) -> Verdict {
+    let &Step { before, after, errand, answer, is_whole, .. } = step;
     let (Some(answer), true) = (answer, is_whole) else { return Ok(()) };
-    let (latest, is_safe) = (after.requests.last(), |kind| {
-        let entry = after.entries.iter().rfind(|entry| entry.kind == kind);
-        entry.is_some_and(|entry| after.is_ledger_down || after.ledger.iter().any(|kept| kept.states_the_same(entry)))
-    });
+    let latest = after.requests.last();
+    let is_safe = |kind| {
+        let mut new = after.entries.iter().filter(|entry| entry.kind == kind && !is_among(entry, &before.entries));
+        after.is_ledger_down || new.all(|entry| is_among(entry, &after.ledger))
+    };
+    let is_cancellable = |request: &Request| !request.follows_another && !before.has_started(request.id);
     let is_true = match (errand, answer) {
-        (Errand::Hold, _) => after.is_held() && is_safe(Kind::Held),
-        (Errand::Release, _) => !after.is_held() && is_safe(Kind::Released),
+        (Errand::Suspend(scope, _), _) => suspensions::answer_is_true(step, answer) && is_safe(scope.kinds().0),
+        (Errand::Lift(scope, _), _) => suspensions::answer_is_true(step, answer) && is_safe(scope.kinds().1),
+        (Errand::Request { .. }, _) => after.open_request().is_some() && is_safe(Kind::Requested),
+        (Errand::Cancel, Answer::Refused) => !before.in_state(State::Scheduled).is_some_and(is_cancellable),
         (_, Answer::Cancelled) if before.in_state(State::Scheduled).is_some() => is_safe(Kind::Cancelled),
         (_, Answer::Cancelled) => latest.is_some_and(|request| request.state == State::Cancelled),
         (_, Answer::TooLate) => latest.is_some_and(|request| request.job.is_some()),

@@ -5,43 +5,16 @@ use uuid::Uuid;
 
 use super::driver::{Blow, Place};
 use super::errand::{Errand, Letter};
+use super::moves::{self, HOUR, Move};
 use super::rules::Verdict;
+use super::sight::Scope;
+use super::upsets::{self, Upset};
 use super::world::World;
 use crate::domain::entry::Kind;
-use crate::domain::request::State;
 use crate::domain::step::Step;
 
 /// Several times what the longest schedule needs once its faults have stopped.
 const MOST_CALM_MOVES: usize = 600;
-/// In seconds.
-const MOMENT: i64 = 6;
-const HOUR: i64 = 3600;
-/// Weights of moves. Time passes only while none is due.
-const DUE: u32 = 8;
-const SELDOM: u32 = 1;
-
-#[derive(Clone)]
-enum Move {
-    Start(Errand),
-    /// The message at this place in the broker.
-    Deliver(usize),
-    Wake(usize),
-    Wait(i64),
-    MendLedger,
-}
-
-#[derive(Clone)]
-enum Upset {
-    /// One of the moves that are due meets a blow.
-    Strike,
-    Lose,
-    Repeat,
-    Forge,
-    Delay,
-    CutLedger,
-    Restore,
-    Interfere(Errand),
-}
 
 pub struct Schedule<'a> {
     rng: Rng,
@@ -57,12 +30,13 @@ pub struct Schedule<'a> {
 
 impl<'a> Schedule<'a> {
     pub fn new(mut rng: Rng, world: World<'a>) -> Self {
-        let backup_at = [None, None, None, None, Some(0), Some(1), Some(1), Some(rng.usize(2..16))][rng.usize(..8)];
-        Self { upsets_left: rng.u32(1..=8), rng, world, delivered: Vec::new(), backup_at, untroubled: None }
+        let backup_at = [None, None, None, Some(0), Some(0), Some(1), Some(1), Some(rng.usize(2..16))][rng.usize(..8)];
+        Self { upsets_left: rng.u32(2..=10), rng, world, delivered: Vec::new(), backup_at, untroubled: None }
     }
 
     pub async fn play(&mut self) -> Verdict {
         let (rate, mut calm_moves) = (self.rng.f32() * 0.35 + 0.1, 0);
+        let mut is_upset_after_completion = self.rng.bool();
         for number in 0.. {
             if self.backup_at == Some(number) {
                 self.world.back_up().await;
@@ -70,13 +44,21 @@ impl<'a> Schedule<'a> {
             if number == 0 {
                 let has_grace = self.rng.bool();
                 self.world.start(Errand::Request { has_grace }, None).await?;
+                // The request starts within a move or two, so chance alone would seldom restore before that.
+                if self.world.has_backup() && self.rng.bool() {
+                    self.restore().await?;
+                }
                 continue;
             }
-            let moves = self.moves().await;
+            let moves = moves::useful(&mut self.world).await;
             if moves.is_empty() && !self.world.has_backup() {
                 break;
             }
-            if self.upsets_left > 0 && (moves.is_empty() || self.rng.f32() < rate) {
+            // Few upsets would otherwise be left for the time between the completion and the recount.
+            let awaits_recount = self.world.sight.requests.last().is_some_and(|request| request.recount_in.is_some());
+            let is_extra = awaits_recount && std::mem::take(&mut is_upset_after_completion);
+            self.upsets_left += u32::from(is_extra);
+            if self.upsets_left > 0 && (is_extra || moves.is_empty() || self.rng.f32() < rate) {
                 self.upsets_left -= 1;
                 self.upset(&moves).await?;
             } else if let Some(next) = pick(&mut self.rng, &moves) {
@@ -108,66 +90,17 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// All that would bring the purge nearer to settling, each with its weight.
-    async fn moves(&mut self) -> Vec<(u32, Move)> {
-        let wakeable = self.world.wakeable().await;
-        let (sight, queued) = (&self.world.sight, self.world.broker.borrow().len());
-        let failed_job = sight.in_state(State::Executing).filter(|_| sight.lanes.is_empty());
-        let is_sent = |seq| sight.outbox.iter().all(|message| message.seq != seq);
-        let revivable = sight.lanes.iter().filter(|l| l.state == "taken" || (l.state == "queued" && is_sent(l.seq)));
-        let timers = (sight.outbox.iter().map(|message| (message.due_in, Errand::Relay)))
-            .chain(sight.owed.iter().map(|debt| (debt.due_in, Errand::PayDebts)))
-            .chain(sight.in_state(State::Scheduled).map(|request| (request.due_in, Errand::Watch)))
-            .chain(revivable.map(|lane| (lane.overdue_in, Errand::Reconcile)));
-        let (due, later): (Vec<_>, Vec<_>) = timers.partition(|(seconds, _)| *seconds <= 0.0);
-        let mut moves: Vec<(u32, Move)> = (0..queued).map(|at| (DUE, Move::Deliver(at))).collect();
-        let mut errands: Vec<Errand> = due.into_iter().map(|(_, errand)| errand).collect();
-        errands.dedup_by_key(|errand| errand.name());
-        // A second handler on the same errand would mostly queue up behind the first, or skip what it has locked.
-        let weight = |errand: &Errand| {
-            if self.is_halted(errand) || self.world.futile == Some(errand.name()) { SELDOM } else { DUE }
-        };
-        moves.extend(errands.into_iter().map(|errand| (weight(&errand), Move::Start(errand))));
-        let wake = |at: usize| (if self.world.halted[at].is_frozen { SELDOM } else { 2 * DUE }, Move::Wake(at));
-        moves.extend(wakeable.into_iter().map(wake));
-        if moves.iter().all(|(weight, _)| *weight < DUE) {
-            if let Some(soonest) = later.iter().map(|(seconds, _)| *seconds).reduce(f64::min) {
-                moves.push((6, Move::Wait(if soonest < MOMENT as f64 { MOMENT } else { HOUR })));
-            } else if failed_job.is_some() {
-                moves.extend([(6, Move::Wait(HOUR)), (6, Move::Start(Errand::Reconcile))]);
-            }
-        }
-        moves.extend(sight.is_ledger_down.then_some((2, Move::MendLedger)));
-        let is_failed = sight.in_state(State::Failed).is_some();
-        let remedies = [
-            (sight.is_held() || sight.seems_held(), Errand::Release),
-            (sight.is_paused, Errand::Resume),
-            (is_failed && sight.has_blocker, Errand::RemoveBlocker),
-            (is_failed && !sight.has_blocker, Errand::Retry),
-            (sight.is_doomed() && sight.has_rows() && !sight.is_deleting && !sight.is_held(), Errand::Reapply),
-        ];
-        let remedies = remedies.into_iter().filter(|(is_needed, errand)| *is_needed && !self.is_halted(errand));
-        moves.extend(remedies.map(|(_, errand)| (2, Move::Start(errand))));
-        moves
-    }
-
-    fn is_halted(&self, errand: &Errand) -> bool {
-        self.world.halted.iter().any(|handler| handler.errand.name() == errand.name())
-    }
-
     /// Retries would hide a fault in the handlers themselves, so a job that meets no trouble must not fail.
     async fn make_calmly(&mut self, next: Move) -> Verdict {
         let (sight, jobs) = (&self.world.sight, self.world.sight.jobs.len());
-        // A retry skips finished participants, so it spends a round on a late row that no verification has met.
-        let is_unverified = |failure: &String| !failure.contains("is still there");
-        let inherits_a_row =
-            self.world.has_written_late && sight.jobs.last().is_some_and(|job| job.failure.iter().any(is_unverified));
-        let is_troubled = !self.world.halted.is_empty() || sight.is_ledger_down || sight.has_blocker || inherits_a_row;
+        let is_troubled = !self.world.halted.is_empty() || sight.is_ledger_down || !sight.blockers().is_empty();
         self.make(next, None).await?;
         let Some(job) = self.world.sight.jobs.last() else { return Ok(()) };
         if self.world.sight.jobs.len() > jobs
             && self.upsets_left == 0
             && !is_troubled
+            // A retry skips finished participants, so it spends a round on a late row that no verification has met.
+            && !self.world.memory.late_rows.0
             && !self.world.memory.is_crm_ahead
         {
             self.untroubled = Some(job.id);
@@ -194,6 +127,7 @@ impl<'a> Schedule<'a> {
                 self.world.stores.pass_time(seconds).await;
                 self.world.look_again(format!("{seconds} seconds pass")).await;
             }
+            Move::Migrate(migration) => self.world.migrate(migration).await,
             Move::MendLedger => {
                 self.world.stores.set_ledger_down(false);
                 self.world.look_again("the ledger is back").await;
@@ -202,46 +136,8 @@ impl<'a> Schedule<'a> {
         Ok(())
     }
 
-    /// Those that can matter now, each with its weight.
-    fn upsets(&mut self, is_settled: bool) -> Vec<(u32, Upset)> {
-        use Errand::*;
-        let (sight, has_mail) = (&self.world.sight, !self.world.broker.borrow().is_empty());
-        let when = |applies: bool, weight: u32| if applies { weight } else { 0 };
-        let (is_scheduled, is_back) =
-            (sight.in_state(State::Scheduled).is_some(), sight.is_doomed() && sight.has_rows() && !sight.is_deleting);
-        let has_decided = sight.is_held() || sight.in_state(State::Cancelled).is_some();
-        let is_open = is_scheduled || sight.is_deleting;
-        let interferences = [
-            (if is_scheduled { 8 } else { 1 }, Cancel),
-            (when(!sight.is_held(), if is_open { 7 } else { 2 }), Hold),
-            (1, Release),
-            (when(is_open, 2), Pause),
-            (when(sight.is_deleting, if sight.lanes.is_empty() { 8 } else { 1 }), Retry),
-            (if is_open || !sight.has_rows() { 1 } else { 6 }, Request { has_grace: self.rng.bool() }),
-            (when(sight.is_doomed(), if is_back { 6 } else { 1 }), Reapply),
-            (when(sight.is_doomed(), if is_back { 12 } else { 1 }), Revoke),
-            (if is_back { 6 } else { 1 }, AskStanding),
-            (when(sight.is_deleting, 5), WriteLate(1900 + self.upsets_left as i32)),
-            (if is_back { 4 } else { 1 }, CompareLedger),
-            (when(is_scheduled, 3), Watch),
-            (when(sight.is_deleting, 2), Resend),
-            (when(!sight.has_rows(), 2), Recount),
-        ];
-        let mut upsets = vec![
-            (when(!is_settled, 45), Upset::Strike),
-            (when(has_mail, 8), Upset::Lose),
-            (when(has_mail || !self.delivered.is_empty(), 6), Upset::Repeat),
-            (when(has_mail, 3), Upset::Forge),
-            (when(!is_settled, 4), Upset::Delay),
-            (when(!sight.is_ledger_down, 4), Upset::CutLedger),
-            (when(self.world.has_backup(), if is_settled || has_decided { 40 } else { 5 }), Upset::Restore),
-        ];
-        upsets.extend(interferences.map(|(weight, errand)| (weight, Upset::Interfere(errand))));
-        upsets
-    }
-
     async fn upset(&mut self, moves: &[(u32, Move)]) -> Verdict {
-        let upsets = self.upsets(moves.is_empty());
+        let upsets = upsets::possible(&mut self.rng, &self.world, moves.is_empty(), !self.delivered.is_empty());
         let (broker, rng) = (self.world.broker, &mut self.rng);
         let fault = match pick(rng, &upsets).expect("some are always possible") {
             Upset::Strike => {
@@ -253,16 +149,21 @@ impl<'a> Schedule<'a> {
                 }
                 return self.strike(next).await;
             }
-            Upset::Interfere(errand) => {
-                self.world.record.count(format!("interference: {}", errand.name()));
-                let (is_struck, next) = (rng.u8(0..3) == 0, Move::Start(errand));
-                return if is_struck { self.strike(next).await } else { self.make(next, None).await };
+            Upset::Interfere(Errand::Suspend(scope, reason)) if self.world.setting.stacks_suspensions => {
+                return self.stack(scope, reason).await;
+            }
+            Upset::Interfere(errand) => return self.interfere(errand).await,
+            Upset::Migrate(migration) => return self.make(Move::Migrate(migration), None).await,
+            Upset::BackUp => {
+                self.world.back_up().await;
+                // A backup matters only if an upset is left to restore it.
+                self.upsets_left += 2;
+                return Ok(());
             }
             Upset::Restore => {
-                self.world.record.count("fault: a restore");
                 // What follows a restore is where the upsets are best spent, but each may cost a whole purge.
                 self.upsets_left = rng.u32(0..=2);
-                return self.world.restore(rng.bool()).await;
+                return self.restore().await;
             }
             Upset::Lose => {
                 let at = rng.usize(..broker.borrow().len());
@@ -299,6 +200,39 @@ impl<'a> Schedule<'a> {
         Ok(())
     }
 
+    async fn interfere(&mut self, errand: Errand) -> Verdict {
+        self.world.record.count(format!("interference: {}", errand.name()));
+        let (is_struck, next) = (self.rng.u8(0..3) == 0, Move::Start(errand));
+        if is_struck { self.strike(next).await } else { self.make(next, None).await }
+    }
+
+    /// Several commands about holds, or about pauses, in a row. A restore may then take away the later ones.
+    async fn stack(&mut self, scope: Scope, reason: &'static str) -> Verdict {
+        let (commands, backup_at) = (self.rng.usize(1..=5), self.rng.usize(..7));
+        let mut command = Errand::Suspend(scope, reason);
+        for number in 0..commands {
+            if number == backup_at {
+                self.world.back_up().await;
+            }
+            self.interfere(command).await?;
+            let possible = upsets::suspensions(&mut self.rng, &self.world.sight, self.world.setting, scope);
+            command = pick(&mut self.rng, &possible).expect("some are always possible");
+        }
+        if backup_at < commands { self.restore().await } else { Ok(()) }
+    }
+
+    async fn restore(&mut self) -> Verdict {
+        self.world.record.count("fault: a restore");
+        self.world.restore(self.rng.bool()).await?;
+        // The database may have got back a hold without its release, and an operator may give the same reason again.
+        let sight = &self.world.sight;
+        let is_revived = |reason: &&str| sight.known(Scope::Hold).values().any(|known| known == reason);
+        match upsets::REASONS.into_iter().find(is_revived) {
+            Some(reason) if self.rng.bool() => self.interfere(Errand::Suspend(Scope::Hold, reason)).await,
+            _ => Ok(()),
+        }
+    }
+
     /// A handler pays several debts side by side, in an order that no seed fixes. So a blow never
     /// falls where there is more than one.
     async fn strike(&mut self, next: Move) -> Verdict {
@@ -311,10 +245,11 @@ impl<'a> Schedule<'a> {
                 self.world.stores.delay_debts_except(self.rng.choice(due).expect("one is due")).await;
                 (9, 2)
             }
-            Move::Start(Errand::Revoke) => (8, 1),
-            Move::Start(Errand::Hold | Errand::Release | Errand::Cancel) if !sight.owed.is_empty() => (5, 1),
-            Move::Start(Errand::Hold | Errand::Release | Errand::Cancel) => (20, 3),
-            Move::Start(Errand::Watch | Errand::Retry) => (40, 4),
+            Move::Start(Errand::Revoke) => (30, 2),
+            Move::Start(errand) if pays_the_ledger(errand) && !sight.owed.is_empty() => (5, 1),
+            Move::Start(errand) if pays_the_ledger(errand) => (24, 3),
+            Move::Start(Errand::Watch) => (80, 6),
+            Move::Start(Errand::Retry | Errand::CompareLedger | Errand::Recount) => (40, 4),
             Move::Start(Errand::Reapply) => (80, 8),
             Move::Start(Errand::Relay | Errand::WriteLate(_)) => (4, 1),
             Move::Start(_) => (10, 1),
@@ -336,11 +271,16 @@ impl<'a> Schedule<'a> {
     /// By chance alone, few decisions would fall between a handler's check and its commit.
     async fn race(&mut self, frozen: Errand) -> Verdict {
         use Errand::*;
+        let [hold, pause] = [Scope::Hold, Scope::Pause].map(|scope| upsets::suspension(&mut self.rng, scope));
         let rivals = match frozen {
-            Watch | Reapply if self.world.sight.is_doomed() => vec![Revoke, Revoke, Cancel, Hold, Reapply, Watch],
-            Watch => vec![Cancel, Cancel, Hold, Hold, Pause, Watch],
-            Cancel | Hold | Revoke => vec![Watch, Reapply],
-            Deliver(_) => vec![Hold, Hold, Pause, WriteLate(1800 + self.delivered.len() as i32 % 100), frozen],
+            Watch | Reapply | CompareLedger if self.world.sight.is_doomed() => {
+                vec![Revoke, Revoke, Cancel, hold, Reapply, Watch]
+            }
+            Watch => vec![Cancel, Cancel, hold.clone(), hold, pause, AddBlocker, Watch],
+            Cancel | Suspend(Scope::Hold, _) | Revoke => vec![Watch, Reapply],
+            Lift(Scope::Hold, _) => vec![hold, frozen],
+            Lift(Scope::Pause, _) => vec![pause, frozen],
+            Deliver(_) => vec![hold.clone(), hold, pause, WriteLate(self.world.started), AddBlocker, frozen],
             other => vec![other],
         };
         let rival = self.rng.choice(rivals).expect("there is one");
@@ -351,6 +291,10 @@ impl<'a> Schedule<'a> {
             None => Ok(()),
         }
     }
+}
+
+fn pays_the_ledger(errand: &Errand) -> bool {
+    matches!(errand, Errand::Request { .. } | Errand::Cancel | Errand::Suspend(..) | Errand::Lift(..))
 }
 
 fn pick<T: Clone>(rng: &mut Rng, weighted: &[(u32, T)]) -> Option<T> {

@@ -1,22 +1,26 @@
 //! The deployment that a schedule runs in, and what of it the seed chooses.
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::driver::complete;
+use super::errand::{Errand, Letter};
 use super::stores::Stores;
 use super::wire::Wire;
 use crate::config::{Config, Kind, Source};
 use crate::database::Database;
+use crate::domain::message::Queue;
 use crate::operator::install;
 use crate::participants::Participant;
 use crate::participants::postgres::{Postgres, Surroundings};
 use crate::purge::Deployment;
 
-/// Fewer than a pool has connections.
-const PROCESSES: usize = 6;
+/// How many handlers may be under way at once. Fewer than a pool has connections.
+pub const REPLICAS: usize = 6;
 
 /// The clock moves by seconds or by hours. Every delay with jitter ends between the two, so that
 /// the jitter decides nothing.
@@ -26,6 +30,8 @@ deployment = "simulation"
 table = "workspaces"
 key = "id"
 fingerprint = ["created_on"]
+on_scheduled = "UPDATE workspaces SET status = 'scheduled' WHERE id = $1"
+on_cancelled = "UPDATE workspaces SET status = 'active' WHERE id = $1"
 on_deleting = "UPDATE workspaces SET status = 'deleting' WHERE id = $1"
 [ledger]
 url = "ledger"
@@ -33,12 +39,18 @@ url = "ledger"
 retry_delay = "5m"
 lease = "2m"
 lost_after = "2m"
+recounts = ["90m"]
 "#;
+
+/// The preflight sleeps for this by the real clock, before it asks a store again.
+const WATCHER_RETRY_DELAY: Duration = Duration::from_millis(1);
 
 const APP_TABLES: &str = r#"
 contacts = { column = "workspace_id" }
 notes = { via = "contacts", on = { contact_id = "id" } }
 mentions = { column = "workspace_id" }
+events = { column = "workspace_id", optional = true }
+uploads = { column = "workspace_id", optional = true }
 "#;
 
 const CRM_TABLES: &str = r#"visits = { column = "workspace_id" }"#;
@@ -49,6 +61,12 @@ pub struct Setting {
     pub size: i32,
     pub uses_crm: bool,
     pub has_blocker: bool,
+    /// Each of these three makes one kind of upset frequent, so that several of that kind meet in one schedule.
+    pub moves_blockers: bool,
+    pub stacks_suspensions: bool,
+    pub changes_schema: bool,
+    /// Each process has one role, and so sees only a part of what happens to the catalog.
+    pub splits_roles: bool,
     batch_rows: u32,
     lanes: u32,
     attempts: u32,
@@ -62,8 +80,54 @@ impl Setting {
             4 => (rng.i32(2..=4), rng.u32(2..=4), 1),
             _ => (rng.i32(6..=7), 3, rng.u32(2..=3)),
         };
-        let (uses_crm, has_blocker) = (rng.u8(0..5) == 0, rng.u8(0..8) == 0);
-        Self { size, uses_crm, has_blocker, batch_rows, lanes, attempts: rng.u32(1..=4), rounds: rng.u32(1..=3) }
+        Self {
+            size,
+            uses_crm: rng.u8(0..5) == 0,
+            has_blocker: rng.u8(0..6) == 0,
+            moves_blockers: rng.u8(0..5) == 0,
+            stacks_suspensions: rng.u8(0..4) == 0,
+            changes_schema: rng.u8(0..3) == 0,
+            splits_roles: rng.bool(),
+            batch_rows,
+            lanes,
+            attempts: rng.u32(1..=4),
+            rounds: rng.u32(1..=3),
+        }
+    }
+
+    /// The role of the process that runs this errand, unless that has all roles. The boundary is always a watcher's,
+    /// for the sake of `WATCHER_RETRY_DELAY`.
+    pub fn role_for(&self, errand: &Errand) -> Option<Role> {
+        let role = match errand {
+            Errand::Deliver(Letter { message, is_dead: false }) => match Queue::of(&message.step) {
+                Queue::Participant(name) if name == "app" => Role::App,
+                Queue::Participant(_) => Role::Crm,
+                _ => Role::Verifier,
+            },
+            Errand::Watch | Errand::Recount | Errand::CompareLedger | Errand::StartUp => Role::Watcher,
+            _ => Role::Other,
+        };
+        (self.splits_roles || matches!(errand, Errand::Watch)).then_some(role)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Watcher,
+    Verifier,
+    App,
+    Crm,
+    /// The API, the failure worker, and the duties that read no catalog.
+    Other,
+}
+
+impl Role {
+    const ALL: [Self; 5] = [Self::Watcher, Self::Verifier, Self::App, Self::Crm, Self::Other];
+
+    /// The places of the processes that have this role, or of those that have all roles.
+    pub fn processes(role: Option<Self>) -> Range<usize> {
+        let first = role.unwrap_or(Self::Other) as usize * REPLICAS;
+        first..first + REPLICAS
     }
 }
 
@@ -82,10 +146,14 @@ impl Processes {
         let pools = urls.each_ref().map(|url| Database::new(url, "the proxy's address").unwrap());
         let (app, crm) = (section("app", &urls[0], APP_TABLES), section("crm", &urls[1], CRM_TABLES));
         let mut connect = async |sections: &str| {
-            let (source, mut all) = (Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}")), Vec::new());
-            for _ in 0..PROCESSES {
+            let (source, mut all): (_, Vec<Deployment>) =
+                (Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}")), Vec::new());
+            for _ in 0..Role::ALL.len() * REPLICAS {
                 let connecting = Deployment::connect(Config::parse(&source).unwrap(), pools[0].clone());
                 all.push(complete(wire, connecting).await.unwrap());
+            }
+            for watcher in &mut all[Role::processes(Some(Role::Watcher))] {
+                watcher.config.limits.retry_delay = WATCHER_RETRY_DELAY;
             }
             complete(wire, install::migrate(&all[0])).await.unwrap();
             all
@@ -95,9 +163,17 @@ impl Processes {
         Self { alone, with_crm, pools }
     }
 
-    pub fn set_up(&mut self, setting: &Setting) -> &[Deployment] {
+    /// Where the schema will change, the first process of each role has read the catalog, as one that has run for long.
+    pub async fn set_up(&mut self, wire: &mut Wire, setting: &Setting) -> &[Deployment] {
         let processes = if setting.uses_crm { &mut self.with_crm } else { &mut self.alone };
         processes.iter_mut().for_each(|process| renew(process, setting, &self.pools));
+        if setting.changes_schema {
+            let roles = if setting.splits_roles { &Role::ALL[..] } else { &[Role::Watcher, Role::Other] };
+            for role in roles {
+                let process = &processes[Role::processes(Some(*role)).start];
+                complete(wire, process.full_plan()).await.unwrap();
+            }
+        }
         processes
     }
 }

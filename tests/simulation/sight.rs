@@ -1,17 +1,37 @@
 //! What is seen of the stores between two steps. It is read around the code under test.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use chrono::{DateTime, Utc};
 use serde::Deserialize;
 use uuid::Uuid;
 
+use super::schema::{Addition, Schema, TABLE_WITHOUT_RULE};
 use crate::domain::counts::Totals;
-use crate::domain::entry::Kind;
+use crate::domain::entry::{Entry, Kind};
 use crate::domain::request::State;
 
-/// By `participant/table`.
+/// By `participant/table`, and without the tables that have none.
 pub type Rows = BTreeMap<String, u64>;
+
+/// The reason of each hold or pause, by its id.
+pub type Suspensions = BTreeMap<String, String>;
+
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Scope {
+    Hold,
+    Pause,
+}
+
+impl Scope {
+    /// The kinds of entry that impose one, and that lift one.
+    pub fn kinds(self) -> (Kind, Kind) {
+        match self {
+            Self::Hold => (Kind::Held, Kind::Released),
+            Self::Pause => (Kind::Paused, Kind::Resumed),
+        }
+    }
+}
 
 /// Each `due_in` is in seconds.
 #[derive(Clone, PartialEq, Deserialize)]
@@ -24,7 +44,6 @@ pub struct Sight {
     /// The application's own column, which the hooks set.
     pub status: Option<String>,
     pub is_deleting: bool,
-    pub is_paused: bool,
     /// Saved keys and tallies.
     pub scraps: u64,
     pub requests: Vec<Request>,
@@ -38,6 +57,8 @@ pub struct Sight {
     pub ledger: Vec<Entry>,
     #[serde(skip)]
     pub is_ledger_down: bool,
+    #[serde(skip)]
+    pub schema: Schema,
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
@@ -49,6 +70,17 @@ pub struct Request {
     pub grace_is_over: bool,
     /// Until the watcher next looks at it.
     pub due_in: f64,
+    /// Why it has not started, though it is due.
+    pub waiting: Option<String>,
+    pub shows_blockers: bool,
+    /// It waits for an operator.
+    pub is_unconfirmed: bool,
+    /// An operator has said that it may start.
+    pub is_confirmed: bool,
+    /// It purges a tenant that an earlier request has deleted.
+    pub follows_another: bool,
+    pub recount_in: Option<f64>,
+    pub keys_expire_in: Option<f64>,
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
@@ -82,22 +114,6 @@ pub struct Debt {
     pub due_in: f64,
 }
 
-#[derive(Clone, PartialEq, Deserialize)]
-pub struct Entry {
-    pub kind: Kind,
-    pub request: Option<Uuid>,
-    pub at: DateTime<Utc>,
-    #[serde(default)]
-    pub removed: Totals,
-}
-
-impl Entry {
-    /// A request has one entry of each kind, however often a restore has it repeat itself.
-    pub fn states_the_same(&self, other: &Self) -> bool {
-        (self.kind, self.request) == (other.kind, other.request) && (self.request.is_some() || self.at == other.at)
-    }
-}
-
 impl Sight {
     pub fn request(&self, id: Uuid) -> Option<&Request> {
         self.requests.iter().find(|request| request.id == id)
@@ -111,8 +127,31 @@ impl Sight {
         self.in_state(State::Executing).or(self.in_state(State::Failed))
     }
 
+    pub fn open_request(&self) -> Option<&Request> {
+        self.requests.iter().find(|request| request.state.is_open())
+    }
+
+    pub fn waits_for_an_operator(&self) -> bool {
+        self.requests.iter().any(|request| request.is_unconfirmed)
+    }
+
     pub fn has_rows(&self) -> bool {
-        self.rows.values().any(|count| *count > 0)
+        !self.rows.is_empty()
+    }
+
+    pub fn row_count(&self) -> u64 {
+        self.rows.values().sum()
+    }
+
+    /// The tables in which something stands in the way of a purge.
+    pub fn blockers(&self) -> BTreeSet<&'static str> {
+        let without_rule = self.schema.contains(&Addition::TableWithoutRule).then_some(TABLE_WITHOUT_RULE);
+        self.has_blocker.then_some("mentions").into_iter().chain(without_rule).collect()
+    }
+
+    /// Those in the database and those in the ledger, which differ after a restore. Most come twice.
+    fn all_entries(&self) -> impl Iterator<Item = &Entry> + Clone {
+        self.entries.iter().chain(&self.ledger)
     }
 
     pub fn ledger_has(&self, kind: Kind, request: Uuid) -> bool {
@@ -121,25 +160,67 @@ impl Sight {
 
     /// In the database, or in the ledger alone, as after a restore.
     pub fn has_entry(&self, kind: Kind, request: Uuid) -> bool {
-        self.entries.iter().chain(&self.ledger).any(|entry| entry.kind == kind && entry.request == Some(request))
+        self.all_entries().any(|entry| entry.kind == kind && entry.request == Some(request))
     }
 
     pub fn is_withdrawn(&self, request: Uuid) -> bool {
         self.has_entry(Kind::Cancelled, request) || self.has_entry(Kind::Revoked, request)
     }
 
+    pub fn has_started(&self, request: Uuid) -> bool {
+        self.has_entry(Kind::Intent, request)
+    }
+
+    pub fn completions(&self, request: Uuid) -> usize {
+        let own = self.all_entries().filter(|entry| entry.kind == Kind::Completed && entry.request == Some(request));
+        own.map(|entry| entry.at).collect::<BTreeSet<_>>().len()
+    }
+
+    /// The database lacks one of the ledger's entries, or the request that the last decision was to schedule.
+    pub fn is_behind_the_ledger(&self) -> bool {
+        let last = self.all_entries().filter(|entry| entry.request.is_some()).max_by_key(|entry| entry.at);
+        let scheduled = last.filter(|entry| entry.kind == Kind::Requested).and_then(|entry| entry.request);
+        let lacks_request = scheduled.is_some_and(|id| self.request(id).is_none()) && self.open_request().is_none();
+        lacks_request || self.ledger.iter().any(|entry| !is_among(entry, &self.entries))
+    }
+
+    /// Of all holds or pauses that there have been, the oldest first.
+    pub fn ids(&self, scope: Scope) -> Vec<String> {
+        let imposed = self.all_entries().filter(|entry| entry.kind == scope.kinds().0);
+        imposed.map(|entry| (entry.at, entry.id())).collect::<BTreeMap<_, _>>().into_values().collect()
+    }
+
+    pub fn in_force(&self, scope: Scope) -> Suspensions {
+        unlifted(self.all_entries(), scope)
+    }
+
+    /// Those that the database takes to be in force. A restore may have taken away a hold, or its release.
+    pub fn known(&self, scope: Scope) -> Suspensions {
+        unlifted(self.entries.iter(), scope)
+    }
+
     pub fn is_held(&self) -> bool {
-        holds(self.entries.iter().chain(&self.ledger))
+        !self.in_force(Scope::Hold).is_empty()
     }
 
-    /// A restore may have taken away the release, and left the hold.
-    pub fn seems_held(&self) -> bool {
-        holds(self.entries.iter())
+    pub fn is_paused(&self) -> bool {
+        !self.in_force(Scope::Pause).is_empty()
     }
 
-    /// The ledger has an intent that nobody has revoked.
+    pub fn is_suspended(&self) -> bool {
+        self.is_held() || self.is_paused()
+    }
+
+    /// The tenant was deleted and has rows again, and no purge is under way.
+    pub fn is_back(&self) -> bool {
+        self.is_doomed() && self.has_rows() && !self.is_deleting
+    }
+
+    /// The ledger has an intent that nobody has revoked. One that was for late writes alone has no fingerprint's
+    /// hash, and is not about any tenant's row.
     pub fn is_doomed(&self) -> bool {
-        let intents = self.ledger.iter().filter(|entry| entry.kind == Kind::Intent);
+        let applies = |entry: &Entry| self.status.is_none() || !entry.fingerprint.hash.is_empty();
+        let intents = self.ledger.iter().filter(|entry| entry.kind == Kind::Intent && applies(entry));
         intents.filter_map(|entry| entry.request).any(|request| !self.has_entry(Kind::Revoked, request))
     }
 
@@ -150,17 +231,36 @@ impl Sight {
 
     /// One line, with nothing in it that differs from run to run.
     pub fn summary(&self) -> String {
-        let states: Vec<String> = self.requests.iter().map(|request| request.state.to_string()).collect();
+        let state = |request: &Request| match request.is_unconfirmed {
+            true => "unconfirmed".to_owned(),
+            false => request.state.to_string(),
+        };
+        let states: Vec<String> = self.requests.iter().map(state).collect();
         let lanes: Vec<String> = self.lanes.iter().map(|lane| format!("{} {}", lane.number, lane.state)).collect();
         let failure = self.jobs.last().filter(|job| job.failure.is_some()).map_or("", |job| &job.state);
-        let (rows, entries) = (self.rows.values().sum::<u64>(), self.ledger.len());
+        let (rows, entries) = (self.row_count(), self.ledger.len());
         format!("[{}] [{}{failure}] {rows} rows, {entries} in the ledger", states.join(", "), lanes.join(", "))
     }
 }
 
-fn holds<'a>(entries: impl Iterator<Item = &'a Entry>) -> bool {
-    let latest = entries.filter(|entry| matches!(entry.kind, Kind::Held | Kind::Released)).max_by_key(|entry| entry.at);
-    latest.is_some_and(|entry| entry.kind == Kind::Held)
+fn unlifted<'a>(entries: impl Iterator<Item = &'a Entry> + Clone, scope: Scope) -> Suspensions {
+    let (imposed, lifted) = scope.kinds();
+    let lifts: Vec<&Entry> = entries.clone().filter(|entry| entry.kind == lifted).collect();
+    // One that names nothing lifts all before it, as in the ledger's first format.
+    let is_lifted = |entry: &Entry| {
+        lifts.iter().any(|lift| lift.lifts.as_ref().map_or(lift.at >= entry.at, |id| *id == entry.id()))
+    };
+    let standing = entries.filter(|entry| entry.kind == imposed && !is_lifted(entry));
+    standing.map(|entry| (entry.id(), entry.decision.reason.clone())).collect()
+}
+
+/// By the fact that it states. An intent that a restore has had repeated differs in its time, and is still the same.
+pub fn is_among<'a>(entry: &Entry, others: impl IntoIterator<Item = &'a Entry>) -> bool {
+    let fact = |entry: &Entry| {
+        let is_once_for_a_request = entry.request.is_some() && entry.kind != Kind::Completed;
+        (entry.kind, entry.request, Some(entry.at).filter(|_| !is_once_for_a_request))
+    };
+    others.into_iter().any(|other| fact(other) == fact(entry))
 }
 
 pub fn by_table(totals: &Totals) -> Rows {

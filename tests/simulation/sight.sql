@@ -13,12 +13,15 @@ SELECT json_build_object(
     'has_blocker', EXISTS (SELECT FROM mentions WHERE workspace_id = 2 AND contact_id < 2000),
     'status', (SELECT status FROM workspaces WHERE id = 1),
     'is_deleting', EXISTS (SELECT FROM tenant_purge.tenants WHERE tenant = '1' AND standing = 'deleting'),
-    'is_paused', (SELECT pause IS NOT NULL FROM tenant_purge.settings),
     'scraps', (SELECT count(*) FROM tenant_purge.saved_keys) + (SELECT count(*) FROM tenant_purge.tallies),
     -- Each of these is an array of its fields, which is quicker to read than an object.
     'requests', ARRAY(
-        SELECT json_build_array(id, state, job_id, totals, due_at <= now(), extract(epoch FROM greatest(due_at, recheck_at) - now()))
-        FROM tenant_purge.requests ORDER BY number),
+        SELECT json_build_array(
+            id, state, job_id, totals, due_at <= now(), extract(epoch FROM greatest(due_at, recheck_at) - now()),
+            waiting, blockers <> '[]', state = 'scheduled' AND unconfirmed IS NOT NULL,
+            EXISTS (SELECT FROM tenant_purge.events e WHERE e.request_id = r.id AND e.kind = 'confirmed'),
+            coalesce(follows <> id, false), extract(epoch FROM recount_at - now()), extract(epoch FROM keys_until - now()))
+        FROM tenant_purge.requests r ORDER BY number),
     'jobs', ARRAY(
         SELECT json_build_array(id, request_id, state, position -> 'round', failure -> 'summary') FROM tenant_purge.jobs ORDER BY id),
     'lanes', ARRAY(
@@ -26,5 +29,5 @@ SELECT json_build_object(
     'outbox', ARRAY(SELECT json_build_array(seq, extract(epoch FROM due_at - now())) FROM tenant_purge.outbox),
     'owed', ARRAY(
         SELECT json_build_array(id, debt -> 'entry', extract(epoch FROM due_at - now())) FROM tenant_purge.owed ORDER BY id),
-    'entries', ARRAY(SELECT json_build_array(kind, request_id, at) FROM tenant_purge.entries ORDER BY at)
+    'entries', ARRAY(SELECT body - 'receipt' FROM tenant_purge.entries ORDER BY at)
 )::text

@@ -8,8 +8,10 @@ use tempfile::TempDir;
 use url::Url;
 use uuid::Uuid;
 
+use super::schema::{self, Addition, Migration, Schema};
+use super::setting::Setting;
 use super::sight::Sight;
-use crate::domain::entry::{TENANTS, folder_of};
+use crate::domain::entry::{PAUSES, TENANTS, folder_of};
 
 const MARK: &str = "ledger/deployment.json";
 const MARK_ASIDE: &str = "deployment.json";
@@ -21,6 +23,10 @@ const SETTINGS: [&str; 4] = [
     "jit = off",
     "plan_cache_mode = force_generic_plan",
 ];
+
+/// Only a frozen handler's lock lasts this long, and that would last for ever.
+const MIGRATION_TIMEOUT: &str = "SET LOCAL lock_timeout = '10ms'";
+const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 const CRM_SIGHT: &str = "
     SELECT (SELECT count(*) FROM visits WHERE workspace_id = 1),
@@ -68,12 +74,18 @@ impl Store {
 pub struct Backup {
     app: String,
     crm: Option<String>,
+    schema: Schema,
+    /// Each of that schema's tables, with its rows as JSON.
+    added_rows: Vec<(&'static str, String)>,
 }
 
 pub struct Stores {
     pub app: Store,
     pub crm: Store,
-    pub uses_crm: bool,
+    uses_crm: bool,
+    /// Rows for each tenant in a new table or partition.
+    size: i32,
+    schema: Schema,
     folder: TempDir,
     is_ledger_down: bool,
 }
@@ -84,6 +96,8 @@ impl Stores {
             app: Store::create(server, include_str!("app.sql")).await,
             crm: Store::create(server, include_str!("crm.sql")).await,
             uses_crm: false,
+            size: 0,
+            schema: Schema::new(),
             // In memory where there is such a place, since the ledger syncs every file.
             folder: TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap(),
             is_ledger_down: false,
@@ -102,17 +116,47 @@ impl Stores {
         }
     }
 
-    pub async fn refill(&mut self, size: i32, uses_crm: bool, has_blocker: bool) {
+    pub async fn refill(&mut self, setting: &Setting) {
         self.set_ledger_down(false);
-        fs::remove_dir_all(self.path("ledger").join(TENANTS)).ok();
-        self.uses_crm = uses_crm;
-        self.app.refill(size).await;
-        if uses_crm {
-            self.crm.refill(size).await;
+        for folder in [TENANTS, PAUSES] {
+            fs::remove_dir_all(self.path("ledger").join(folder)).ok();
         }
-        if has_blocker {
+        (self.uses_crm, self.size) = (setting.uses_crm, setting.size);
+        self.replace_schema(Schema::new()).await;
+        self.app.refill(self.size).await;
+        if self.uses_crm {
+            self.crm.refill(self.size).await;
+        }
+        if setting.has_blocker {
             run(&mut self.app.connection, "INSERT INTO mentions VALUES (2, 1001)").await;
         }
+        if setting.changes_schema {
+            for addition in [Addition::PartitionedTable, Addition::Partition(0)] {
+                assert!(self.migrate(Migration::Add(addition)).await, "no handler runs yet");
+            }
+        }
+    }
+
+    /// Returns false, and changes nothing, if a handler holds a lock that it needs.
+    pub async fn migrate(&mut self, migration: Migration) -> bool {
+        let sql = format!("{MIGRATION_TIMEOUT}; {}", migration.sql(self.size));
+        match (sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.app.connection).await, migration) {
+            (Ok(_), Migration::Add(addition)) => self.schema.insert(addition),
+            (Ok(_), Migration::Drop(addition)) => self.schema.remove(&addition),
+            (Err(sqlx::Error::Database(error)), _) if error.code().as_deref() == Some(LOCK_NOT_AVAILABLE) => false,
+            (Err(error), _) => panic!("{error} in {migration:?}"),
+        }
+    }
+
+    /// Leaves the new schema's tables empty.
+    async fn replace_schema(&mut self, new: Schema) {
+        for table in schema::tables(&self.schema) {
+            run(&mut self.app.connection, &format!("DROP TABLE {table}")).await;
+        }
+        for addition in &new {
+            run(&mut self.app.connection, &addition.create()).await;
+        }
+        self.schema = new;
     }
 
     /// Dead rows would otherwise slow each schedule more than the last.
@@ -123,11 +167,21 @@ impl Stores {
 
     pub async fn back_up(&mut self) -> Backup {
         let crm = if self.uses_crm { Some(self.crm.back_up().await) } else { None };
-        Backup { app: self.app.back_up().await, crm }
+        let mut added_rows = Vec::new();
+        for table in schema::tables(&self.schema) {
+            let sql = AssertSqlSafe(format!("SELECT coalesce(json_agg(whole), '[]')::text FROM {table} whole"));
+            added_rows.push((table, sqlx::query_scalar(sql).fetch_one(&mut self.app.connection).await.unwrap()));
+        }
+        Backup { app: self.app.back_up().await, crm, schema: self.schema.clone(), added_rows }
     }
 
     pub async fn restore(&mut self, backup: &Backup, with_crm: bool) {
         self.app.restore(&backup.app).await;
+        self.replace_schema(backup.schema.clone()).await;
+        for (table, rows) in &backup.added_rows {
+            let sql = format!("INSERT INTO {table} SELECT * FROM json_populate_recordset(NULL::{table}, '{rows}')");
+            run(&mut self.app.connection, &sql).await;
+        }
         if let Some(crm) = backup.crm.as_ref().filter(|_| with_crm) {
             self.crm.restore(crm).await;
         }
@@ -165,7 +219,19 @@ impl Stores {
             sight.neighbour += &neighbour;
             sight.scraps += tallies as u64;
         }
-        let files = fs::read_dir(self.path("ledger").join(folder_of("1"))).into_iter().flatten();
+        for table in schema::tables(&self.schema) {
+            let sql = format!(
+                "SELECT count(*) FILTER (WHERE workspace_id = 1), count(*) FILTER (WHERE workspace_id = 2) FROM {table}"
+            );
+            let (own, neighbours): (i64, i64) =
+                sqlx::query_as(AssertSqlSafe(sql)).fetch_one(&mut self.app.connection).await.unwrap();
+            sight.rows.insert(format!("app/{table}"), own as u64);
+            sight.neighbour += &format!(" {neighbours} {table}");
+        }
+        sight.rows.retain(|_, count| *count > 0);
+        sight.schema = self.schema.clone();
+        let folders = [folder_of("1"), PAUSES.to_owned()].map(|folder| self.path("ledger").join(folder));
+        let files = folders.iter().flat_map(fs::read_dir).flatten();
         let paths = files.map(|file| file.unwrap().path()).filter(|path| path.extension().is_some_and(|e| e == "json"));
         sight.ledger = paths.map(|path| serde_json::from_slice(&fs::read(path).unwrap()).unwrap()).collect();
         sight.is_ledger_down = self.is_ledger_down;

@@ -8,7 +8,10 @@ use super::driver::{self, Blow, Halt, Place};
 use super::errand::{Answer, Broker, Errand};
 use super::record::Record;
 use super::rules::{Licence, Memory, Step, Verdict};
+use super::schema::Migration;
+use super::setting::{REPLICAS, Role, Setting};
 use super::sight::Sight;
+use super::situations;
 use super::stores::{Backup, Stores};
 use super::wire::{Owner, Wire};
 use crate::domain::fault::Result;
@@ -25,6 +28,7 @@ pub struct Handler<'a> {
 }
 
 pub struct World<'a> {
+    pub setting: &'a Setting,
     processes: &'a [Deployment],
     wire: &'a mut Wire,
     pub stores: &'a mut Stores,
@@ -36,13 +40,14 @@ pub struct World<'a> {
     pub memory: Memory,
     /// The errand of the last move, if that changed nothing.
     pub futile: Option<&'static str>,
-    pub has_written_late: bool,
     backup: Option<(Backup, Memory)>,
-    started: usize,
+    /// How many handlers have been started.
+    pub started: usize,
 }
 
 impl<'a> World<'a> {
     pub async fn new(
+        setting: &'a Setting,
         processes: &'a [Deployment],
         wire: &'a mut Wire,
         stores: &'a mut Stores,
@@ -51,6 +56,7 @@ impl<'a> World<'a> {
     ) -> Self {
         let (sight, halted, memory) = (stores.look().await, Vec::new(), Memory::default());
         Self {
+            setting,
             processes,
             wire,
             stores,
@@ -60,20 +66,18 @@ impl<'a> World<'a> {
             halted,
             memory,
             futile: None,
-            has_written_late: false,
             backup: None,
             started: 0,
         }
     }
 
     pub async fn start(&mut self, errand: Errand, fault: Option<(Place, Blow)>) -> Verdict {
-        if self.halted.len() == self.processes.len() {
+        if self.halted.len() == REPLICAS {
             self.kill_one().await;
         }
         let is_free = |process: &usize| self.halted.iter().all(|handler| handler.process != *process);
-        let process = (0..self.processes.len()).find(is_free).expect("one is free");
+        let process = Role::processes(self.setting.role_for(&errand)).find(is_free).expect("one is free");
         self.started += 1;
-        self.has_written_late |= matches!(errand, Errand::WriteLate(_));
         let future = errand.clone().run(&self.processes[process], self.broker).boxed_local();
         let handler =
             Handler { id: self.started, errand, is_frozen: false, future, process, licence: Licence::default() };
@@ -103,6 +107,7 @@ impl<'a> World<'a> {
     async fn advance(&mut self, mut handler: Handler<'a>, fault: Option<(Place, Blow)>, is_new: bool) -> Verdict {
         let (halt, struck) = driver::run(self.wire, handler.id, handler.future.as_mut(), fault).await;
         let mut line = format!("#{} {}{}", handler.id, handler.errand, if is_new { "" } else { " goes on" });
+        let is_struck = struck.is_some();
         if let Some(((_, blow), sql)) = fault.zip(struck) {
             self.record.count(format!("fault: a handler {blow} a statement").replace('_', " "));
             line += &format!(", {blow} `{sql}`");
@@ -129,9 +134,9 @@ impl<'a> World<'a> {
         let before = std::mem::replace(&mut self.sight, after);
         self.record.note(line, &self.sight);
         self.futile = (before == self.sight).then(|| errand.name());
-        self.record.count_changes(&before, &self.sight, &errand);
         let answer = if let Halt::Done(Ok(answer)) = &halt { Some(answer) } else { None };
-        let step = Step { before: &before, after: &self.sight, errand: &errand, answer, is_whole: is_new };
+        let step = Step { before: &before, after: &self.sight, errand: &errand, answer, is_whole: is_new, is_struck };
+        self.record.count_situations(situations::of_step(&step, self.setting.role_for(&errand)));
         let verdict = self.memory.judge(&step, &mut licence);
         if let Some(handler) = self.halted.last_mut().filter(|_| is_halted) {
             handler.licence = licence;
@@ -172,6 +177,15 @@ impl<'a> World<'a> {
         self.record.note(line.into(), &self.sight);
     }
 
+    pub async fn migrate(&mut self, migration: Migration) {
+        if !self.stores.migrate(migration).await {
+            return self.look_again(format!("the migration {migration:?} gives up on a lock")).await;
+        }
+        self.memory.late_rows.0 |= migration.brings_rows();
+        self.record.count_situations(situations::of_migration(migration, &self.sight));
+        self.look_again(format!("the migration {migration:?} commits")).await;
+    }
+
     pub fn has_backup(&self) -> bool {
         self.backup.is_some()
     }
@@ -187,11 +201,13 @@ impl<'a> World<'a> {
         let (backup, memory) = self.backup.as_ref().expect("a backup was taken");
         self.stores.restore(backup, with_crm).await;
         self.memory = memory.clone();
-        self.memory.is_crm_ahead |= self.stores.uses_crm && !with_crm;
+        self.memory.is_crm_ahead |= self.setting.uses_crm && !with_crm;
+        // The rows are on other pages than they were, so a lane's cursor may have passed some.
+        self.memory.late_rows.0 = true;
         self.stores.set_ledger_down(false);
         let before = self.sight.clone();
         self.look_again(if self.memory.is_crm_ahead { "app alone is restored" } else { "all is restored" }).await;
-        self.record.count_restore(&before, &self.sight);
+        self.record.count_situations(situations::of_restore(&before, &self.sight));
         self.start(Errand::StartUp, None).await
     }
 }
