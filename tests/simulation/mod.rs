@@ -13,7 +13,8 @@
 //! | `SIMULATION_SHARE` | `1/2` and `2/2` divide the range between two processes |
 //!
 //! A seed replays, except where the product goes by the real clock, which a busy machine can bring
-//! into play: a batch ends early once it has run for long, and a completion waits only briefly for a lock.
+//! into play: a batch ends early once it has run for long, a completion waits only briefly for a lock,
+//! and a plan check reads the catalog again once its reading is a second old.
 
 mod driver;
 mod errand;
