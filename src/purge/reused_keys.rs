@@ -80,7 +80,7 @@ pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
         (Some(Standing::Deleted), _) if !requests::keeps_row(&mut tx, tenant).await? => {
             Some("the tenant was deleted, and its row is back")
         }
-        (Some(Standing::Deleted), Some(retaining)) if is_unstripped(deployment, &key, retaining).await? => {
+        (Some(Standing::Deleted), Some(retaining)) if is_unstripped(deployment, &mut tx, &key, retaining).await? => {
             Some("the tenant was stripped down to its retained records, and more of it is back")
         }
         (_, Some(earlier)) if is_living && may_be_back(deployment, &mut tx, earlier, &history).await? => {
@@ -103,13 +103,22 @@ pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
 }
 
 /// Whether the tenant table's database has more of a tenant than its last purge left there.
-async fn is_unstripped(deployment: &Deployment, key: &TenantKey, last: &Request) -> Result<bool> {
+async fn is_unstripped(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    key: &TenantKey,
+    last: &Request,
+) -> Result<bool> {
     if last.state != State::Completed {
         return Ok(false);
     }
     let ((name, home), subject) = (deployment.home(), recount::subject(key, Some(last)));
     if !home.has_stripped_row(&subject).await.within(name)? {
         return Ok(true);
+    }
+    // Without a sign of a restore, more rows are a late write, which a recount that is still to come removes.
+    if last.recount_at.is_some() && last.tenant_table_oid == Some(deployment.tenants.oid(tx).await?) {
+        return Ok(false);
     }
     Ok(!home.inventory(&subject).await.within(name)?.left.is_empty())
 }

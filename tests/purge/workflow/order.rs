@@ -103,6 +103,7 @@ async fn objects_stay_while_a_late_row_may_name_them() {
     let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new(false).await);
     bucket.put("w/1/logo").await;
     world.config.others = bucket.section();
+    world.config.limits = "rounds = 1".into();
     world
         .db
         .run(
@@ -115,7 +116,7 @@ async fn objects_stay_while_a_late_row_may_name_them() {
 }
 
 #[tokio::test]
-async fn a_finalization_that_fails_is_tried_again_without_counting_again() {
+async fn a_finalization_that_fails_is_tried_again() {
     let world = crm(Queue::InProcess).await;
     world
         .db

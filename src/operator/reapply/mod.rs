@@ -1,12 +1,14 @@
 //! After a restore: finds the deleted tenants that are back, and purges them again.
 
-use std::collections::HashSet;
+mod folder;
+mod unstarted;
 
-use chrono::{DateTime, Utc};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
 
+use self::folder::Folder;
+use self::unstarted::Unstarted;
 use super::install;
 use super::standing::spell;
 use crate::domain::entry::{self, Entry, Kind, TENANTS};
@@ -15,11 +17,9 @@ use crate::domain::gate::{History, Likeness};
 use crate::domain::plan::Plan;
 use crate::domain::request::{Decision, State, Terms};
 use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
-use crate::domain::text::time;
 use crate::purge::verification::Verification;
-use crate::purge::{Deployment, boundary, decisions, recount, recovery, retention};
-use crate::store::requests::{self, Request};
-use crate::store::{entries, events, settings, standings};
+use crate::purge::{Deployment, boundary, decisions, recount, retention};
+use crate::store::{entries, events, requests, standings};
 
 const AT_ONCE: usize = 4;
 
@@ -68,62 +68,6 @@ impl Report {
     }
 }
 
-/// One tenant's files in the ledger.
-pub struct Folder {
-    /// Unless only the files can tell.
-    key: Option<String>,
-    /// The operator has named the tenant.
-    is_named: bool,
-    paths: Vec<String>,
-}
-
-impl Folder {
-    /// Orders the folders, for paging.
-    fn position(&self) -> String {
-        self.paths.last().cloned().or(self.key.as_deref().map(entry::folder_of)).unwrap_or_default()
-    }
-}
-
-/// Whether one tenant's files tell of a deletion, or of a request that is neither cancelled nor `settled` here.
-fn needs_a_look(paths: &[String], settled: &HashSet<Uuid>) -> bool {
-    let stem = |path: &'_ String, kind: Kind| path.strip_suffix(&format!(".{kind}.json")).map(str::to_owned);
-    paths.iter().any(|path| match stem(path, Kind::Requested) {
-        Some(request) => {
-            let id = request.rsplit('/').next().and_then(|id| id.parse().ok());
-            let is_cancelled = paths.iter().any(|other| stem(other, Kind::Cancelled).as_ref() == Some(&request));
-            !is_cancelled && id.is_none_or(|id| !settled.contains(&id))
-        }
-        None => [Kind::Cancelled, Kind::Held, Kind::Released].into_iter().all(|kind| stem(path, kind).is_none()),
-    })
-}
-
-/// A request that has never started, and that is lost or waits for an operator.
-struct Unstarted<'a> {
-    id: Option<Uuid>,
-    fingerprint: &'a Fingerprint,
-    due_at: DateTime<Utc>,
-    /// It is known to be about this tenant table.
-    is_bound: bool,
-    doubt: &'a str,
-}
-
-impl<'a> Unstarted<'a> {
-    fn find(history: &'a History, latest: Option<&'a Request>) -> Option<Self> {
-        if let Some(entry) = recovery::lost_request(history, latest) {
-            let (due_at, doubt) = (entry.due_at.unwrap_or(entry.at), "a restore has taken that request away");
-            return Some(Self { id: entry.request, fingerprint: &entry.fingerprint, due_at, is_bound: true, doubt });
-        }
-        let request = latest.filter(|request| request.state == State::Scheduled && !history.has_started(request.id))?;
-        Some(Self {
-            id: Some(request.id),
-            fingerprint: &request.fingerprint,
-            due_at: request.due_at,
-            is_bound: request.tenant_column.is_some(),
-            doubt: request.unconfirmed.as_deref()?,
-        })
-    }
-}
-
 pub struct Reapplication<'a> {
     deployment: &'a Deployment,
     plan: Plan,
@@ -153,29 +97,7 @@ impl<'a> Reapplication<'a> {
         }
         let is_installed = deployment.is_installed().await?;
         if named.is_empty() {
-            let (mut settled, mut unconfirmed) = (HashSet::new(), Vec::new());
-            if is_installed {
-                let mut tx = deployment.control.begin().await?;
-                settled = requests::confirmed_ids(&mut tx).await?;
-                unconfirmed = requests::unconfirmed(&mut tx).await?;
-            }
-            let same_folder = |a: &String, b: &String| {
-                a.rsplit_once('/').map(|parts| parts.0) == b.rsplit_once('/').map(|parts| parts.0)
-            };
-            folders = all
-                .chunk_by(same_folder)
-                .filter(|paths| needs_a_look(paths, &settled))
-                .map(|paths| Folder { key: None, is_named: false, paths: paths.to_vec() })
-                .collect();
-            // An earlier release wrote no entry for a scheduled request.
-            for request in unconfirmed {
-                let folder = entry::folder_of(&request.tenant);
-                if folders.iter().all(|known| !known.paths.iter().any(|path| path.starts_with(&folder))) {
-                    let paths = all.iter().filter(|path| path.starts_with(&folder)).cloned().collect();
-                    folders.push(Folder { key: Some(request.tenant), is_named: false, paths });
-                }
-            }
-            folders.sort_by_cached_key(Folder::position);
+            folders = Folder::all_in_doubt(deployment, &all, is_installed).await?;
         }
         Ok(Self { deployment, plan, decision, is_installed, folders })
     }
@@ -236,7 +158,7 @@ impl<'a> Reapplication<'a> {
         if with(Likeness::Same).is_none()
             && let Some(unstarted) = Unstarted::find(&history, latest.as_ref())
         {
-            return self.confirm(&key, unstarted, is_named, report).await;
+            return unstarted.confirm(deployment, &key, self.decision.as_ref(), is_named, report).await;
         }
         let deletion = match (with(Likeness::Same).or(with(Likeness::NoRow)), with(Likeness::Unclear)) {
             _ if deletions.is_empty() => {
@@ -286,47 +208,6 @@ impl<'a> Reapplication<'a> {
         };
         report.request = Some(self.start(&key, &fingerprint, deletion, decision).await?);
         Ok(Outcome::Reapplied)
-    }
-
-    /// Lets a request that has never started take its usual way, with its grace period and its preflight.
-    async fn confirm(
-        &self,
-        key: &TenantKey,
-        unstarted: Unstarted<'_>,
-        is_named: bool,
-        report: &mut Report,
-    ) -> Result<Outcome> {
-        let (deployment, tenant) = (self.deployment, key.to_string());
-        let mut tx = deployment.control.begin().await?;
-        let likeness = deployment.tenants.likeness(&mut tx, key, unstarted.fingerprint).await?;
-        let is_due = unstarted.due_at <= settings::now(&mut tx).await?;
-        tx.commit().await?;
-        report.detail =
-            Some(format!("its purge is scheduled for {}, and {}", time(&unstarted.due_at), unstarted.doubt));
-        let is_recognised = likeness != Likeness::Unclear && !unstarted.fingerprint.columns.is_empty();
-        let decision = match &self.decision {
-            _ if likeness == Likeness::Different => return Ok(Outcome::DifferentTenant),
-            _ if !is_named && (!is_recognised || !unstarted.is_bound) => {
-                report.detail =
-                    report.detail.take().map(|why| why + "; if it is about this tenant, name that with --tenant");
-                return Ok(Outcome::Ambiguous);
-            }
-            None => return Ok(Outcome::Unconfirmed),
-            Some(decision) => decision,
-        };
-        recovery::align(deployment, &tenant).await?;
-        let mut tx = deployment.begin().await?;
-        standings::lock(&mut tx, &tenant).await?;
-        let request = requests::latest(&mut tx, &tenant).await?.filter(|request| Some(request.id) == unstarted.id);
-        let request = request.filter(|request| request.state.is_open());
-        let request = request.ok_or_else(|| Fault::blocked("its request has just been cancelled or replaced"))?;
-        if request.unconfirmed.is_some() {
-            recovery::confirm(deployment, &mut tx, &request, decision).await?;
-        }
-        tx.commit().await?;
-        report.detail = (!is_due).then(|| format!("its purge starts on {}", time(&request.due_at)));
-        report.request = is_due.then_some(request.id);
-        Ok(if is_due { Outcome::Reapplied } else { Outcome::Scheduled })
     }
 
     /// The boundary again, without a grace period, `refuse_if` or the hourly brake: all that was decided once.
