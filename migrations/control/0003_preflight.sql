@@ -4,6 +4,11 @@
 CREATE FUNCTION tenant_purge.tenant_column() RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
 AS $$ SELECT tenant_table || '.' || key_column FROM tenant_purge.settings $$;
 
+-- The key column itself, whatever it is called. It tells a renamed column from another that has replaced it.
+ALTER TABLE tenant_purge.settings ADD key_relation regclass, ADD key_attnum smallint;
+UPDATE tenant_purge.settings SET (key_relation, key_attnum) = (
+    SELECT attrelid, attnum FROM pg_attribute WHERE attrelid = to_regclass(tenant_table) AND attname = key_column);
+
 ALTER TABLE tenant_purge.requests
     -- The table and key column that the request is about. NULL if nothing shows which that was.
     ADD tenant_column text,
@@ -68,6 +73,11 @@ EXCEPTION WHEN data_exception THEN NULL;
 END $$;
 UPDATE tenant_purge.requests SET unconfirmed = 'nothing shows which table this request is about'
 WHERE state = 'scheduled' AND tenant_column IS NULL;
+-- A table that is gone has been renamed, so its deletions still count for the published one.
+UPDATE tenant_purge.requests SET tenant_column = tenant_purge.tenant_column()
+WHERE state <> 'scheduled' AND tenant_column <> tenant_purge.tenant_column() AND NOT EXISTS (
+    SELECT FROM pg_attribute
+    WHERE attrelid = to_regclass(substring(tenant_column FROM '^(.*)\.')) AND attname = substring(tenant_column FROM '[^.]*$'));
 ALTER TABLE tenant_purge.requests ALTER tenant_column SET DEFAULT tenant_purge.tenant_column();
 
 -- Waivers were recorded only as events, whose message is the participant's name and the reason.
@@ -120,6 +130,7 @@ BEGIN
             SELECT FROM tenant_purge.entries e
             WHERE e.tenant = spelt AND e.kind IN ('intent', 'completed')
               AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE (tenant, kind, request_id) = (spelt, 'revoked', e.request_id))
+              AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id AND tenant_column <> s.tenant_table || '.' || s.key_column)
               AND (NOT has_row OR (tenant_purge.recognises(spelt, e.body -> 'fingerprint') AND NOT (
                   e.body #> '{fingerprint, columns}' = '[]'
                   AND EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id AND state = 'completed'

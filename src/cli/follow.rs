@@ -47,7 +47,7 @@ pub async fn work(worker: Worker, deployment: &Arc<Deployment>, ids: Vec<Uuid>, 
     let mut running = worker.start(Some(ids.clone())).await?;
     let ended = tokio::select! {
         () = settle(deployment, ids.clone(), &bar) => None,
-        () = interrupted => Some("Stopped between batches. The tenant stays locked; `tenant-purge delete` resumes the purge.".to_owned()),
+        () = interrupted => Some("Stopped between batches. A tenant whose purge has started stays locked; `tenant-purge delete` resumes the purge.".to_owned()),
         fault = running.crashed() => Some(fault.summary),
     };
     running.stop().await;

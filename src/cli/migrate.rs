@@ -34,6 +34,7 @@ pub async fn run(args: Args, config: &Path, out: &Output) -> Result<Exit> {
     }
     let line = if changed { "The tenant_purge schema is installed." } else { "The tenant_purge schema is up to date." };
     let mut lines = vec![line.to_owned()];
+    lines.extend(args.rebind.then(|| format!("This database's tenants are {}.", deployment.tenants.column())));
     let mut unconfirmed = Vec::new();
     for request in requests::unconfirmed(&mut *deployment.begin().await?).await? {
         let why = describe_unconfirmed(&request.unconfirmed.unwrap_or_default());

@@ -62,6 +62,8 @@ impl Output {
         let repeats_blockers = |why: &&String| !status.blockers.is_empty() && why.starts_with(PREFLIGHT_FAILED);
         let why = status.waiting.as_ref().map(|why| if repeats_blockers(&why) { PREFLIGHT_FAILED } else { why });
         lines.extend(why.map(|why| format!("  waiting: {why}")));
+        // An open request has its holds as its reason to wait.
+        lines.extend(status.holds.iter().filter(|_| !status.state.is_open()).map(|hold| format!("  held {hold}")));
         lines.extend(describe_blockers(&status.blockers));
         lines.extend(
             status.owed.iter().map(|debt| {

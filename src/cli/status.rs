@@ -6,8 +6,9 @@ use serde_json::json;
 use super::output::{Output, headline, note};
 use super::{Exit, follow};
 use crate::domain::request::State;
+use crate::domain::text::time;
 use crate::operator::request::Lookup;
-use crate::operator::status::with_live_blockers;
+use crate::operator::status::{Unrequested, with_live_blockers};
 use crate::purge::Deployment;
 use crate::store::{entries, requests};
 
@@ -29,9 +30,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
         Some(typed) => {
             let lookup = Lookup::of(deployment, typed).await?;
             if lookup.request.is_none() {
-                let nothing =
-                    json!({ "tenant": lookup.key.to_string(), "state": "none", "removed": {}, "failure": null });
-                out.print(&nothing, [format!("tenant {}: no purge has been requested", lookup.key)]);
+                show_unrequested(deployment, &lookup.key.to_string(), out).await?;
             }
             lookup.request.into_iter().collect()
         }
@@ -41,6 +40,9 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     if args.tenant.is_none() && deployment.is_installed().await? {
         for pause in entries::pauses(&mut *deployment.control.begin().await?).await? {
             note(format!("All removal is paused {pause}"));
+        }
+        for (tenant, hold) in entries::holds(&mut *deployment.control.begin().await?).await? {
+            note(format!("Tenant {tenant} is held {hold}"));
         }
     }
     if requests.is_empty() {
@@ -71,4 +73,18 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
         shown = now;
     }
     Ok(Exit::of(!args.watch || shown.iter().all(|status| status.state != State::Failed)))
+}
+
+async fn show_unrequested(deployment: &Deployment, tenant: &str, out: &Output) -> Result<()> {
+    let Unrequested { holds, lost_request_due_at } = Unrequested::of(deployment, tenant).await?;
+    let mut lines = vec![match lost_request_due_at {
+        None => format!("tenant {tenant}: no purge has been requested"),
+        Some(at) => {
+            format!("tenant {tenant}: a restore took away its request for {}; a watcher puts it back", time(&at))
+        }
+    }];
+    lines.extend(holds.iter().map(|hold| format!("  held {hold}")));
+    let value = json!({ "tenant": tenant, "state": "none", "removed": {}, "failure": null, "held": !holds.is_empty(), "holds": holds });
+    out.print(&value, lines);
+    Ok(())
 }

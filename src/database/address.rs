@@ -2,16 +2,24 @@
 
 use sqlx::postgres::PgConnectOptions;
 
-/// Settings in `options` that no proxy routes by, besides the timeouts.
-const PLAIN_SETTINGS: [&str; 8] = [
+/// Parts of the names of PostgreSQL's own settings, by which no proxy routes. Any other option may be a route.
+const PLAIN_SETTINGS: [&str; 16] = [
+    "_cost",
+    "_mem",
+    "_timeout",
     "application_name",
-    "default_transaction_isolation",
-    "datestyle",
+    "client_",
+    "default_",
+    "enable_",
+    "jit",
+    "log_",
+    "max_",
     "role",
+    "row_security",
     "search_path",
-    "session_replication_role",
+    "style",
+    "synchronous_commit",
     "timezone",
-    "work_mem",
 ];
 
 /// Host, port and name, and then whatever a proxy at that host may choose a server by. Holds no secret.
@@ -34,7 +42,7 @@ fn routing_suffix(user: &str) -> Option<&str> {
 fn routing_option(word: &str) -> Option<&str> {
     let option = word.strip_prefix("--").or(word.strip_prefix("-c")).unwrap_or(word);
     let name = option.split_once('=')?.0.to_lowercase().replace('-', "_");
-    (!name.ends_with("_timeout") && !PLAIN_SETTINGS.contains(&name.as_str())).then_some(option)
+    (!PLAIN_SETTINGS.iter().any(|part| name.contains(part))).then_some(option)
 }
 
 #[cfg(test)]
@@ -44,6 +52,7 @@ mod tests {
         for (user, query, route) in [
             ("jane", "", ""),
             ("jane", "?options=-c%20statement_timeout%3D5s%20-csearch_path%3Dapp", ""),
+            ("jane", "?options=-c%20client_min_messages%3Dwarning", ""),
             ("postgres.abcd", "", " via abcd"),
             ("jane.doe%40server", "", " via server"),
             ("jane", "?options=endpoint%3Dep-1", " via endpoint=ep-1"),

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::request::Decision;
+use super::text::argument;
 
 /// How a request's reason for waiting begins, if it is its blockers.
 pub const PREFLIGHT_FAILED: &str = "the preflight has failed";
@@ -41,7 +42,8 @@ impl Blocker {
 
 impl fmt::Display for Blocker {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}: {}", self.participant, self.summary)
+        write!(out, "{}: {}", self.participant, self.summary)?;
+        self.waiver.iter().try_for_each(|name| write!(out, " (--waive {})", argument(name)))
     }
 }
 

@@ -28,6 +28,14 @@ pub enum Change<'a> {
     Lift(Option<&'a str>),
 }
 
+impl Change<'_> {
+    /// Whether the ledger must be read first. A restore may have taken away the hold that is to be lifted, or the
+    /// release of one that this change seems to repeat.
+    fn depends_on(self, in_force: &[Suspension], decision: &Decision) -> bool {
+        matches!(self, Self::Lift(_)) || in_force.iter().any(|earlier| earlier.decision == *decision)
+    }
+}
+
 /// Takes effect at once, whether or not the ledger can be written.
 pub async fn change_hold(
     deployment: &Deployment,
@@ -36,9 +44,8 @@ pub async fn change_hold(
     decision: &Decision,
 ) -> Result<Hold> {
     let tenant = lookup.key.to_string();
-    if matches!(change, Change::Lift(_)) {
-        log_if_unread(decisions::catch_up(deployment, &tenant).await);
-    }
+    let known = entries::history(&mut *deployment.begin().await?, &tenant).await?.holds();
+    let is_current = change.depends_on(&known, decision) && is_read(decisions::catch_up(deployment, &tenant).await);
     let of_request = lookup.request.as_ref().map(|request| &request.fingerprint);
     let fingerprint = lookup.row.as_ref().map(|row| &row.fingerprint).or(of_request).cloned().unwrap_or_default();
     let mut tx = deployment.begin().await?;
@@ -46,7 +53,7 @@ pub async fn change_hold(
     let before = entries::history(&mut tx, &tenant).await?.holds();
     let kind = if matches!(change, Change::Add) { Kind::Held } else { Kind::Released };
     let entry = decisions::entry(deployment, kind, &tenant, &fingerprint, decision, settings::now(&mut tx).await?);
-    record(&mut tx, entry, change, &before).await?;
+    record(&mut tx, entry, change, &before, is_current).await?;
     requests::look_again(&mut tx, Some(&tenant)).await?;
     let holds = entries::history(&mut tx, &tenant).await?.holds();
     let state = requests::latest(&mut tx, &tenant).await?.map(|request| request.state);
@@ -57,16 +64,15 @@ pub async fn change_hold(
 
 /// Returns the pauses that are in force afterwards.
 pub async fn change_pause(deployment: &Deployment, change: Change<'_>, decision: &Decision) -> Result<Vec<Suspension>> {
-    if matches!(change, Change::Lift(_)) {
-        log_if_unread(decisions::catch_up_on_pauses(deployment).await);
-    }
+    let known = entries::pauses(&mut *deployment.begin().await?).await?;
+    let is_current = change.depends_on(&known, decision) && is_read(decisions::catch_up_on_pauses(deployment).await);
     let mut tx = deployment.begin().await?;
     settings::lock(&mut tx).await?;
     let before = entries::pauses(&mut tx).await?;
     let kind = if matches!(change, Change::Add) { Kind::Paused } else { Kind::Resumed };
     let now = settings::now(&mut tx).await?;
     let entry = decisions::entry(deployment, kind, ALL_TENANTS, &Fingerprint::default(), decision, now);
-    record(&mut tx, entry, change, &before).await?;
+    record(&mut tx, entry, change, &before, is_current).await?;
     requests::look_again(&mut tx, None).await?;
     let pauses = entries::pauses(&mut tx).await?;
     tx.commit().await?;
@@ -74,24 +80,33 @@ pub async fn change_pause(deployment: &Deployment, change: Change<'_>, decision:
     Ok(pauses)
 }
 
-/// A restore may have taken away the very hold that is meant. If the ledger cannot say, that one simply stays.
-fn log_if_unread(caught_up: Result<()>) {
-    if let Err(fault) = caught_up {
-        tracing::info!(fault = fault.to_string(), "cannot read the ledger");
-    }
+fn is_read(caught_up: Result<()>) -> bool {
+    caught_up.inspect_err(|fault| tracing::info!(fault = fault.to_string(), "cannot read the ledger")).is_ok()
 }
 
 /// Records nothing for a call that is repeated: the same decision again, or a release with nothing to lift.
-async fn record(tx: &mut PgConnection, mut entry: Entry, change: Change<'_>, in_force: &[Suspension]) -> Result<()> {
+/// Only the ledger can confirm a repeat, so unless `in_force` `is_current`, a second hold is the safe side.
+async fn record(
+    tx: &mut PgConnection,
+    mut entry: Entry,
+    change: Change<'_>,
+    in_force: &[Suspension],
+    is_current: bool,
+) -> Result<()> {
     let noun = if entry.is_about_a_pause() { "pause" } else { "hold" };
     let all = || in_force.iter().map(Suspension::to_string).collect::<Vec<_>>().join("; ");
     entry.lifts = match (change, in_force) {
-        (Change::Add, _) if in_force.iter().any(|earlier| earlier.decision == entry.decision) => return Ok(()),
+        (Change::Add, _) if is_current && in_force.iter().any(|earlier| earlier.decision == entry.decision) => {
+            return Ok(());
+        }
         (Change::Add, _) => None,
         (Change::Lift(None), []) => return Ok(()),
         (Change::Lift(None), [only]) => Some(only.id.clone()),
         (Change::Lift(None), _) => {
-            return Err(Fault::blocked(format!("there are several {noun}s, so name one with --id: {}", all())));
+            return Err(Fault::blocked(format!(
+                "there are several {noun}s, so give the id of the one to lift: {}",
+                all()
+            )));
         }
         (Change::Lift(Some(id)), _) if in_force.iter().any(|earlier| earlier.id == id) => Some(id.to_owned()),
         (Change::Lift(Some(_)), []) => return Err(Fault::blocked(format!("no {noun} is in force"))),

@@ -104,6 +104,9 @@ async fn install(deployment: &Deployment) -> Result<bool> {
         deployment.ledger.claim().await?;
     }
     let version = schema::version(&deployment.control, Part::Control).await?;
+    if version == Version::Older {
+        binding::require_no_other_purges(deployment).await?;
+    }
     if version != Version::Current {
         add_to_ledger(deployment).await?;
     }

@@ -47,7 +47,7 @@ impl Lookup {
         let key = row.as_ref().map_or(key, |row| row.key.clone());
         let mut request = if is_installed { requests::latest(tx, &key.to_string()).await? } else { None };
         if let Some(closed) = request.as_ref().filter(|request| !request.state.is_open())
-            && tenants.likeness(tx, &key, &closed.fingerprint).await? == Likeness::Different
+            && tenants.is_about_another(tx, closed).await?
         {
             request = None;
         }
@@ -95,11 +95,14 @@ pub async fn submit(
     let key = tenant.key.to_string();
     let subject = Subject { with_parent: terms.with_parent, ..Subject::of(tenant.key.clone()) };
     let waived = waivers::needed(deployment, &subject, waive).await?;
+    if let Some(name) = waive.iter().find(|name| !waived.contains(name)) {
+        return Err(Fault::blocked(format!(
+            "`{name}` waives no blocker of this tenant, so nothing was requested; `plan` shows the name of each that may be waived"
+        )));
+    }
     // If the ledger is out of reach, the boundary waits for it.
-    if terms.after.is_zero()
-        && let Err(fault) = recovery::align(deployment, &key).await
-    {
-        tracing::info!(fault = fault.to_string(), "cannot read the ledger");
+    if terms.after.is_zero() {
+        recovery::align_or_log(deployment, &key).await;
     }
     let (mut tx, request) = schedule(deployment, tenant, decision, terms, &waived).await?;
     if request.state == State::Scheduled && request.unconfirmed.is_none() {
@@ -238,7 +241,10 @@ pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Op
 
 /// Returns the request as it then stands, which is not cancelled if the boundary came first.
 pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decision) -> Result<Request> {
-    let (tenant, mut tx) = (key.to_string(), deployment.begin().await?);
+    let tenant = key.to_string();
+    // A restore may have taken the request away.
+    recovery::align_or_log(deployment, &tenant).await;
+    let mut tx = deployment.begin().await?;
     standings::lock(&mut tx, &tenant).await?;
     let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
     let is_about_another = request.state.is_open() && deployment.tenants.is_about_another(&mut tx, &request).await?;

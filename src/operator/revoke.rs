@@ -56,6 +56,11 @@ impl Revocation {
         {
             revoked.push((Some(waiting.id), waiting.fingerprint.clone()));
         }
+        if revoked.is_empty() && scheduled.is_some() {
+            return Err(Fault::blocked(format!(
+                "the purge of tenant {tenant} has not started, so `cancel` takes it back"
+            )));
+        }
         if revoked.is_empty() {
             return Err(
                 Fault::blocked(format!("the ledger holds no deletion of tenant {tenant} to revoke")).not_found()

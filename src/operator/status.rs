@@ -20,9 +20,9 @@ use crate::domain::step::Step;
 use crate::domain::text::{argument, command};
 use crate::purge::Deployment;
 use crate::purge::preflight::Preflight;
-use crate::purge::recovery::describe_unconfirmed;
+use crate::purge::recovery::{describe_unconfirmed, lost_request};
 use crate::store::lanes::Progress;
-use crate::store::requests::Request;
+use crate::store::requests::{self, Request};
 use crate::store::{entries, jobs, lanes, owed};
 
 /// How long a person waits for the rows behind a blocker.
@@ -107,15 +107,14 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
     }
     let tenants: Vec<&str> = requests.iter().map(|request| request.tenant.as_str()).collect();
     let debts = owed::of_tenants(connection, &tenants).await?;
-    let open: Vec<String> =
-        requests.iter().filter(|request| request.state.is_open()).map(|request| request.tenant.clone()).collect();
-    let histories = entries::histories(connection, &open).await?;
+    let keys: Vec<String> = requests.iter().map(|request| request.tenant.clone()).collect();
+    let histories = entries::histories(connection, &keys).await?;
     let paused = entries::history(connection, ALL_TENANTS).await?.suspended();
     let describe = |request: Request| {
         let job = request.job_id.and_then(|id| jobs.get(&id));
-        let history = histories.get(&request.tenant).filter(|_| request.state.is_open());
+        let history = histories.get(&request.tenant);
         let holds = history.map(History::holds).unwrap_or_default();
-        let brake = history.and_then(History::suspended).or(paused.clone().filter(|_| request.state.is_open()));
+        let brake = history.and_then(History::suspended).or(paused.clone()).filter(|_| request.state.is_open());
         let is_scheduled = request.state == State::Scheduled;
         let unconfirmed = request.unconfirmed.as_deref().filter(|_| is_scheduled).map(describe_unconfirmed);
         let dead_lettered = job
@@ -146,7 +145,9 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
                 State::Scheduled if request.unconfirmed.is_some() => {
                     Some(format!("tenant-purge reapply --apply --tenant {}", argument(&request.tenant)))
                 }
-                State::Scheduled if request.follows.is_some() => Some(command("hold", &request.tenant)),
+                State::Scheduled if request.follows.is_some() => {
+                    holds.is_empty().then(|| command("hold", &request.tenant))
+                }
                 State::Scheduled => Some(command("cancel", &request.tenant)),
                 State::Failed => Some(command("retry", &request.tenant)),
                 State::Executing if !holds.is_empty() => Some(command("release", &request.tenant)),
@@ -172,6 +173,28 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
         }
     };
     Ok(requests.into_iter().map(describe).collect())
+}
+
+/// What stands for a tenant that has no request.
+pub struct Unrequested {
+    pub holds: Vec<Suspension>,
+    /// When a request is due that a restore has taken away, and that a watcher is yet to put back.
+    pub lost_request_due_at: Option<DateTime<Utc>>,
+}
+
+impl Unrequested {
+    /// Goes by the database alone if the ledger cannot be read.
+    pub async fn of(deployment: &Deployment, tenant: &str) -> Result<Self> {
+        let mut history = deployment.ledger.history(tenant).await.unwrap_or_default();
+        let mut latest = None;
+        if deployment.is_installed().await? {
+            let mut tx = deployment.control.begin().await?;
+            history.0.extend(entries::history(&mut tx, tenant).await?.0);
+            latest = requests::latest(&mut tx, tenant).await?;
+        }
+        let (holds, lost) = (history.holds(), lost_request(&history, latest.as_ref()));
+        Ok(Self { holds, lost_request_due_at: lost.and_then(|entry| entry.due_at) })
+    }
 }
 
 pub async fn of_one(deployment: &Deployment, request: Request) -> Result<Status> {

@@ -102,10 +102,8 @@ impl Ids {
             return Ok(None);
         }
         let waiver = format!("{}/ids", self.participant);
-        let summary = format!(
-            "nothing is found under the values of `ids`, for this tenant or for others, so the query, the address or \
-             the credentials may be wrong. Correct them; if all of it really is gone already, add --waive {waiver}"
-        );
+        let summary = "nothing is found under the values of `ids`, for this tenant or for others, so the query, the address or \
+             the credentials may be wrong. Correct them, or waive this if all of it really is gone already";
         let keys = own.into_iter().take(Blocker::KEYS_SHOWN).collect();
         Ok(Some(Blocker { keys, waiver: Some(waiver), ..Blocker::new(summary) }))
     }

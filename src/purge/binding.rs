@@ -2,12 +2,16 @@
 //! with another table it would purge an unrelated tenant.
 
 use sqlx::PgConnection;
+use uuid::Uuid;
 
-use super::{Deployment, recovery};
+use super::Deployment;
+use crate::domain::entry::Entry;
 use crate::domain::fault::{Fault, Result};
-use crate::domain::request::{Decision, State};
+use crate::domain::gate::History;
+use crate::domain::request::Decision;
 use crate::domain::text::list;
-use crate::store::{events, requests, settings, standings};
+use crate::store::requests::{self, Request};
+use crate::store::{entries, events, settings};
 
 /// The table and key column that the database is bound to, if they are not this configuration's.
 async fn other_column(deployment: &Deployment, tx: &mut PgConnection) -> Result<Option<(String, String)>> {
@@ -26,34 +30,79 @@ pub async fn require(deployment: &Deployment, tx: &mut PgConnection) -> Result<(
     )))
 }
 
-/// Binds the database to this configuration's tenant table instead. The requests about the earlier one follow if
-/// that is gone, since it has then been renamed. Otherwise each scheduled one waits for an operator.
+/// Before the upgrade from a release that had no binding, while that release can still finish another table's purges.
+pub async fn require_no_other_purges(deployment: &Deployment) -> Result<()> {
+    let sql = "SELECT tenant, p.body #>> '{sections, tenants, table}' FROM tenant_purge.requests r
+               JOIN tenant_purge.jobs j ON j.id = r.job_id JOIN tenant_purge.plans p ON p.digest = j.plan
+               WHERE r.state IN ('executing', 'failed')";
+    let open: Vec<(String, String)> = sqlx::query_as(sql).fetch_all(&mut *deployment.control.begin().await?).await?;
+    let unqualified = |table: &str| table.strip_prefix("public.").unwrap_or(table).to_owned();
+    match open.iter().find(|(_, table)| unqualified(table) != unqualified(&deployment.tenants.config.table)) {
+        None => Ok(()),
+        Some((tenant, table)) => Err(Fault::blocked(format!(
+            "the purge of key {tenant} of {table} is under way, and a database now has one [tenants] table. Finish that \
+             purge with the earlier release and its own configuration, and then upgrade"
+        ))),
+    }
+}
+
+/// The deletions under a key, less those that are known to be about another table.
+pub async fn own_deletions<'h>(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    history: &'h History,
+) -> Result<Vec<&'h Entry>> {
+    let mut deletions = history.deletions();
+    let ids: Vec<Uuid> = deletions.iter().filter_map(|deletion| deletion.request).collect();
+    if !ids.is_empty() {
+        let mut others = requests::get_all(tx, &ids).await?;
+        others.retain(|request| deployment.tenants.require_subject_of(request).is_err());
+        deletions.retain(|deletion| others.iter().all(|other| deletion.request != Some(other.id)));
+    }
+    Ok(deletions)
+}
+
+/// Binds the database to this configuration's tenant table and key. If those are the earlier ones under new names, all
+/// that is on record follows. Otherwise nothing may stand under the earlier keys, which now name other tenants.
 pub async fn rebind(deployment: &Deployment, decision: &Decision) -> Result<()> {
-    let mut tx = deployment.begin().await?;
+    let (tenants, mut tx) = (&deployment.tenants, deployment.begin().await?);
     settings::lock(&mut tx).await?;
     let Some((table, key)) = other_column(deployment, &mut tx).await? else { return Ok(()) };
-    let (earlier, own) = (format!("{table}.{key}"), deployment.tenants.column());
-    let sql = "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = $2 AND NOT attisdropped";
-    if sqlx::query(sql).bind(&table).bind(&key).fetch_optional(&mut *tx).await?.is_none() {
+    let (earlier, own) = (format!("{table}.{key}"), tenants.column());
+    let own_key_column = (tenants.oid(&mut tx).await?, tenants.config.key.clone());
+    if settings::key_column_now(&mut tx).await? == Some(own_key_column) {
         requests::rename_tenant_column(&mut tx, &earlier, &own).await?;
+    } else {
+        let standing = standing_decisions(deployment, &mut tx).await?;
+        if !standing.is_empty() {
+            return Err(Fault::blocked(format!(
+                "{own} is not {earlier} under a new name, so these would be taken for other tenants': {}. With the \
+                 earlier configuration, finish or `cancel` each request, `release` each hold, and `ledger revoke` each \
+                 deletion. Or start afresh: drop the schema tenant_purge, and use another `deployment` and ledger",
+                list(standing)
+            )));
+        }
     }
-    let mut open = requests::recent(&mut tx, 0).await?;
-    open.retain(|request| request.tenant_column.as_ref().is_some_and(|column| *column != own));
-    let under_way: Vec<&String> =
-        open.iter().filter(|request| request.state.is_under_way()).map(|request| &request.tenant).collect();
-    if !under_way.is_empty() {
-        return Err(Fault::blocked(format!(
-            "purges of {earlier} are under way, for the keys {}; finish them with their own configuration first",
-            list(under_way)
-        )));
-    }
-    for request in open.iter().filter(|request| request.state == State::Scheduled) {
-        standings::lock(&mut tx, &request.tenant).await?;
-        requests::unbind(&mut tx, request.id).await?;
-        let why = format!("it was made while this database's tenants were {earlier}");
-        recovery::ask_for_confirmation(deployment, &mut tx, request, &why).await?;
-    }
-    deployment.tenants.publish(&mut tx, deployment.limits().grace_period).await?;
+    tenants.publish(&mut tx, deployment.limits().grace_period).await?;
     events::decided(&mut tx, None, None, "rebound", &decision.about(&format!("from {earlier} to {own}"))).await?;
     Ok(tx.commit().await?)
+}
+
+/// Describes the open requests, holds and deletions that may be about another table than this configuration's.
+async fn standing_decisions(deployment: &Deployment, tx: &mut PgConnection) -> Result<Vec<String>> {
+    let is_own = |request: &Request| request.tenant_column == Some(deployment.tenants.column());
+    let mut all = Vec::new();
+    // A request that is bound to no table waits for an operator in any case.
+    for open in requests::recent(tx, 0).await?.iter().filter(|open| open.tenant_column.is_some() && !is_own(open)) {
+        all.push(format!("the request for {}", open.tenant));
+    }
+    all.extend(entries::holds(tx).await?.into_iter().map(|(tenant, _)| format!("the hold on {tenant}")));
+    for tenant in entries::deleted(tx).await? {
+        let history = entries::history(tx, &tenant).await?;
+        let ids: Vec<Uuid> = history.deletions().iter().filter_map(|deletion| deletion.request).collect();
+        if requests::get_all(tx, &ids).await?.iter().filter(|request| is_own(request)).count() < ids.len() {
+            all.push(format!("the deletion of {tenant}"));
+        }
+    }
+    Ok(all)
 }

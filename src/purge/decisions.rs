@@ -10,11 +10,12 @@ use super::{Deployment, notices};
 use crate::domain::counts::Totals;
 use crate::domain::entry::{self, Entry, Kind};
 use crate::domain::fault::Result;
-use crate::domain::request::{Decision, Standing, State};
+use crate::domain::request::{Decision, Standing};
 use crate::domain::tenant::Fingerprint;
+use crate::store::jobs::{self, Job, JobState};
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
-use crate::store::{entries, events, standings};
+use crate::store::{entries, events, lanes, standings};
 
 /// `at` must be by the database's clock.
 pub fn entry(
@@ -133,17 +134,26 @@ pub async fn take_in(deployment: &Deployment, tenant: &str, found: &[Entry]) -> 
     }
 }
 
-/// Cancels a scheduled request that the ledger says was cancelled or revoked.
+/// Ends an open request that the ledger says was cancelled or revoked. It is under way if the database has been
+/// restored to the middle of a purge that was revoked later.
 pub async fn withdraw(deployment: &Deployment, tenant: &str) -> Result<()> {
     let mut tx = deployment.begin().await?;
-    let is_scheduled = |request: &Request| request.state == State::Scheduled;
-    let Some(request) = requests::latest(&mut tx, tenant).await?.filter(is_scheduled) else { return Ok(()) };
+    let Some(seen) = requests::latest(&mut tx, tenant).await?.filter(|seen| seen.state.is_open()) else {
+        return Ok(());
+    };
     let history = entries::history(&mut tx, tenant).await?;
-    if let Some(entry) = history.withdrawal(request.id) {
-        standings::lock(&mut tx, tenant).await?;
-        if is_scheduled(&requests::get(&mut tx, request.id).await?) {
-            cancel(deployment, &mut tx, &request, &entry.decision).await?;
+    let Some(entry) = history.withdrawal(seen.id) else { return Ok(()) };
+    standings::lock(&mut tx, tenant).await?;
+    let request = requests::get(&mut tx, seen.id).await?;
+    if let Some(job) = request.job_id.filter(|_| request.state.is_under_way()) {
+        if let Some(running) = jobs::lock_running(&mut tx, job).await? {
+            jobs::save(&mut tx, &Job { state: JobState::Void, ..running }).await?;
+            lanes::end(&mut tx, job, None).await?;
         }
+        owed::add(&mut tx, tenant, Some(request.id), &Debt::Cleanup).await?;
+    }
+    if request.state.is_open() {
+        cancel(deployment, &mut tx, &request, &entry.decision).await?;
     }
     Ok(tx.commit().await?)
 }

@@ -46,10 +46,12 @@ pub async fn verify_and_complete(
     check_plan(deployment, plan).await?;
     save_ids(deployment, authority).await?;
     let (name, home) = deployment.home();
-    let sparing_purges = match home.last_rows_may_share().await.within(name)? {
-        true => Some(sparing_purges::read(&mut *deployment.control.begin().await?).await?),
-        false => None,
-    };
+    // In a bucket, the tenant's row alone makes other purges spare what is under its prefix.
+    let has_other_stores = deployment.participants.len() > deployment.databases.len();
+    let mut sparing_purges = None;
+    if has_other_stores || home.last_rows_may_share().await.within(name)? {
+        sparing_purges = Some(sparing_purges::read(&mut *deployment.control.begin().await?).await?);
+    }
     let counts = Verification::of(deployment, &authority.subject()).await?;
     let (removed, counted) = (counts.tallies.clone(), Ending::Verified { left: counts.left.clone() });
     if !counts.left.is_empty() {

@@ -2,7 +2,7 @@
 
 use sqlx::PgConnection;
 
-use super::Deployment;
+use super::{Deployment, binding};
 use crate::domain::fault::Result;
 use crate::domain::gate::{self, Deletion, History};
 use crate::domain::request::{Standing, State};
@@ -27,7 +27,9 @@ pub async fn standing(
         }
     }
     let mut deletions = Vec::new();
-    for entry in history.deletions() {
+    let entries =
+        if is_installed { binding::own_deletions(deployment, tx, history).await? } else { history.deletions() };
+    for entry in entries {
         let is_known = is_installed
             && entry.fingerprint.columns.is_empty()
             && requests::get_all(tx, entry.request.as_slice())

@@ -2,6 +2,8 @@
 //!
 //! It writes nothing. It does not replace the checks of each batch, since a blocker may also come later.
 
+use std::time::Duration;
+
 use super::Deployment;
 use crate::domain::blocker::{self, Blocker, Waiver};
 use crate::domain::delay;
@@ -13,6 +15,8 @@ use crate::store::requests::Request;
 
 /// For a store that has just answered, and then throttles a call or times out.
 const TRIES: u32 = 4;
+/// Not `retry_delay`, which may be minutes: a person or the watcher waits through these.
+const FIRST_DELAY: Duration = Duration::from_millis(200);
 
 /// The part of the preflight that is the same for every tenant: whether each store answers, and the rules fit it.
 pub struct Preflight<'a> {
@@ -57,7 +61,7 @@ impl<'a> Preflight<'a> {
             let mut found = unwaived(self.deployment, name, subject, leaving, waived).await;
             for failures in 1..TRIES {
                 if found.as_ref().is_err_and(|fault| fault.kind == Kind::Passing) {
-                    tokio::time::sleep(delay::after(failures, self.deployment.limits().retry_delay)).await;
+                    tokio::time::sleep(delay::after(failures, FIRST_DELAY)).await;
                     found = unwaived(self.deployment, name, subject, leaving, waived).await;
                 }
             }

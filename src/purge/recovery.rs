@@ -3,6 +3,8 @@
 //! Neither kind may start by itself unless that is certainly what was decided. The first may have been cancelled
 //! in the moments that the restore has lost. The second may be a tenant that was restored on purpose.
 
+use std::time::Duration;
+
 use sqlx::PgConnection;
 
 use super::{Deployment, decisions, notices};
@@ -12,6 +14,8 @@ use crate::domain::gate::{History, Likeness};
 use crate::domain::request::{Decision, Standing, State};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, settings, standings};
+
+const LONGEST_LEDGER_WAIT: Duration = Duration::from_secs(5);
 
 /// Brings a tenant's request in step with the ledger. Fails if any of the tenant's entries cannot be read.
 pub async fn align(deployment: &Deployment, tenant: &str) -> Result<()> {
@@ -30,11 +34,19 @@ pub async fn align(deployment: &Deployment, tenant: &str) -> Result<()> {
     Ok(())
 }
 
+/// For a decision that takes effect even while the ledger is out of reach.
+pub async fn align_or_log(deployment: &Deployment, tenant: &str) {
+    match tokio::time::timeout(LONGEST_LEDGER_WAIT, align(deployment, tenant)).await {
+        Ok(Ok(())) => {}
+        Ok(Err(fault)) => tracing::info!(fault = fault.to_string(), "cannot read the ledger"),
+        Err(_) => tracing::info!("the ledger has not answered in time"),
+    }
+}
+
 /// The entry of a scheduled request that the database, whose `latest` request this is, no longer has.
 pub fn lost_request<'a>(history: &'a History, latest: Option<&Request>) -> Option<&'a Entry> {
-    history
-        .scheduled()
-        .filter(|entry| latest.is_none_or(|latest| !latest.state.is_open() && latest.requested_at < entry.at))
+    let is_over = |latest: &Request| !latest.state.is_open() || history.withdrawal(latest.id).is_some();
+    history.scheduled().filter(|entry| latest.is_none_or(|latest| is_over(latest) && latest.requested_at < entry.at))
 }
 
 /// Returns false if another tenant has the key by now.
@@ -89,7 +101,7 @@ pub async fn ask_for_confirmation(
 }
 
 pub fn describe_unconfirmed(why: &str) -> String {
-    format!("for an operator, because {why}. `reapply` lets it run, and `ledger revoke` cancels it")
+    format!("for an operator, because {why}. `reapply --apply` lets it run, and `ledger revoke` cancels it")
 }
 
 /// Lets an unconfirmed request start once it is due. The caller holds the tenant's lock.

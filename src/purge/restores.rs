@@ -6,7 +6,6 @@ use futures_util::{StreamExt, stream};
 
 use super::{Deployment, decisions, recovery, reused_keys};
 use crate::domain::fault::Result;
-use crate::domain::request::State;
 use crate::metrics::METRICS;
 use crate::store::{entries, requests};
 
@@ -34,14 +33,14 @@ impl Watch {
     }
 }
 
-/// A restore may have taken away a pause, or the hold of a purge that it has brought back. One tenant's
+/// A restore may have taken away a pause, or the hold or the revocation of a purge that it has brought back. One tenant's
 /// unreadable entry holds up no other.
 pub async fn catch_up_on_running(deployment: &Deployment) -> Result<()> {
     if let Err(fault) = decisions::catch_up_on_pauses(deployment).await {
         tracing::warn!(fault = fault.to_string(), "cannot read the ledger's pauses");
     }
     let open = requests::under_way(&mut *deployment.begin().await?, i64::MAX).await?;
-    for request in open.iter().filter(|request| request.state == State::Executing) {
+    for request in open {
         if let Err(fault) = decisions::catch_up(deployment, &request.tenant).await {
             tracing::warn!(
                 tenant = request.tenant,

@@ -94,6 +94,18 @@ pub async fn deleted(connection: &mut PgConnection) -> Result<Vec<String>> {
     Ok(sqlx::query_scalar(sql).fetch_all(connection).await?)
 }
 
+/// Every hold that is in force, with its tenant.
+pub async fn holds(connection: &mut PgConnection) -> Result<Vec<(String, Suspension)>> {
+    let sql = "SELECT DISTINCT tenant FROM tenant_purge.entries WHERE kind = 'held' ORDER BY 1";
+    let tenants: Vec<String> = sqlx::query_scalar(sql).fetch_all(&mut *connection).await?;
+    let (histories, mut all) = (histories(connection, &tenants).await?, Vec::new());
+    for tenant in tenants {
+        let holds = histories.get(&tenant).map(History::holds).unwrap_or_default();
+        all.extend(holds.into_iter().map(|hold| (tenant.clone(), hold)));
+    }
+    Ok(all)
+}
+
 pub async fn is_restored(connection: &mut PgConnection, tenant: &str) -> Result<bool> {
     let sql = "SELECT EXISTS (SELECT FROM tenant_purge.restored WHERE tenant = $1)";
     Ok(sqlx::query_scalar(sql).bind(tenant).fetch_one(connection).await?)

@@ -18,6 +18,13 @@ pub async fn tenant_table(connection: &mut PgConnection) -> Result<Option<(Strin
     Ok(sqlx::query_as(sql).fetch_optional(connection).await?)
 }
 
+/// The oid of the published key column's table, and that column's name by now. Nothing if it has been dropped.
+pub async fn key_column_now(connection: &mut PgConnection) -> Result<Option<(i64, String)>> {
+    let sql = "SELECT attrelid::int8, attname::text FROM tenant_purge.settings
+               JOIN pg_attribute ON (attrelid, attnum) = (key_relation::oid, key_attnum) AND NOT attisdropped";
+    Ok(sqlx::query_as(sql).fetch_optional(connection).await?)
+}
+
 /// Tells the SQL functions where the tenants are, and what else they need of the configuration.
 pub async fn publish(
     connection: &mut PgConnection,
@@ -28,7 +35,11 @@ pub async fn publish(
                FROM (SELECT $4::jsonb || jsonb_build_object('search_path', coalesce(string_agg(quote_ident(name), ', '), 'pg_catalog'))
                      FROM unnest(current_schemas(false)) name) published(new)
                WHERE (tenant_table, key_column, key_type, application) IS DISTINCT FROM ($1, $2, $3, new)";
-    sqlx::query(sql).bind(table).bind(key).bind(key_type).bind(application).execute(connection).await?;
+    sqlx::query(sql).bind(table).bind(key).bind(key_type).bind(application).execute(&mut *connection).await?;
+    let sql = "UPDATE tenant_purge.settings SET (key_relation, key_attnum) = (attrelid, attnum) FROM pg_attribute
+               WHERE attrelid = tenant_table::regclass AND attname = key_column
+                 AND (key_relation::oid, key_attnum) IS DISTINCT FROM (attrelid, attnum)";
+    sqlx::query(sql).execute(connection).await?;
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use crate::domain::plan::Plan;
 use crate::domain::request::{Decision, State, Terms};
 use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
 use crate::purge::verification::Verification;
-use crate::purge::{Deployment, boundary, decisions, recount, retention};
+use crate::purge::{Deployment, binding, boundary, decisions, recount, retention};
 use crate::store::{entries, events, requests, standings};
 
 const AT_ONCE: usize = 4;
@@ -37,7 +37,7 @@ pub enum Outcome {
     NoEntry,
     /// Its request has not started, and waits for `--apply` or `ledger revoke`.
     Unconfirmed,
-    /// Its request has not started, and is not due yet.
+    /// Its request has not started, is not due yet, and needs no operator.
     Scheduled,
     Unreadable,
     Error,
@@ -149,7 +149,11 @@ impl<'a> Reapplication<'a> {
         let open = latest.as_ref().filter(|request| request.state.is_under_way());
         let scheduled = latest.as_ref().filter(|request| request.state == State::Scheduled);
         let (row, mut deletions) = (deployment.tenants.find(&mut tx, &key).await?, Vec::new());
-        for deletion in history.deletions() {
+        let on_record = match self.is_installed {
+            true => binding::own_deletions(deployment, &mut tx, &history).await?,
+            false => history.deletions(),
+        };
+        for deletion in on_record {
             deletions.push((deployment.tenants.likeness(&mut tx, &key, &deletion.fingerprint).await?, deletion));
         }
         tx.commit().await?;

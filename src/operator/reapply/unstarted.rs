@@ -20,6 +20,8 @@ pub struct Unstarted<'a> {
     due_at: DateTime<Utc>,
     /// It is known to be about this tenant table.
     is_bound: bool,
+    /// Only the ledger has it, and a watcher is yet to put it back.
+    is_lost: bool,
     doubt: &'a str,
 }
 
@@ -27,7 +29,14 @@ impl<'a> Unstarted<'a> {
     pub fn find(history: &'a History, latest: Option<&'a Request>) -> Option<Self> {
         if let Some(entry) = recovery::lost_request(history, latest) {
             let (due_at, doubt) = (entry.due_at.unwrap_or(entry.at), "a restore has taken that request away");
-            return Some(Self { id: entry.request, fingerprint: &entry.fingerprint, due_at, is_bound: true, doubt });
+            return Some(Self {
+                id: entry.request,
+                fingerprint: &entry.fingerprint,
+                due_at,
+                is_bound: true,
+                is_lost: true,
+                doubt,
+            });
         }
         let request = latest.filter(|request| request.state == State::Scheduled && !history.has_started(request.id))?;
         Some(Self {
@@ -35,6 +44,7 @@ impl<'a> Unstarted<'a> {
             fingerprint: &request.fingerprint,
             due_at: request.due_at,
             is_bound: request.tenant_column.is_some(),
+            is_lost: false,
             doubt: request.unconfirmed.as_deref()?,
         })
     }
@@ -61,6 +71,10 @@ impl<'a> Unstarted<'a> {
                 report.detail =
                     report.detail.take().map(|why| why + "; if it is about this tenant, name that with --tenant");
                 return Ok(Outcome::Ambiguous);
+            }
+            None if self.is_lost && is_recognised && !is_due => {
+                report.detail = report.detail.take().map(|why| why + "; a watcher puts it back, and `cancel` stops it");
+                return Ok(Outcome::Scheduled);
             }
             None => return Ok(Outcome::Unconfirmed),
             Some(decision) => decision,

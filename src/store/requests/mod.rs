@@ -177,7 +177,7 @@ pub async fn set_follows(connection: &mut PgConnection, id: Uuid, earlier: Uuid)
 pub async fn cancel(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     let sql =
         "UPDATE tenant_purge.requests SET state = 'cancelled', waiting = NULL, failure = NULL, finished_at = now()
-               WHERE id = $1 AND state IN ('scheduled', 'failed')";
+               WHERE id = $1 AND state IN ('scheduled', 'executing', 'failed')";
     sqlx::query(sql).bind(id).execute(connection).await?;
     Ok(())
 }

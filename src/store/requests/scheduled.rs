@@ -97,13 +97,6 @@ pub async fn confirm(connection: &mut PgConnection, tenants: &TenantTable, id: U
     Ok(())
 }
 
-/// Forgets which table a scheduled request is about.
-pub async fn unbind(connection: &mut PgConnection, id: Uuid) -> Result<()> {
-    let sql = "UPDATE tenant_purge.requests SET tenant_column = NULL WHERE id = $1 AND state = 'scheduled'";
-    sqlx::query(sql).bind(id).execute(connection).await?;
-    Ok(())
-}
-
 pub async fn rename_tenant_column(connection: &mut PgConnection, from: &str, to: &str) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET tenant_column = $2 WHERE tenant_column = $1";
     sqlx::query(sql).bind(from).bind(to).execute(connection).await?;

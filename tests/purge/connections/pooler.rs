@@ -43,5 +43,12 @@ async fn a_lease_is_renewed_through_a_pooler() {
 #[tokio::test]
 async fn a_pooler_that_loses_prepared_statements_is_named_with_the_cure() {
     let world = crm(Queue::InProcess).await;
-    through_pooler(world, "").refuses("add `statement-cache-capacity=0`").await;
+    // The statement that is mixed up first may be one of the preflight's, or an earlier one.
+    let world = through_pooler(world, "");
+    let run = world.delete().await;
+    assert!(
+        run.code != 0 && format!("{}{}", run.stdout, run.stderr).contains("add `statement-cache-capacity=0`"),
+        "{run:?}"
+    );
+    world.db.assert_untouched().await;
 }

@@ -83,7 +83,7 @@ async fn a_request_that_a_restore_took_away_comes_back_with_its_date_unless_it_w
     world.decide(&["request", "2", "--yes"]).await.succeeded();
     world.decide(&["cancel", "2"]).await.succeeded();
     world.db.restore(&backup).await;
-    assert_eq!(world.run(&["reapply"]).await.exited(1)["outcome"], "unconfirmed");
+    assert_eq!(world.run(&["reapply"]).await.succeeded()["outcome"], "scheduled");
 
     let _worker = world.serve_all().await;
     let recovered = world.reaches("scheduled").await;
@@ -97,6 +97,39 @@ async fn a_request_that_a_restore_took_away_comes_back_with_its_date_unless_it_w
     assert_eq!(world.standing("2").await, "active");
     world.db.run("UPDATE tenant_purge.requests SET due_at = now()").await;
     world.assert_purged(&world.reaches("completed").await).await;
+}
+
+#[tokio::test]
+async fn a_lost_request_is_seen_and_can_be_cancelled_before_any_watcher_has_run() {
+    let world = world_with_hooks().await;
+    world.decide(&["request", "1", "--yes"]).await.succeeded();
+    let backup = world.db.back_up().await;
+    world.decide(&["cancel", "1"]).await.succeeded();
+    let lost = world.decide(&["request", "1", "--yes"]).await.succeeded();
+    world.db.restore(&backup).await;
+
+    assert_eq!(world.run(&["reapply"]).await.succeeded()["outcome"], "scheduled");
+    let cancelled = world.decide(&["cancel", "1"]).await.succeeded();
+    assert_eq!([&cancelled["request"], &cancelled["state"]], [&lost["request"], &json!("cancelled")]);
+    assert_eq!(world.db.count("tenant_purge.requests WHERE state <> 'cancelled'").await, 0);
+    world.db.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_purge_that_was_revoked_does_not_go_on_after_a_restore_to_its_middle() {
+    let world = world_with_hooks().await;
+    let before = world.db.back_up().await;
+    world.cross_boundary().await;
+    let started = world.db.back_up().await;
+    world.assert_purged(&world.delete().await.succeeded()).await;
+    world.db.restore(&before).await;
+    world.decide(&["ledger", "revoke", "1", "--yes"]).await.succeeded();
+    world.db.restore(&started).await;
+
+    let _worker = world.serve_all().await;
+    world.reaches("cancelled").await;
+    assert_eq!(world.standing("1").await, "active");
+    world.db.assert_untouched().await;
 }
 
 #[tokio::test]

@@ -23,7 +23,7 @@ async fn each_hold_and_each_pause_must_be_lifted_by_itself() {
         }
         let [dispute, order] = ids(&imposed[listed])[..] else { panic!("{imposed}") };
         let _worker = world.serve_all().await;
-        world.decide(lift).await.refused("name one with --id");
+        world.decide(lift).await.refused("give the id of the one to lift");
 
         let left = world.decide(&[lift, &["--id", dispute]].concat()).await.succeeded();
         assert_eq!(ids(&left[listed]), [order]);
@@ -117,5 +117,21 @@ async fn the_api_lifts_only_the_hold_or_pause_that_it_names() {
     let pause = api.get("/v1/pauses").await.1[0]["id"].clone();
     assert_eq!(api.post("/v1/resume", json!({ "id": pause })).await.0, 204);
     assert_eq!(api.get("/v1/pauses").await.1, json!([]));
+    world.db.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_hold_is_shown_without_a_request_and_is_no_repeat_of_one_whose_release_a_restore_has_lost() {
+    let world = crm(Queue::InProcess).await;
+    world.run(&["migrate"]).await.succeeded();
+    let first = world.decide(&["hold", "1"]).await.succeeded();
+    assert_eq!(world.status().await["holds"], first["holds"]);
+    let backup = world.db.back_up().await;
+    world.decide(&["release", "1"]).await.succeeded();
+    world.db.restore(&backup).await;
+
+    let second = world.decide(&["hold", "1"]).await.succeeded();
+    assert!(ids(&second["holds"]).len() == 1 && second["holds"] != first["holds"], "{second}");
+    assert_eq!(world.delete().await.code, 1);
     world.db.assert_untouched().await;
 }

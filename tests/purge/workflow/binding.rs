@@ -55,21 +55,56 @@ async fn a_second_configuration_cannot_change_what_the_sql_functions_mean() {
 }
 
 #[tokio::test]
-async fn after_rebinding_to_another_table_neither_an_old_request_nor_an_old_worker_purges_anything() {
+async fn rebinding_to_another_table_needs_a_clean_record_and_then_an_old_worker_purges_nothing() {
     let world = organizations_and_projects("").await;
     with(&world, "orgs", "request 1 --yes --reason test").await.succeeded();
+    with(&world, "orgs", "hold 2 --reason test").await.succeeded();
+    let rebind = async || with(&world, "projects", "migrate --rebind --reason test").await;
+    rebind().await.refused("the request for 1, the hold on 2");
+    with(&world, "orgs", "cancel 1 --reason test").await.succeeded();
+    with(&world, "orgs", "release 2 --reason test").await.succeeded();
+
     let mut old_worker = world.start_raw(&["serve", "--json", "--config", "orgs.toml"]);
     old_worker.ready().await;
-    let rebound = with(&world, "projects", "migrate --rebind --reason test").await.succeeded();
-    assert_eq!(rebound["unconfirmed"][0], "1");
+    rebind().await.succeeded();
     with(&world, "projects", "request 2 --after 0s --yes --reason test").await.succeeded();
-    world.db.run("UPDATE tenant_purge.requests SET due_at = now()").await;
-
     world.db.until("SELECT FROM tenant_purge.requests WHERE waiting LIKE '%is about public.projects.id%'").await;
-    assert_eq!(with(&world, "projects", "status 1").await.succeeded()["unconfirmed"], true);
-    assert_eq!(with(&world, "projects", "reapply --apply").await.exited(1)["outcome"], "ambiguous");
-    assert_eq!(with(&world, "projects", "cancel 1 --reason test").await.succeeded()["state"], "cancelled");
     world.db.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_key_column_that_has_replaced_the_earlier_one_is_not_taken_for_it() {
+    let world = World::bare(
+        "CREATE TABLE orgs (id bigint PRIMARY KEY, number bigint UNIQUE NOT NULL)",
+        "INSERT INTO orgs VALUES (:w, 3 - :w)",
+        "",
+    )
+    .await;
+    with(&world, "orgs", "init --tenant-table orgs").await.succeeded();
+    with(&world, "orgs", "delete 1 --yes --reason test").await.succeeded();
+    world.db.assert_only_neighbour().await;
+    world.db.run("ALTER TABLE orgs DROP id").await;
+    let by_number = std::fs::read_to_string(world.path("orgs.toml")).unwrap().replace("\"id\"", "\"number\"");
+    std::fs::write(world.path("number.toml"), by_number).unwrap();
+
+    with(&world, "number", "migrate --rebind --reason test").await.refused("the deletion of 1");
+    with(&world, "number", "reapply --apply --tenant 1").await.refused("A database has one [tenants] table");
+    assert_eq!(world.db.count("orgs").await, 1);
+}
+
+#[tokio::test]
+async fn a_deletion_that_an_earlier_release_made_in_another_table_is_not_applied_to_this_one() {
+    let world = organizations_and_projects(", created_at timestamptz DEFAULT '2020-01-01Z'").await;
+    with(&world, "orgs", "delete 1 --yes --reason test").await.succeeded();
+    // As the upgrade records a purge of project 1, whose fingerprint is that of organization 1.
+    let relabel = "UPDATE tenant_purge.requests SET tenant_column = 'public.projects.id'; INSERT INTO orgs VALUES (1)";
+    world.db.run(relabel).await;
+
+    assert_eq!(with(&world, "orgs", "standing 1").await.succeeded()["standing"], "active");
+    assert_eq!(world.db.texts("SELECT tenant_purge.standing('1')").await, ["active"]);
+    assert_eq!(with(&world, "orgs", "reapply --apply").await.succeeded()["outcome"], "no_entry");
+    assert_eq!(world.db.count("orgs").await, 2);
+    world.db.assert_neighbour_whole().await;
 }
 
 #[tokio::test]
