@@ -111,11 +111,15 @@ impl Revocation {
             revoked.push(entry);
         }
         retention::revoke(deployment, &mut tx, &tenant, decision).await?;
+        if let Some(open) = requests::latest(&mut tx, &tenant).await?.filter(|open| open.state == State::Scheduled)
+            && revoked.iter().any(|entry| entry.request == Some(open.id))
+        {
+            decisions::cancel(deployment, &mut tx, &open, decision).await?;
+        }
         entries::set_restored(&mut tx, &tenant, false).await?;
         events::decided(&mut tx, Some(&tenant), None, "revoked", decision).await?;
         tx.commit().await?;
         debts::pay_ledger(deployment, &tenant).await?;
-        decisions::withdraw(deployment, &tenant).await?;
         Ok(revoked)
     }
 }

@@ -127,6 +127,11 @@ async fn lock_if_it_may_start(deployment: &Deployment, seen: &Request) -> Result
     }
     deployment.tenants.require_subject_of(&request)?;
     let history = entries::history_with_pauses(&mut tx, &request.tenant).await?;
+    if let Some(withdrawal) = history.withdrawal(request.id) {
+        decisions::cancel(deployment, &mut tx, &request, &withdrawal.decision).await?;
+        tx.commit().await?;
+        return Ok(None);
+    }
     if recovery::stop_if_started_before(deployment, &mut tx, &request, &history).await? {
         tx.commit().await?;
         return Ok(None);
