@@ -3,7 +3,6 @@
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -41,9 +40,6 @@ lease = "2m"
 lost_after = "2m"
 recounts = ["90m"]
 "#;
-
-/// The preflight sleeps for this by the real clock, before it asks a store again.
-const WATCHER_RETRY_DELAY: Duration = Duration::from_millis(1);
 
 const APP_TABLES: &str = r#"
 contacts = { column = "workspace_id" }
@@ -95,8 +91,7 @@ impl Setting {
         }
     }
 
-    /// The role of the process that runs this errand, unless that has all roles. The boundary is always a watcher's,
-    /// for the sake of `WATCHER_RETRY_DELAY`.
+    /// The role of the process that runs this errand, unless that has all roles.
     pub fn role_for(&self, errand: &Errand) -> Option<Role> {
         let role = match errand {
             Errand::Deliver(Letter { message, is_dead: false }) => match Queue::of(&message.step) {
@@ -107,7 +102,7 @@ impl Setting {
             Errand::Watch | Errand::Recount | Errand::CompareLedger | Errand::StartUp => Role::Watcher,
             _ => Role::Other,
         };
-        (self.splits_roles || matches!(errand, Errand::Watch)).then_some(role)
+        self.splits_roles.then_some(role)
     }
 }
 
@@ -151,9 +146,6 @@ impl Processes {
             for _ in 0..Role::ALL.len() * REPLICAS {
                 let connecting = Deployment::connect(Config::parse(&source).unwrap(), pools[0].clone());
                 all.push(complete(wire, connecting).await.unwrap());
-            }
-            for watcher in &mut all[Role::processes(Some(Role::Watcher))] {
-                watcher.config.limits.retry_delay = WATCHER_RETRY_DELAY;
             }
             complete(wire, install::migrate(&all[0])).await.unwrap();
             all
