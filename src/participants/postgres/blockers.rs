@@ -110,7 +110,10 @@ impl Postgres {
         checks.extend(unpublishable.map(|(table, finding)| Check::NoReplicaIdentity(table, finding.to_string())));
         let sql = Sql::new(model, subject);
         let counts: Vec<_> = checks.iter().map(|check| check.counts(sql)).collect();
-        let counts = self.sums(model, subject, &counts).await?;
+        let counts = match self.sums_by_index(model, subject, &counts).await {
+            Some(sums) => sums,
+            None => self.sums(model, subject, &counts).await?,
+        };
 
         let leaving: Vec<Subject> = leaving.iter().cloned().map(Subject::of).collect();
         for (check, _) in checks.iter().zip(counts).filter(|(_, count)| *count > 0) {

@@ -1,6 +1,7 @@
 //! Runs counting queries, as many in one transaction as the lock budget allows.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
@@ -12,6 +13,9 @@ use super::{COUNT_TIMEOUT, Postgres};
 use crate::database;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::tenant::Subject;
+
+/// About what the scan of one large table would take instead.
+const QUICK: Duration = Duration::from_millis(50);
 
 /// A query that returns one number.
 pub(super) struct Count<'a> {
@@ -62,8 +66,30 @@ impl Postgres {
             running.push(self.count_together(model, subject, counts).map_ok(move |numbers| (at, numbers)));
         }
         let numbers: BTreeMap<_, _> = stream::iter(running).buffer_unordered(lanes as usize).try_collect().await?;
-        let mut numbers = numbers.into_values().flatten();
-        Ok(lists.iter().map(|list| numbers.by_ref().take(list.len()).sum()).collect())
+        Ok(add_up(lists, numbers.into_values().flatten()))
+    }
+
+    /// The same by index lookups alone. The planner goes by the average tenant, and so would scan whole tables for a
+    /// small one. Returns nothing if that is not quick, as for a large tenant, or fails.
+    pub(super) async fn sums_by_index(
+        &self,
+        model: &Model,
+        subject: &Subject,
+        lists: &[Vec<Count<'_>>],
+    ) -> Option<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for counts in group(model, lists.iter().flatten(), QUERIES_AT_ONCE) {
+            if model.locks_on(&counts[0].relations) > model.lock_budget() {
+                return None;
+            }
+            let mut tx = self.database.begin().await.ok()?;
+            let mut work = Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await.ok()?;
+            // Starting a parallel worker takes longer than all of a small tenant's lookups.
+            work.use_at_most(1);
+            numbers.extend(work.read_by_index(as_array(&counts), QUICK).await.ok()?);
+            tx.commit().await.ok()?;
+        }
+        Some(add_up(lists, numbers.into_iter().map(|number| number as u64)))
     }
 
     /// After an error it asks one by one, to learn which table is at fault.
@@ -77,8 +103,7 @@ impl Postgres {
             if subject.is_large {
                 work.use_at_most(self.limits.lanes.get());
             }
-            let each: Vec<String> = counts.iter().map(|count| format!("({})", count.query)).collect();
-            let numbers: Vec<i64> = work.read(format!("SELECT ARRAY[{}]", each.join(", "))).await?;
+            let numbers: Vec<i64> = work.read(as_array(counts)).await?;
             tx.commit().await?;
             Ok::<_, Fault>(numbers.into_iter().map(|number| number as u64).collect::<Vec<_>>())
         };
@@ -93,6 +118,16 @@ impl Postgres {
         }
         Ok(numbers)
     }
+}
+
+fn as_array(counts: &[&Count]) -> String {
+    let each: Vec<String> = counts.iter().map(|count| format!("({})", count.query)).collect();
+    format!("SELECT ARRAY[{}]", each.join(", "))
+}
+
+/// `numbers` has one for each count of each list.
+fn add_up(lists: &[Vec<Count>], mut numbers: impl Iterator<Item = u64>) -> Vec<u64> {
+    lists.iter().map(|list| numbers.by_ref().take(list.len()).sum()).collect()
 }
 
 /// Keeps the order. A count that exceeds the budget by itself is alone in its group.

@@ -173,6 +173,13 @@ impl Work<'_> {
         self.value(self.sql.query(sql)).await
     }
 
+    /// Like `read`, by index lookups alone, and for no longer than `timeout` whatever `settings` say.
+    pub async fn read_by_index(&mut self, sql: String, timeout: Duration) -> sqlx::Result<Vec<i64>> {
+        self.connection
+            .defer(format!("SET TRANSACTION READ ONLY; SET LOCAL statement_timeout = {}", timeout.as_millis()));
+        self.row(Access::Lookups, self.sql.prepared(sql)).await?.try_get(0)
+    }
+
     /// Counts the rows of a `FROM … WHERE …`.
     pub async fn count(&mut self, rows: &str) -> sqlx::Result<u64> {
         Ok(self.value::<i64>(self.sql.query(format!("SELECT count(*) {rows}"))).await? as u64)
