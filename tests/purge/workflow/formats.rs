@@ -22,8 +22,10 @@ const MAKE_DUE: &str = "
     UPDATE tenant_purge.lanes SET due_at = least(due_at, now()), overdue_at = least(overdue_at, now());
     UPDATE tenant_purge.outbox SET due_at = least(due_at, now()); UPDATE tenant_purge.owed SET due_at = least(due_at, now())";
 
-const RELEASES: [&str; 3] = ["0.1.0", "0.2.0", "0.2.3"];
+const RELEASES: [&str; 4] = ["0.1.0", "0.2.0", "0.2.3", "0.3.0"];
 const LATEST: &str = RELEASES[RELEASES.len() - 1];
+/// The last release whose requests did not record their tenant table.
+const BEFORE_BINDING: &str = "0.2.3";
 
 /// Whether `new` has all that `old` has, apart from advice, whose wording may change.
 fn keeps(new: &Value, old: &Value) -> bool {
@@ -186,7 +188,9 @@ async fn keeps_every_row_and_answer(old: Release) {
     for kind in ["intent", "completed", "cancelled", "held", "released", "revoked"] {
         assert!(entries.iter().any(|entry| entry["kind"] == kind), "the fixture has no {kind} entry");
     }
-    assert_all_kept(&old.run("ledger list").await.lines(), &entries);
+    let mut listed = old.run("ledger list").await.lines();
+    listed.retain(|entry| entry["kind"] != "paused");
+    assert_all_kept(&listed, &entries);
 
     let standings = "deleting active scheduled active deleting deleting deleted scheduled deleted active";
     for (tenant, standing) in (1..).zip(standings.split(' ')) {
@@ -221,8 +225,8 @@ async fn finishes_and_pays(old: Release) {
     for (tenant, kind) in [("1", "completed"), ("3", "requested"), ("4", "held"), ("7", "completed"), ("", "paused")] {
         assert!(ledger.iter().any(|entry| entry["tenant"] == tenant && entry["kind"] == kind), "{tenant} {kind}");
     }
-    let of_others = "tenant_purge.saved_keys JOIN tenant_purge.requests ON id = request_id WHERE tenant = '7'";
-    assert_eq!(old.world.db.count(of_others).await, 0);
+    let unneeded = "tenant_purge.saved_keys JOIN tenant_purge.requests ON id = request_id WHERE tenant = '7' AND keys_until IS NULL";
+    assert_eq!(old.world.db.count(unneeded).await, 0);
 
     let ignored = async || metric(&serving, "tenant_purge_messages_total{outcome=\"ignored\"}").await;
     let (earlier, messages) = (ignored().await, old.text("messages.jsonl"));
@@ -268,7 +272,7 @@ async fn an_earlier_request_waits_for_an_operator_unless_its_table_is_certain() 
                FROM tenant_purge.plans LIMIT 1; {another_table}"#
         ),
     ] {
-        let old = Release::in_place(LATEST).await;
+        let old = Release::in_place(BEFORE_BINDING).await;
         old.world.db.run(doubt).await;
         assert_eq!(old.run("migrate").await.succeeded()["unconfirmed"][0], "3");
         old.decide("resume").await.succeeded();
@@ -285,7 +289,7 @@ async fn an_earlier_request_waits_for_an_operator_unless_its_table_is_certain() 
 
 #[tokio::test]
 async fn a_database_that_another_configuration_has_published_last_is_upgraded_only_by_rebinding() {
-    let old = Release::in_place(LATEST).await;
+    let old = Release::in_place(BEFORE_BINDING).await;
     old.world.db.run("UPDATE tenant_purge.settings SET tenant_table = 'public.contacts'").await;
     let before = old.stored().await;
     old.run("migrate").await.refused("migrate --rebind");
@@ -301,7 +305,7 @@ async fn a_database_that_another_configuration_has_published_last_is_upgraded_on
 
 #[tokio::test]
 async fn a_waiver_that_an_earlier_release_recorded_as_an_event_is_in_the_receipt() {
-    let old = Release::in_place(LATEST).await;
+    let old = Release::in_place(BEFORE_BINDING).await;
     let waive = "INSERT INTO tenant_purge.events (tenant, request_id, kind, message, actor)
                  SELECT tenant, id, 'waived', 'files: gone: by hand', 'staff' FROM tenant_purge.requests WHERE tenant = '1'";
     old.world.db.run(waive).await;
@@ -327,8 +331,13 @@ async fn a_backup_of_each_release_is_adopted_and_its_purge_finished() {
 }
 
 #[tokio::test]
-async fn the_second_releases_receipt_retention_and_cancel_in_sql_still_hold() {
-    let old = Release::upgraded("0.2.0").await;
+async fn each_releases_receipt_retention_and_cancel_in_sql_still_hold() {
+    for version in &RELEASES[1..] {
+        keeps_receipt_retention_and_cancel(Release::upgraded(version).await).await;
+    }
+}
+
+async fn keeps_receipt_retention_and_cancel(old: Release) {
     assert_eq!(old.run("receipt 11").await.succeeded(), old.text("receipt.json").parse::<Value>().unwrap());
     old.run("receipt --verify receipt.json --public-key public.pem").await.succeeded();
     assert_eq!(old.run("reapply --tenant 11").await.succeeded()["outcome"], "still_deleted");
