@@ -171,3 +171,30 @@ BEGIN
                    columns, s.tenant_table, s.key_column, s.key_type) INTO hash USING spelt;
     fingerprint := CASE WHEN hash IS NOT NULL THEN jsonb_build_object('columns', s.application -> 'fingerprint', 'hash', hash) END;
 END $$;
+
+-- Returns whether a purge was scheduled.
+CREATE OR REPLACE FUNCTION tenant_purge.cancel(key text, reason text, by_user text)
+RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET row_security = off AS $$
+DECLARE
+    d record := tenant_purge.begin_decision(key, reason, by_user);
+    now_stands text := tenant_purge.standing(d.spelt);
+    r tenant_purge.requests;
+BEGIN
+    IF now_stands IS NULL THEN
+        RAISE EXCEPTION 'there is no tenant %', quote_literal(key) USING ERRCODE = 'TP002';
+    ELSIF now_stands IN ('deleting', 'deleted') THEN
+        RAISE EXCEPTION 'too late to cancel: the tenant is %', now_stands USING ERRCODE = 'TP003';
+    ELSIF now_stands = 'active' THEN
+        -- A restore may have taken the request away. The watcher that puts it back then finds this.
+        INSERT INTO tenant_purge.events (tenant, kind, message, actor) VALUES (d.spelt, 'nothing_to_cancel', d.reason, d.actor);
+        RETURN false;
+    END IF;
+    UPDATE tenant_purge.requests SET state = 'cancelled', waiting = NULL, finished_at = clock_timestamp()
+    WHERE tenant = d.spelt AND state = 'scheduled' RETURNING * INTO STRICT r;
+    UPDATE tenant_purge.tenants SET standing = 'active' WHERE tenant = d.spelt;
+    PERFORM tenant_purge.run_hook('on_cancelled', d.spelt, r.fingerprint);
+    INSERT INTO tenant_purge.events (tenant, request_id, kind, message, actor) VALUES (d.spelt, r.id, 'cancelled', d.reason, d.actor);
+    INSERT INTO tenant_purge.owed (id, tenant, request_id, debt)
+    VALUES (gen_random_uuid(), d.spelt, r.id, jsonb_build_object('kind', 'cancellation', 'by', d.actor, 'reason', d.reason));
+    RETURN true;
+END $$;

@@ -5,7 +5,6 @@ use sqlx::PgConnection;
 use super::waivers;
 use crate::database::Transaction;
 use crate::domain::blocker::Blocker;
-use crate::domain::entry::Kind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::Likeness;
 use crate::domain::request::{Decision, Standing, State, Terms};
@@ -16,7 +15,7 @@ use crate::purge::{Deployment, bell, debts, decisions, notices, recovery};
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
 use crate::store::tenant_table::{Tenant, TenantTable};
-use crate::store::{entries, events, settings, standings};
+use crate::store::{entries, events, standings};
 
 /// What is known under a key that someone typed.
 pub struct Lookup {
@@ -265,10 +264,7 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
         State::Scheduled => {}
         _ => return Ok(request),
     }
-    let request = decisions::cancel(deployment, &mut tx, &request, decision).await?;
-    let entry =
-        decisions::entry_about(deployment, Kind::Cancelled, &request, Some(decision), settings::now(&mut tx).await?);
-    decisions::record(&mut tx, entry).await?;
+    let request = decisions::cancel_on_record(deployment, &mut tx, &request, decision).await?;
     tx.commit().await?;
     debts::pay_ledger(deployment, &tenant).await?;
     Ok(request)

@@ -15,7 +15,7 @@ use crate::domain::tenant::Fingerprint;
 use crate::store::jobs::{self, Job, JobState};
 use crate::store::owed::{self, Debt};
 use crate::store::requests::{self, Request};
-use crate::store::{entries, events, lanes, standings};
+use crate::store::{entries, events, lanes, settings, standings};
 
 /// `at` must be by the database's clock.
 pub fn entry(
@@ -94,6 +94,19 @@ pub async fn cancel(
     events::decided(tx, None, Some(request.id), "cancelled", decision).await?;
     let cancelled = requests::get(tx, request.id).await?;
     notices::announce(deployment, tx, &cancelled).await?;
+    Ok(cancelled)
+}
+
+/// `cancel`, for a decision that the ledger does not have yet.
+pub async fn cancel_on_record(
+    deployment: &Deployment,
+    tx: &mut PgConnection,
+    request: &Request,
+    decision: &Decision,
+) -> Result<Request> {
+    let cancelled = cancel(deployment, tx, request, decision).await?;
+    let now = settings::now(tx).await?;
+    record(tx, entry_about(deployment, Kind::Cancelled, &cancelled, Some(decision), now)).await?;
     Ok(cancelled)
 }
 

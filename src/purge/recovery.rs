@@ -64,7 +64,9 @@ async fn recover(deployment: &Deployment, tx: &mut PgConnection, entry: &Entry) 
     }
     events::add(tx, request.id, "recovered", "a restore took this request away, and the ledger has it").await?;
     notices::announce(deployment, tx, &request).await?;
-    if likeness == Likeness::Unclear || entry.fingerprint.columns.is_empty() {
+    if let Some(decision) = events::cancel_without_a_request(tx, &request.tenant, entry.at).await? {
+        decisions::cancel_on_record(deployment, tx, &request, &decision).await?;
+    } else if likeness == Likeness::Unclear || entry.fingerprint.columns.is_empty() {
         let why = "it was recovered from the ledger, and no fingerprint shows that it is about this tenant";
         ask_for_confirmation(deployment, tx, &request, why).await?;
     } else if request.due_at <= settings::now(tx).await? {

@@ -63,3 +63,15 @@ pub async fn page(connection: &mut PgConnection, tenant: Option<&str>, before: i
                ORDER BY id DESC";
     Ok(sqlx::query_as(sql).bind(tenant).bind(before).bind(limit).fetch_all(connection).await?)
 }
+
+/// A cancel in SQL, after this time, that found no request.
+pub async fn cancel_without_a_request(
+    connection: &mut PgConnection,
+    tenant: &str,
+    after: DateTime<Utc>,
+) -> Result<Option<Decision>> {
+    let sql = "SELECT actor, message FROM tenant_purge.events
+               WHERE tenant = $1 AND kind = 'nothing_to_cancel' AND at > $2 ORDER BY id LIMIT 1";
+    let found = sqlx::query_as(sql).bind(tenant).bind(after).fetch_optional(connection).await?;
+    Ok(found.map(|(by, reason)| Decision { by, reason }))
+}

@@ -116,6 +116,21 @@ async fn a_lost_request_is_seen_and_can_be_cancelled_before_any_watcher_has_run(
 }
 
 #[tokio::test]
+async fn a_cancel_in_sql_that_finds_no_request_cancels_the_one_that_a_restore_took_away() {
+    let world = world_with_hooks().await;
+    world.db.run("SELECT tenant_purge.cancel('1', 'before the request', 'user 1')").await;
+    let backup = world.db.back_up().await;
+    world.decide(&["request", "1", "--yes"]).await.succeeded();
+    world.db.restore(&backup).await;
+    assert_eq!(world.db.texts("SELECT tenant_purge.cancel('1', 'keep it', 'user 1')::text").await, ["false"]);
+
+    let _worker = world.serve_all().await;
+    world.reaches("cancelled").await;
+    assert_eq!(world.ledger().iter().find(|entry| entry["kind"] == "cancelled").unwrap()["reason"], "keep it");
+    world.db.assert_untouched().await;
+}
+
+#[tokio::test]
 async fn a_purge_that_was_revoked_does_not_go_on_after_a_restore_to_its_middle() {
     let world = world_with_hooks().await;
     let before = world.db.back_up().await;
