@@ -31,8 +31,8 @@ pub enum Change<'a> {
 impl Change<'_> {
     /// Whether the ledger must be read first. A restore may have taken away the hold that is to be lifted, or the
     /// release of one that this change seems to repeat.
-    fn depends_on(self, in_force: &[Suspension], decision: &Decision) -> bool {
-        matches!(self, Self::Lift(_)) || in_force.iter().any(|earlier| earlier.decision == *decision)
+    fn needs_the_ledger(self, in_force: &[Suspension], decision: &Decision) -> bool {
+        matches!(self, Self::Lift(_)) || repeats(in_force, decision)
     }
 }
 
@@ -45,7 +45,8 @@ pub async fn change_hold(
 ) -> Result<Hold> {
     let tenant = lookup.key.to_string();
     let known = entries::history(&mut *deployment.begin().await?, &tenant).await?.holds();
-    let is_current = change.depends_on(&known, decision) && is_read(decisions::catch_up(deployment, &tenant).await);
+    let has_read_ledger =
+        change.needs_the_ledger(&known, decision) && succeeded_or_log(decisions::catch_up(deployment, &tenant).await);
     let of_request = lookup.request.as_ref().map(|request| &request.fingerprint);
     let fingerprint = lookup.row.as_ref().map(|row| &row.fingerprint).or(of_request).cloned().unwrap_or_default();
     let mut tx = deployment.begin().await?;
@@ -53,7 +54,7 @@ pub async fn change_hold(
     let before = entries::history(&mut tx, &tenant).await?.holds();
     let kind = if matches!(change, Change::Add) { Kind::Held } else { Kind::Released };
     let entry = decisions::entry(deployment, kind, &tenant, &fingerprint, decision, settings::now(&mut tx).await?);
-    record(&mut tx, entry, change, &before, is_current).await?;
+    record(&mut tx, entry, change, &before, has_read_ledger).await?;
     requests::look_again(&mut tx, Some(&tenant)).await?;
     let holds = entries::history(&mut tx, &tenant).await?.holds();
     let state = requests::latest(&mut tx, &tenant).await?.map(|request| request.state);
@@ -65,14 +66,15 @@ pub async fn change_hold(
 /// Returns the pauses that are in force afterwards.
 pub async fn change_pause(deployment: &Deployment, change: Change<'_>, decision: &Decision) -> Result<Vec<Suspension>> {
     let known = entries::pauses(&mut *deployment.begin().await?).await?;
-    let is_current = change.depends_on(&known, decision) && is_read(decisions::catch_up_on_pauses(deployment).await);
+    let has_read_ledger =
+        change.needs_the_ledger(&known, decision) && succeeded_or_log(decisions::catch_up_on_pauses(deployment).await);
     let mut tx = deployment.begin().await?;
     settings::lock(&mut tx).await?;
     let before = entries::pauses(&mut tx).await?;
     let kind = if matches!(change, Change::Add) { Kind::Paused } else { Kind::Resumed };
     let now = settings::now(&mut tx).await?;
     let entry = decisions::entry(deployment, kind, ALL_TENANTS, &Fingerprint::default(), decision, now);
-    record(&mut tx, entry, change, &before, is_current).await?;
+    record(&mut tx, entry, change, &before, has_read_ledger).await?;
     requests::look_again(&mut tx, None).await?;
     let pauses = entries::pauses(&mut tx).await?;
     tx.commit().await?;
@@ -80,23 +82,28 @@ pub async fn change_pause(deployment: &Deployment, change: Change<'_>, decision:
     Ok(pauses)
 }
 
-fn is_read(caught_up: Result<()>) -> bool {
+/// Whether the same person has given the same reason for a hold or a pause that is in force.
+fn repeats(in_force: &[Suspension], decision: &Decision) -> bool {
+    in_force.iter().any(|earlier| earlier.decision == *decision)
+}
+
+fn succeeded_or_log(caught_up: Result<()>) -> bool {
     caught_up.inspect_err(|fault| tracing::info!(fault = fault.to_string(), "cannot read the ledger")).is_ok()
 }
 
 /// Records nothing for a call that is repeated: the same decision again, or a release with nothing to lift.
-/// Only the ledger can confirm a repeat, so unless `in_force` `is_current`, a second hold is the safe side.
+/// If the ledger was not read, the earlier hold may have a release there, so a repeat is recorded as a new hold.
 async fn record(
     tx: &mut PgConnection,
     mut entry: Entry,
     change: Change<'_>,
     in_force: &[Suspension],
-    is_current: bool,
+    has_read_ledger: bool,
 ) -> Result<()> {
     let noun = if entry.is_about_a_pause() { "pause" } else { "hold" };
     let all = || in_force.iter().map(Suspension::to_string).collect::<Vec<_>>().join("; ");
     entry.lifts = match (change, in_force) {
-        (Change::Add, _) if is_current && in_force.iter().any(|earlier| earlier.decision == entry.decision) => {
+        (Change::Add, _) if has_read_ledger && repeats(in_force, &entry.decision) => {
             return Ok(());
         }
         (Change::Add, _) => None,

@@ -14,15 +14,14 @@ use crate::store::requests::{self, Request};
 use crate::store::{entries, events, settings};
 
 /// The table and key column that the database is bound to, if they are not this configuration's.
-async fn other_column(deployment: &Deployment, tx: &mut PgConnection) -> Result<Option<(String, String)>> {
-    let bound = settings::tenant_table(tx).await?;
-    Ok(bound.filter(|(table, key)| format!("{table}.{key}") != deployment.tenants.column()))
+async fn other_column(deployment: &Deployment, tx: &mut PgConnection) -> Result<Option<String>> {
+    Ok(settings::tenant_column(tx).await?.filter(|bound| *bound != deployment.tenants.column()))
 }
 
 pub async fn require(deployment: &Deployment, tx: &mut PgConnection) -> Result<()> {
-    let Some((table, key)) = other_column(deployment, tx).await? else { return Ok(()) };
+    let Some(bound) = other_column(deployment, tx).await? else { return Ok(()) };
     Err(Fault::blocked(format!(
-        "the tenants of {} are {table}.{key}, and this configuration's are {}. A database has one [tenants] table, \
+        "the tenants of {} are {bound}, and this configuration's are {}. A database has one [tenants] table, \
          so use the configuration that has that one. If it was renamed, or is the wrong one, run \
          `tenant-purge migrate --rebind --reason REASON`",
         deployment.control.address,
@@ -67,19 +66,19 @@ pub async fn own_deletions<'h>(
 pub async fn rebind(deployment: &Deployment, decision: &Decision) -> Result<()> {
     let (tenants, mut tx) = (&deployment.tenants, deployment.begin().await?);
     settings::lock(&mut tx).await?;
-    let Some((table, key)) = other_column(deployment, &mut tx).await? else { return Ok(()) };
-    let (earlier, own) = (format!("{table}.{key}"), tenants.column());
+    let Some(earlier) = other_column(deployment, &mut tx).await? else { return Ok(()) };
+    let own = tenants.column();
     let own_key_column = (tenants.oid(&mut tx).await?, tenants.config.key.clone());
     if settings::key_column_now(&mut tx).await? == Some(own_key_column) {
         requests::rename_tenant_column(&mut tx, &earlier, &own).await?;
     } else {
-        let standing = standing_decisions(deployment, &mut tx).await?;
-        if !standing.is_empty() {
+        let obstacles = decisions_under_other_keys(deployment, &mut tx).await?;
+        if !obstacles.is_empty() {
             return Err(Fault::blocked(format!(
                 "{own} is not {earlier} under a new name, so these would be taken for other tenants': {}. With the \
                  earlier configuration, finish or `cancel` each request, `release` each hold, and `ledger revoke` each \
                  deletion. Or start afresh: drop the schema tenant_purge, and use another `deployment` and ledger",
-                list(standing)
+                list(obstacles)
             )));
         }
     }
@@ -89,7 +88,7 @@ pub async fn rebind(deployment: &Deployment, decision: &Decision) -> Result<()> 
 }
 
 /// Describes the open requests, holds and deletions that may be about another table than this configuration's.
-async fn standing_decisions(deployment: &Deployment, tx: &mut PgConnection) -> Result<Vec<String>> {
+async fn decisions_under_other_keys(deployment: &Deployment, tx: &mut PgConnection) -> Result<Vec<String>> {
     let is_own = |request: &Request| request.tenant_column == Some(deployment.tenants.column());
     let mut all = Vec::new();
     // A request that is bound to no table waits for an operator in any case.

@@ -12,10 +12,11 @@ pub async fn lock(connection: &mut PgConnection) -> Result<()> {
     Ok(())
 }
 
-/// The tenant table that this database is bound to, quoted, and its key column. Nothing until `migrate` has run.
-pub async fn tenant_table(connection: &mut PgConnection) -> Result<Option<(String, String)>> {
-    let sql = "SELECT tenant_table, key_column FROM tenant_purge.settings WHERE tenant_table IS NOT NULL";
-    Ok(sqlx::query_as(sql).fetch_optional(connection).await?)
+/// The tenant table and key column that this database is bound to, such as `public.workspaces.id`. Nothing until
+/// `migrate` has run. It does not call the SQL function of the same name, which a schema before version 3 lacks.
+pub async fn tenant_column(connection: &mut PgConnection) -> Result<Option<String>> {
+    let sql = "SELECT tenant_table || '.' || key_column FROM tenant_purge.settings WHERE tenant_table IS NOT NULL";
+    Ok(sqlx::query_scalar(sql).fetch_optional(connection).await?)
 }
 
 /// The oid of the published key column's table, and that column's name by now. Nothing if it has been dropped.
@@ -50,10 +51,7 @@ pub async fn now(connection: &mut PgConnection) -> Result<DateTime<Utc>> {
 
 /// Each gauge's name and value. A request that waits for a hold or a pause does so on purpose, and is not counted.
 pub async fn gauges(connection: &mut PgConnection) -> Result<Vec<(String, f64)>> {
-    let sql = "SELECT tenant FROM tenant_purge.requests WHERE state = 'scheduled' AND waiting IS NOT NULL";
-    let mut held: Vec<String> = sqlx::query_scalar(sql).fetch_all(&mut *connection).await?;
-    let histories = super::entries::histories(connection, &held).await?;
-    held.retain(|tenant| histories.get(tenant).is_some_and(|history| !history.holds().is_empty()));
+    let held: Vec<String> = super::entries::holds(connection).await?.into_iter().map(|(tenant, _)| tenant).collect();
     let is_paused = !super::entries::pauses(connection).await?.is_empty();
     let sql = "SELECT name, coalesce(value, 0)::float8 FROM (VALUES
         ('oldest_running_seconds', (SELECT extract(epoch FROM now() - min(started_at)) FROM tenant_purge.requests WHERE state = 'executing')),

@@ -14,8 +14,8 @@ use crate::database;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::tenant::Subject;
 
-/// About what the scan of one large table would take instead.
-const QUICK: Duration = Duration::from_millis(50);
+/// After this long, index lookups are unlikely to beat the planner's scans.
+const LOOKUP_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// A query that returns one number.
 pub(super) struct Count<'a> {
@@ -86,7 +86,7 @@ impl Postgres {
             let mut work = Work::begin(&mut tx, model, subject, &self.config.settings, COUNT_TIMEOUT).await.ok()?;
             // Starting a parallel worker takes longer than all of a small tenant's lookups.
             work.use_at_most(1);
-            numbers.extend(work.read_by_index(as_array(&counts), QUICK).await.ok()?);
+            numbers.extend(work.read_by_index(as_array(&counts), LOOKUP_TIMEOUT).await.ok()?);
             tx.commit().await.ok()?;
         }
         Some(add_up(lists, numbers.into_iter().map(|number| number as u64)))
