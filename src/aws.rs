@@ -21,7 +21,7 @@ pub async fn s3() -> &'static aws_sdk_s3::Client {
     static CLIENT: OnceCell<aws_sdk_s3::Client> = OnceCell::const_new();
     let build = || async {
         // Other stores seldom have a host name for each bucket.
-        let path_style = other_store().await.is_some();
+        let path_style = custom_s3_address().await.is_some();
         let builder = aws_sdk_s3::config::Builder::from(config().await).force_path_style(path_style);
         aws_sdk_s3::Client::from_conf(builder.build())
     };
@@ -29,7 +29,7 @@ pub async fn s3() -> &'static aws_sdk_s3::Client {
 }
 
 /// The host and port of the S3 endpoint, unless it is Amazon's own.
-pub async fn other_store() -> Option<&'static str> {
+pub async fn custom_s3_address() -> Option<&'static str> {
     static ADDRESS: OnceCell<Option<String>> = OnceCell::const_new();
     let resolve = || async {
         let url: url::Url = s3_endpoint(aws_config::from_env()).await?.parse().ok()?;
@@ -50,7 +50,7 @@ async fn s3_endpoint(loader: ConfigLoader) -> Option<String> {
     for_s3.or_else(|| config.endpoint_url().map(str::to_owned))
 }
 
-pub fn is_passing(code: &str) -> bool {
+pub fn is_transient(code: &str) -> bool {
     code.contains("Throttl")
         || ["SlowDown", "TooManyRequests", "Concurrent", "UserImportInProgress"]
             .iter()
@@ -71,12 +71,12 @@ pub fn fault<E: ProvideErrorMetadata + std::error::Error + 'static>(doing: &str,
     let Some(status) = error.raw_response().map(|response| response.status().as_u16()).filter(|status| *status >= 300)
     else {
         tracing::debug!(error = %DisplayErrorContext(&error), "no answer from AWS");
-        return Fault::passing(format!("cannot {doing}: {}", root_cause(&error)));
+        return Fault::transient(format!("cannot {doing}: {}", root_cause(&error)));
     };
     let code = error.code().unwrap_or("no error code");
     let summary = format!("cannot {doing}: {code} (HTTP {status})");
-    let fault = match status >= 500 || status == 429 || is_passing(code) {
-        true => Fault::passing(summary),
+    let fault = match status >= 500 || status == 429 || is_transient(code) {
+        true => Fault::transient(summary),
         false => Fault::blocked(summary),
     };
     match error.message() {

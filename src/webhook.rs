@@ -66,7 +66,7 @@ impl Endpoint {
         while let Some(chunk) = response.chunk().await.map_err(|error| self.unreachable(error))? {
             reply.body.extend(chunk);
             if reply.body.len() > MAX_REPLY_BYTES {
-                return Err(Fault::passing(format!("{} answered with more than 64 KiB", self.host())));
+                return Err(Fault::transient(format!("{} answered with more than 64 KiB", self.host())));
             }
         }
         Ok(reply)
@@ -91,7 +91,7 @@ impl Endpoint {
             _ if status.is_server_error()
                 || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS) =>
             {
-                Err(Fault { retry_after: retry_after(&response), ..Fault::passing(summary) })
+                Err(Fault { retry_after: retry_after(&response), ..Fault::transient(summary) })
             }
             _ => Err(Fault::blocked(summary)),
         }
@@ -104,12 +104,12 @@ impl Endpoint {
 
     fn unreachable(&self, error: reqwest::Error) -> Fault {
         match error.is_timeout() {
-            true => Fault::passing(format!(
+            true => Fault::transient(format!(
                 "{} gave no answer within {}",
                 self.host(),
                 humantime::format_duration(self.timeout)
             )),
-            false => Fault::passing(format!("cannot reach {}: {}", self.host(), root_cause(&error.without_url()))),
+            false => Fault::transient(format!("cannot reach {}: {}", self.host(), root_cause(&error.without_url()))),
         }
     }
 }

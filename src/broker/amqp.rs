@@ -123,7 +123,7 @@ impl Broker for RabbitMq {
             None => self.nodes.first(|uri| self.open_publisher(uri)).await?,
         };
         if !self.nodes.bounded(node, self.send(&channel, messages)).await? {
-            return Err(Fault::passing("RabbitMQ refused a message, or its queue is gone"));
+            return Err(Fault::transient("RabbitMQ refused a message, or its queue is gone"));
         }
         *slot = Some((node, (connection, channel)));
         Ok(())

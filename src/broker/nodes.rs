@@ -59,7 +59,7 @@ impl Nodes {
                 Err(fault) => causes.push(fault.summary),
             }
         }
-        Err(Fault::passing(causes.join("; ")))
+        Err(Fault::transient(causes.join("; ")))
     }
 
     /// After a failure the next node is preferred, so that a silent one is not waited for twice.
@@ -71,7 +71,7 @@ impl Nodes {
         };
         let next = (node.0 + 1) % self.uris.len();
         self.preferred.compare_exchange(node.0, next, Ordering::Relaxed, Ordering::Relaxed).ok();
-        Err(Fault::passing(format!("cannot use RabbitMQ at {}: {cause}", self.address(node))))
+        Err(Fault::transient(format!("cannot use RabbitMQ at {}: {cause}", self.address(node))))
     }
 }
 

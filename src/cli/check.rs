@@ -4,7 +4,7 @@ use serde_json::json;
 use super::Exit;
 use super::output::{Output, note};
 use crate::config::Queues;
-use crate::domain::fault::{Kind, Within};
+use crate::domain::fault::{FaultKind, Within};
 use crate::operator::install;
 use crate::participants::Finding;
 use crate::purge::Deployment;
@@ -23,7 +23,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Ex
     Queues::load(&deployment.config.folder)?;
     let mut findings: Vec<(&str, Finding)> = Vec::new();
     match install::inspect(deployment).await {
-        Err(fault) if fault.kind == Kind::Blocked => {
+        Err(fault) if fault.kind == FaultKind::Blocked => {
             findings.push(("deployment", Finding::error("deployment", fault.summary)))
         }
         other => _ = other?,

@@ -184,7 +184,7 @@ impl Deletion<'_> {
 
     async fn start_one(&self, lookup: &Lookup) -> fault::Result<Uuid> {
         let Self { args, deployment, decision, preflight } = self;
-        let unknown = || deployment.tenants.unknown(&lookup.key);
+        let unknown = || deployment.tenants.unknown_tenant(&lookup.key);
         let Some(preflight) = preflight.as_ref().filter(|_| is_to_start(lookup)) else {
             return lookup.request.as_ref().map(|request| request.id).ok_or_else(unknown);
         };

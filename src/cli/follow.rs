@@ -14,7 +14,7 @@ use crate::domain::request::State;
 use crate::domain::tenant::Subject;
 use crate::operator::status::{self, Status};
 use crate::purge::Deployment;
-use crate::store::{owed, requests};
+use crate::store::{pending_deliveries, requests};
 use crate::worker::Worker;
 
 /// So many purges may be read again whenever one of them ends.
@@ -41,7 +41,7 @@ pub async fn read(deployment: &Deployment, ids: &[Uuid]) -> Result<Vec<Status>> 
 pub async fn work(worker: Worker, deployment: &Arc<Deployment>, ids: Vec<Uuid>, out: &Output) -> Result<Exit> {
     let interrupted = interruption()?;
     let mut tx = deployment.begin().await?;
-    owed::hasten(&mut tx, &ids).await?;
+    pending_deliveries::retry_now(&mut tx, &ids).await?;
     tx.commit().await?;
     let bar = progress_bar(deployment, &read(deployment, &ids).await?).await;
     let mut running = worker.start(Some(ids.clone())).await?;

@@ -5,7 +5,7 @@ use super::{Exit, Reason};
 use crate::operator::brakes::{self, Change};
 use crate::operator::request::Lookup;
 use crate::purge::Deployment;
-use crate::store::owed;
+use crate::store::pending_deliveries;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,9 +51,9 @@ async fn run(args: Args, change: Change<'_>, deployment: &Deployment, out: &Outp
 }
 
 pub async fn warn_if_owed(deployment: &Deployment, tenant: &str) -> Result<()> {
-    let owed = owed::of_tenants(&mut *deployment.control.begin().await?, &[tenant]).await?;
+    let owed = pending_deliveries::of_tenants(&mut *deployment.control.begin().await?, &[tenant]).await?;
     if let Some(fault) =
-        owed.iter().filter(|owed| owed.debt.is_to_the_ledger()).find_map(|owed| owed.last_fault.as_ref())
+        owed.iter().filter(|owed| owed.payload.is_for_the_ledger()).find_map(|owed| owed.last_fault.as_ref())
     {
         note(format!(
             "This is in effect, but a restore could still undo it until `serve` has written it to the ledger: {fault}"

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::Exit;
 use super::output::Output;
 use crate::config::draft::{self, Suggestion, Verdict};
-use crate::config::{Config, Source};
+use crate::config::{Config, Source, canonical_table_name};
 use crate::database::Database;
 use crate::domain::text::digest;
 use crate::participants::postgres::suggest::{Catalog, Hints, describe_tenants, suggest};
@@ -21,7 +21,7 @@ use crate::purge::{Located, control_database, locate};
 #[derive(clap::Args)]
 pub struct Args {
     /// The table with one row for each tenant
-    #[arg(long, value_name = "TABLE", required_unless_present = "update")]
+    #[arg(long, value_name = "TABLE", required_unless_present = "update", value_parser = table_name)]
     tenant_table: Option<String>,
     /// A column name that holds the tenant's key without a foreign key. May be repeated
     #[arg(long, value_name = "COLUMN")]
@@ -71,15 +71,15 @@ pub async fn run(args: Args, path: &Path, out: &Output) -> Result<Exit> {
     Ok(Exit::Success)
 }
 
+fn table_name(typed: &str) -> Result<String, std::convert::Infallible> {
+    Ok(canonical_table_name(typed))
+}
+
 type Additions = Vec<(usize, Vec<Suggestion>)>;
 
 async fn update(args: &Args, source: Source, control: &Database) -> Result<(Source, Additions, BTreeSet<String>)> {
     let config = Config::parse(&source)?;
-    if args
-        .tenant_table
-        .as_ref()
-        .is_some_and(|table| table.trim_start_matches("public.") != config.tenants.table.trim_start_matches("public."))
-    {
+    if args.tenant_table.as_ref().is_some_and(|table| *table != config.tenants.table) {
         bail!("the file's tenant table is {}; leave out --tenant-table", config.tenants.table);
     }
     let mut databases = locate(&config, control).await?;

@@ -36,7 +36,7 @@ pub struct Args {
 pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
     let decision = args.reason.decision(deployment).await?;
     let lookup = Lookup::of(deployment, &args.tenant).await?;
-    let tenant = lookup.row.as_ref().ok_or_else(|| deployment.tenants.unknown(&lookup.key))?;
+    let tenant = lookup.row.as_ref().ok_or_else(|| deployment.tenants.unknown_tenant(&lookup.key))?;
     deployment.require_ready().await?;
     let after = args.after.unwrap_or(deployment.limits().grace_period);
     if !args.yes {

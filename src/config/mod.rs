@@ -20,7 +20,7 @@ pub use queues::Queues;
 pub use retain::{Replacement, Retain, Strip};
 pub use source::Source;
 pub use tables::{Link, Objects, Rule};
-pub use values::{Expanded, Name};
+pub use values::{Expanded, Name, canonical_table_name};
 
 use crate::domain::fault::Result;
 
@@ -46,6 +46,7 @@ pub struct Config {
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tenants {
+    #[serde(deserialize_with = "values::table_name")]
     pub table: String,
     pub key: String,
     #[serde(skip_serializing)]
@@ -90,13 +91,34 @@ pub struct Receipts {
     pub not_covered: BTreeMap<String, String>,
 }
 
-/// What several tenants may belong to, such as a customer.
+/// The row that several tenants may belong to, such as a customer.
 #[derive(Clone, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
+#[serde(from = "WrittenParent", into = "WrittenParent")]
 pub struct Parent {
     pub table: String,
-    /// Of the tenant table.
+    /// The column of the tenant table that refers to the parent.
     pub column: String,
+    /// Stored plans hold this spelling, and a worker hands back a job whose plan differs from its own.
+    table_as_written: String,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { table = \"customers\", column = \"customer_id\" }")]
+struct WrittenParent {
+    table: String,
+    column: String,
+}
+
+impl From<WrittenParent> for Parent {
+    fn from(WrittenParent { table, column }: WrittenParent) -> Self {
+        Self { table: canonical_table_name(&table), column, table_as_written: table }
+    }
+}
+
+impl From<Parent> for WrittenParent {
+    fn from(parent: Parent) -> Self {
+        Self { table: parent.table_as_written, column: parent.column }
+    }
 }
 
 #[derive(Deserialize)]

@@ -8,7 +8,7 @@ use toml::de::DeValue;
 
 use super::retain::{self, Replacement, Retain};
 use super::source::Source;
-use super::values::one_or_many;
+use super::values::{canonical_table_name, one_or_many};
 use crate::domain::fault::Result;
 use crate::domain::text::duration;
 
@@ -126,7 +126,7 @@ pub fn read(source: &Source, section: &Spanned<DeValue>) -> Result<BTreeMap<Stri
         let AnyOf(written) = source.deserialize(value.clone())?;
         let mut rule = combine(written).map_err(|problem| source.error_at(at, format!("{name}: {problem}")))?;
         rule.place = source.place(at);
-        if rules.insert(name.strip_prefix("public.").unwrap_or(name).to_owned(), rule).is_some() {
+        if rules.insert(canonical_table_name(name), rule).is_some() {
             return Err(source.error_at(at, format!("{name} has two rules, with and without `public.`")));
         }
     }
@@ -228,17 +228,14 @@ fn links(written: &Written) -> Result<Vec<Link>, String> {
     if !filter.is_empty() && written.via.is_none() && written.column.is_none() {
         return Err("`where` goes with `via` or `column`".into());
     }
-    let referenced_by = |referrer: &String| Link::ReferencedBy { referrer: table_name(referrer), on: on.clone() };
+    let referenced_by =
+        |referrer: &String| Link::ReferencedBy { referrer: canonical_table_name(referrer), on: on.clone() };
     Ok(match (&written.column, &written.via, &written.r#match, written.referenced_by.as_slice()) {
         (Some(column), None, None, []) => vec![Link::Column { column: column.clone(), filter }],
-        (None, Some(parent), None, []) => vec![Link::Via { parent: table_name(parent), on, filter }],
+        (None, Some(parent), None, []) => vec![Link::Via { parent: canonical_table_name(parent), on, filter }],
         (None, None, Some(sql), []) if sql.contains("$1") => vec![Link::Match { sql: sql.clone() }],
         (None, None, Some(_), []) => return Err("`match` must use $1, the tenant's key, or it would match every tenant's rows".into()),
         (None, None, None, referrers) => referrers.iter().map(referenced_by).collect(),
         _ => return Err("`column`, `via`, `match` and `referenced_by` exclude each other; for any of several, write a list: [{ … }, { … }]".into()),
     })
-}
-
-fn table_name(written: &str) -> String {
-    written.strip_prefix("public.").unwrap_or(written).to_owned()
 }

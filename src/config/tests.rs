@@ -37,6 +37,21 @@ fn a_file_means_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn the_tenant_table_and_its_parent_lose_the_public_schema_but_their_plan_is_unchanged() {
+    let section = "table = 'public.workspaces'\nparent = { table = 'public.customers', column = 'customer_id' }";
+    let tenants = parse(&HEAD.replace("table = \"workspaces\"", section)).unwrap().tenants;
+    assert_eq!(tenants.table, "workspaces");
+    assert_eq!(tenants.parent.as_ref().unwrap().table, "customers");
+    let in_a_plan_of_0_3_0 = serde_json::json!({
+        "table": "workspaces",
+        "key": "id",
+        "fingerprint": [],
+        "parent": { "table": "public.customers", "column": "customer_id" },
+    });
+    assert_eq!(serde_json::to_value(&tenants).unwrap(), in_a_plan_of_0_3_0);
+}
+
+#[test]
 fn a_mistake_gets_its_line_and_the_nearest_name() {
     let tables = |rule: &str| format!("{HEAD}[participants.tables]\n{rule}\n");
     let bucket = |prefix: &str| {

@@ -62,6 +62,16 @@ impl fmt::Display for Name {
     }
 }
 
+/// Returns the one spelling of a table's name that the rest of the program uses: a table in the schema `public` has no
+/// qualifier, and any other is `schema.table`. Every name from a file or a flag goes through here as it is read.
+pub fn canonical_table_name(written: &str) -> String {
+    written.strip_prefix("public.").unwrap_or(written).to_owned()
+}
+
+pub fn table_name<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    Ok(canonical_table_name(&String::deserialize(input)?))
+}
+
 pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     crate::domain::text::duration(&String::deserialize(input)?).map_err(Error::custom)
 }

@@ -2,7 +2,7 @@
 
 use sqlx::postgres::PgDatabaseError;
 
-use crate::domain::fault::{Fault, Kind};
+use crate::domain::fault::{Fault, FaultKind};
 
 fn from_server(error: &sqlx::Error) -> Option<&PgDatabaseError> {
     error.as_database_error()?.try_downcast_ref()
@@ -22,16 +22,16 @@ impl From<sqlx::Error> for Fault {
     fn from(error: sqlx::Error) -> Self {
         let Some(server) = from_server(&error) else {
             return match error {
-                sqlx::Error::PoolTimedOut => Fault::passing("no connection within 10 seconds"),
+                sqlx::Error::PoolTimedOut => Fault::transient("no connection within 10 seconds"),
                 sqlx::Error::Io(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
-                    Fault::passing("the connection to PostgreSQL was cut")
+                    Fault::transient("the connection to PostgreSQL was cut")
                 }
-                sqlx::Error::Io(cause) => Fault::passing(cause.to_string()),
-                sqlx::Error::Tls(cause) => Fault::passing(format!("TLS failed: {cause}")),
+                sqlx::Error::Io(cause) => Fault::transient(cause.to_string()),
+                sqlx::Error::Tls(cause) => Fault::transient(format!("TLS failed: {cause}")),
                 sqlx::Error::ColumnDecode { .. } | sqlx::Error::Decode(_) => {
                     Fault::blocked("PostgreSQL's answer has an unexpected form").because(error)
                 }
-                other => Fault::passing("the connection to PostgreSQL failed").because(other),
+                other => Fault::transient("the connection to PostgreSQL failed").because(other),
             };
         };
         let code = server.code();
@@ -43,7 +43,7 @@ impl From<sqlx::Error> for Fault {
         let class = code.get(..2).unwrap_or(code);
         let passing =
             matches!(class, "08" | "25" | "28" | "40" | "53" | "57" | "58") || matches!(code, "55P03" | "55006");
-        let kind = if passing { Kind::Passing } else { Kind::Blocked };
+        let kind = if passing { FaultKind::Transient } else { FaultKind::Blocked };
         // These classes name only objects. Others quote values, as any error's detail may.
         let names_only = passing || matches!(class, "0A" | "23" | "27" | "3D" | "3F" | "42" | "54" | "55");
         let by_our_guard = server.constraint() == Some("tenant_purge_guard");

@@ -176,7 +176,7 @@ impl Database {
 
     fn unreachable(&self, error: sqlx::Error) -> Fault {
         let cause = Fault::from(error).summary;
-        Fault::passing(format!("cannot connect to PostgreSQL at {}: {cause}", self.address))
+        Fault::transient(format!("cannot connect to PostgreSQL at {}: {cause}", self.address))
     }
 }
 

@@ -20,8 +20,7 @@ pub const ALL_TENANTS: &str = "";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[schema(as = EntryKind)]
-pub enum Kind {
+pub enum EntryKind {
     /// A purge is scheduled.
     Requested,
     /// Written before the first removal.
@@ -39,7 +38,7 @@ pub enum Kind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Entry {
     pub version: u32,
-    pub kind: Kind,
+    pub kind: EntryKind,
     pub deployment: String,
     pub tenant: String,
     pub fingerprint: Fingerprint,
@@ -81,7 +80,7 @@ impl Entry {
     }
 
     pub fn is_about_a_pause(&self) -> bool {
-        matches!(self.kind, Kind::Paused | Kind::Resumed)
+        matches!(self.kind, EntryKind::Paused | EntryKind::Resumed)
     }
 
     /// Short enough to type after `release --id`.

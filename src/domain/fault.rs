@@ -11,9 +11,9 @@ use super::step::Step;
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum FaultKind {
     /// May go away by itself: try again later.
-    Passing,
+    Transient,
     /// Needs a person.
     Blocked,
     /// Someone else has this work now: drop it.
@@ -22,7 +22,7 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Fault {
-    pub kind: Kind,
+    pub kind: FaultKind,
     /// Stored and shown. Holds no row values, object keys or secrets.
     pub summary: String,
     /// A server's own words, which may quote data. Logged, never stored.
@@ -33,20 +33,20 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn new(kind: Kind, summary: impl Into<String>) -> Self {
+    pub fn new(kind: FaultKind, summary: impl Into<String>) -> Self {
         Self { kind, summary: summary.into(), diagnostics: None, retry_after: None, is_not_found: false }
     }
 
-    pub fn passing(summary: impl Into<String>) -> Self {
-        Self::new(Kind::Passing, summary)
+    pub fn transient(summary: impl Into<String>) -> Self {
+        Self::new(FaultKind::Transient, summary)
     }
 
     pub fn blocked(summary: impl Into<String>) -> Self {
-        Self::new(Kind::Blocked, summary)
+        Self::new(FaultKind::Blocked, summary)
     }
 
     pub fn superseded() -> Self {
-        Self::new(Kind::Superseded, "the job has ended or been replaced")
+        Self::new(FaultKind::Superseded, "the job has ended or been replaced")
     }
 
     pub fn not_found(self) -> Self {

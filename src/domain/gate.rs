@@ -3,13 +3,13 @@
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::entry::{Entry, Kind, Suspension};
+use super::entry::{Entry, EntryKind, Suspension};
 use super::request::{Standing, State};
 use super::tenant::Fingerprint;
 
 /// How a fingerprint compares with the row that has the key now.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Likeness {
+pub enum FingerprintMatch {
     NoRow,
     Same,
     Different,
@@ -22,22 +22,22 @@ pub enum Likeness {
 pub struct History(pub Vec<Entry>);
 
 impl History {
-    fn has(&self, kind: Kind, request: Option<Uuid>) -> bool {
+    fn has(&self, kind: EntryKind, request: Option<Uuid>) -> bool {
         self.0.iter().any(|entry| entry.kind == kind && entry.request == request)
     }
 
     /// One entry for each deletion that has not been revoked.
     pub fn deletions(&self) -> Vec<&Entry> {
         let stands_for_its_request = |entry: &&Entry| match entry.kind {
-            Kind::Intent => true,
-            Kind::Completed => !self.has(Kind::Intent, entry.request),
+            EntryKind::Intent => true,
+            EntryKind::Completed => !self.has(EntryKind::Intent, entry.request),
             _ => false,
         };
         let mut all: Vec<&Entry> = self
             .0
             .iter()
             .filter(stands_for_its_request)
-            .filter(|entry| !self.has(Kind::Revoked, entry.request))
+            .filter(|entry| !self.has(EntryKind::Revoked, entry.request))
             .collect();
         all.sort_by_key(|entry| (entry.request, entry.at));
         all.dedup_by_key(|entry| entry.request);
@@ -46,15 +46,15 @@ impl History {
 
     /// The decision against a request, if there was one.
     pub fn withdrawal(&self, request: Uuid) -> Option<&Entry> {
-        self.0
-            .iter()
-            .find(|entry| matches!(entry.kind, Kind::Cancelled | Kind::Revoked) && entry.request == Some(request))
+        self.0.iter().find(|entry| {
+            matches!(entry.kind, EntryKind::Cancelled | EntryKind::Revoked) && entry.request == Some(request)
+        })
     }
 
     /// Since when the records of the tenant with this fingerprint have been retained, if they have.
     pub fn retained_since(&self, tenant: &Fingerprint) -> Option<DateTime<Utc>> {
-        let mut completed: Vec<&Entry> = self.0.iter().filter(|entry| entry.kind == Kind::Completed).collect();
-        completed.retain(|entry| !self.has(Kind::Revoked, entry.request));
+        let mut completed: Vec<&Entry> = self.0.iter().filter(|entry| entry.kind == EntryKind::Completed).collect();
+        completed.retain(|entry| !self.has(EntryKind::Revoked, entry.request));
         completed.sort_by_key(|entry| std::cmp::Reverse(entry.at));
         // With nothing to tell tenants apart, an older period could be an earlier tenant's, and end too soon.
         match tenant.columns.is_empty() || tenant.hash.is_empty() {
@@ -66,11 +66,11 @@ impl History {
 
     /// How often the ledger has seen this request complete.
     pub fn completions(&self, request: Uuid) -> usize {
-        self.0.iter().filter(|entry| entry.kind == Kind::Completed && entry.request == Some(request)).count()
+        self.0.iter().filter(|entry| entry.kind == EntryKind::Completed && entry.request == Some(request)).count()
     }
 
     pub fn has_started(&self, request: Uuid) -> bool {
-        self.has(Kind::Intent, Some(request)) || self.has(Kind::Completed, Some(request))
+        self.has(EntryKind::Intent, Some(request)) || self.has(EntryKind::Completed, Some(request))
     }
 
     /// The entry of the request that is scheduled, as far as the ledger knows.
@@ -82,15 +82,15 @@ impl History {
 
     /// The oldest first.
     pub fn holds(&self) -> Vec<Suspension> {
-        self.in_force(Kind::Held, Kind::Released)
+        self.in_force(EntryKind::Held, EntryKind::Released)
     }
 
     /// The oldest first.
     pub fn pauses(&self) -> Vec<Suspension> {
-        self.in_force(Kind::Paused, Kind::Resumed)
+        self.in_force(EntryKind::Paused, EntryKind::Resumed)
     }
 
-    fn in_force(&self, imposed: Kind, lifted: Kind) -> Vec<Suspension> {
+    fn in_force(&self, imposed: EntryKind, lifted: EntryKind) -> Vec<Suspension> {
         let is_lifted = |suspension: &Suspension| {
             self.0.iter().filter(|entry| entry.kind == lifted).any(|entry| match &entry.lifts {
                 Some(id) => *id == suspension.id,
@@ -117,7 +117,7 @@ impl History {
 }
 
 pub struct Deletion {
-    pub likeness: Likeness,
+    pub likeness: FingerprintMatch,
     /// The database has seen it complete and remove the row, so it was not restored to before that.
     pub is_known: bool,
 }
@@ -126,9 +126,9 @@ pub struct Deletion {
 /// that names no tenant. The SQL function `tenant_purge.standing` has the same rules.
 pub fn standing(has_row: bool, request: Option<State>, deletions: &[Deletion]) -> Option<Standing> {
     let applies = |deletion: &Deletion| match deletion.likeness {
-        Likeness::NoRow | Likeness::Same => true,
-        Likeness::Different => false,
-        Likeness::Unclear => !deletion.is_known,
+        FingerprintMatch::NoRow | FingerprintMatch::Same => true,
+        FingerprintMatch::Different => false,
+        FingerprintMatch::Unclear => !deletion.is_known,
     };
     match request {
         Some(State::Executing | State::Failed) => Some(Standing::Deleting),

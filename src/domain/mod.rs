@@ -4,6 +4,7 @@ pub mod blocker;
 pub mod counts;
 pub mod delay;
 pub mod entry;
+pub mod event;
 pub mod fault;
 pub mod gate;
 pub mod message;

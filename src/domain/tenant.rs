@@ -94,7 +94,7 @@ pub struct Fingerprint {
 
 impl Fingerprint {
     /// For a request that was made when there was no row: any row that comes is someone else's.
-    pub fn of_nobody(&self) -> Self {
+    pub fn matching_no_row(&self) -> Self {
         Self { columns: self.columns.clone(), hash: String::new() }
     }
 }

@@ -6,7 +6,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
-use crate::domain::fault::{Fault, Kind};
+use crate::domain::fault::{Fault, FaultKind};
 use crate::domain::request::Decision;
 use crate::store::tokens::{Scope, Token};
 
@@ -41,8 +41,8 @@ impl From<Fault> for Problem {
     fn from(fault: Fault) -> Self {
         let status = match fault.kind {
             _ if fault.is_not_found => StatusCode::NOT_FOUND,
-            Kind::Passing => StatusCode::SERVICE_UNAVAILABLE,
-            Kind::Blocked | Kind::Superseded => StatusCode::CONFLICT,
+            FaultKind::Transient => StatusCode::SERVICE_UNAVAILABLE,
+            FaultKind::Blocked | FaultKind::Superseded => StatusCode::CONFLICT,
         };
         Self::new(status, fault.summary)
     }

@@ -28,7 +28,7 @@ impl Shelf for Bucket {
         match aws::s3().await.get_object().bucket(&self.name).key(format!("{}{path}", self.prefix)).send().await {
             Ok(object) => match object.body.collect().await {
                 Ok(body) => Ok(Some(body.to_vec())),
-                Err(error) => Err(Fault::passing(format!("cannot read {path} to its end")).because(error)),
+                Err(error) => Err(Fault::transient(format!("cannot read {path} to its end")).because(error)),
             },
             Err(error) if error.code() == Some("NoSuchKey") => Ok(None),
             Err(error) => Err(aws::fault(&format!("read {path}"), error)),

@@ -18,7 +18,7 @@ impl Shelf for Folder {
         match tokio::fs::read(self.0.join(path)).await {
             Ok(bytes) => Ok(Some(bytes)),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Fault::passing(format!("cannot read {path}: {error}"))),
+            Err(error) => Err(Fault::transient(format!("cannot read {path}: {error}"))),
         }
     }
 
@@ -39,7 +39,7 @@ impl Shelf for Folder {
             io::Result::Ok(files)
         };
         let listed = tokio::task::spawn_blocking(walk).await.unwrap_or_else(|panic| Err(panic.into()));
-        listed.map_err(|error| Fault::passing(format!("cannot list {folder}: {error}")))
+        listed.map_err(|error| Fault::transient(format!("cannot list {folder}: {error}")))
     }
 
     async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()> {
@@ -48,7 +48,7 @@ impl Shelf for Folder {
         let written = tokio::task::spawn_blocking(move || write(&target, depth, &bytes)).await;
         written
             .unwrap_or_else(|panic| Err(panic.into()))
-            .map_err(|error| Fault::passing(format!("cannot write {path}: {error}")))
+            .map_err(|error| Fault::transient(format!("cannot write {path}: {error}")))
     }
 }
 

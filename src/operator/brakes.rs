@@ -4,7 +4,7 @@ use serde::Serialize;
 use sqlx::PgConnection;
 
 use super::request::Lookup;
-use crate::domain::entry::{ALL_TENANTS, Entry, Kind, Suspension};
+use crate::domain::entry::{ALL_TENANTS, Entry, EntryKind, Suspension};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::Fingerprint;
@@ -52,10 +52,10 @@ pub async fn change_hold(
     let mut tx = deployment.begin().await?;
     standings::lock(&mut tx, &tenant).await?;
     let before = entries::history(&mut tx, &tenant).await?.holds();
-    let kind = if matches!(change, Change::Add) { Kind::Held } else { Kind::Released };
+    let kind = if matches!(change, Change::Add) { EntryKind::Held } else { EntryKind::Released };
     let entry = decisions::entry(deployment, kind, &tenant, &fingerprint, decision, settings::now(&mut tx).await?);
     record(&mut tx, entry, change, &before, has_read_ledger).await?;
-    requests::look_again(&mut tx, Some(&tenant)).await?;
+    requests::recheck_now(&mut tx, Some(&tenant)).await?;
     let holds = entries::history(&mut tx, &tenant).await?.holds();
     let state = requests::latest(&mut tx, &tenant).await?.map(|request| request.state);
     tx.commit().await?;
@@ -71,11 +71,11 @@ pub async fn change_pause(deployment: &Deployment, change: Change<'_>, decision:
     let mut tx = deployment.begin().await?;
     settings::lock(&mut tx).await?;
     let before = entries::pauses(&mut tx).await?;
-    let kind = if matches!(change, Change::Add) { Kind::Paused } else { Kind::Resumed };
+    let kind = if matches!(change, Change::Add) { EntryKind::Paused } else { EntryKind::Resumed };
     let now = settings::now(&mut tx).await?;
     let entry = decisions::entry(deployment, kind, ALL_TENANTS, &Fingerprint::default(), decision, now);
     record(&mut tx, entry, change, &before, has_read_ledger).await?;
-    requests::look_again(&mut tx, None).await?;
+    requests::recheck_now(&mut tx, None).await?;
     let pauses = entries::pauses(&mut tx).await?;
     tx.commit().await?;
     debts::pay_ledger(deployment, ALL_TENANTS).await?;
@@ -122,6 +122,6 @@ async fn record(
         }
     };
     let tenant = Some(entry.tenant.as_str()).filter(|_| !entry.is_about_a_pause());
-    events::decided(tx, tenant, None, &entry.kind.to_string(), &entry.decision).await?;
+    events::add_decision(tx, tenant, None, entry.kind.into(), &entry.decision).await?;
     decisions::record(tx, entry).await
 }

@@ -1,5 +1,6 @@
 //! Putting a dead letter aside. That changes no request.
 
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::request::Decision;
 use crate::purge::Deployment;
@@ -18,7 +19,7 @@ pub async fn discard(deployment: &Deployment, id: i64, decision: &Decision) -> R
     let (letter, mut tx) = (get(deployment, id).await?, deployment.begin().await?);
     dead_letters::discard(&mut tx, id).await?;
     let about = decision.about(&format!("dead letter {id}"));
-    events::decided(&mut tx, letter.tenant.as_deref(), None, "discarded", &about).await?;
+    events::add_decision(&mut tx, letter.tenant.as_deref(), None, EventKind::Discarded, &about).await?;
     tx.commit().await?;
     Ok(letter)
 }

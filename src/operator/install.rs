@@ -1,6 +1,7 @@
 //! Sets a deployment up, and takes over a restore or a copy of one.
 
 use crate::database::Database;
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::request::Decision;
 use crate::ledger::KnownDatabase;
@@ -204,7 +205,11 @@ pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decis
             if adoption == Adoption::Copy {
                 voided = disinherit(&mut tx, decision).await?;
             }
-            events::decided(&mut tx, None, None, &format!("adopted_as_{adoption}"), decision).await?;
+            let kind = match adoption {
+                Adoption::Original => EventKind::AdoptedAsOriginal,
+                Adoption::Copy => EventKind::AdoptedAsCopy,
+            };
+            events::add_decision(&mut tx, None, None, kind, decision).await?;
         }
         tx.commit().await?;
     }
@@ -220,7 +225,7 @@ async fn disinherit(tx: &mut sqlx::PgConnection, decision: &Decision) -> Result<
     jobs::mark_plans_inherited(tx).await?;
     let inherited = requests::void_all(tx).await?;
     for request in &inherited {
-        events::decided(tx, None, Some(request.id), "voided", decision).await?;
+        events::add_decision(tx, None, Some(request.id), EventKind::Voided, decision).await?;
     }
     Ok(inherited.len())
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::standing::spell;
-use crate::domain::entry::Kind;
+use crate::domain::entry::EntryKind;
 use crate::domain::fault::{Fault, Result};
 use crate::purge::Deployment;
 use crate::store::entries;
@@ -18,7 +18,7 @@ pub async fn find(deployment: &Deployment, typed: &str, request: Option<Uuid>) -
         // One may still be owed to the ledger.
         found.extend(entries::history(&mut *deployment.control.begin().await?, &tenant).await?.0);
     }
-    found.retain(|entry| entry.kind == Kind::Completed && request.is_none_or(|id| entry.request == Some(id)));
+    found.retain(|entry| entry.kind == EntryKind::Completed && request.is_none_or(|id| entry.request == Some(id)));
     found.sort_by_key(|entry| entry.at);
     found.dedup_by_key(|entry| (entry.request, entry.repeat));
     // A purge with no tenant row has no fingerprint, and belongs to the tenant before it.

@@ -5,14 +5,15 @@ use sqlx::PgConnection;
 use super::waivers;
 use crate::database::Transaction;
 use crate::domain::blocker::Blocker;
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
-use crate::domain::gate::Likeness;
+use crate::domain::gate::FingerprintMatch;
 use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::domain::text::argument;
 use crate::purge::preflight::Preflight;
 use crate::purge::{Deployment, bell, debts, decisions, notices, recovery};
-use crate::store::owed::{self, Debt};
+use crate::store::pending_deliveries::{self, Payload};
 use crate::store::requests::{self, Request};
 use crate::store::tenant_table::{Tenant, TenantTable};
 use crate::store::{entries, events, standings};
@@ -55,7 +56,7 @@ impl Lookup {
             || (is_installed && !entries::history(tx, &key.to_string()).await?.0.is_empty());
         match is_known {
             true => Ok(Self { key, row, request }),
-            false => Err(tenants.unknown(&key)),
+            false => Err(tenants.unknown_tenant(&key)),
         }
     }
 
@@ -142,16 +143,19 @@ pub async fn schedule(
     }
     let (tenants, key, mut tx) = (&deployment.tenants, tenant.key.to_string(), deployment.begin().await?);
     standings::lock(&mut tx, &key).await?;
-    match tenants.recognises(&mut tx, &tenant.key, &tenant.fingerprint).await? {
+    match tenants.has_fingerprint(&mut tx, &tenant.key, &tenant.fingerprint).await? {
         Some(true) => {}
-        Some(false) => return Err(tenants.stranger(&tenant.fingerprint)),
-        None => return Err(tenants.unknown(&tenant.key)),
+        Some(false) => return Err(tenants.fingerprint_mismatch(&tenant.fingerprint)),
+        None => return Err(tenants.unknown_tenant(&tenant.key)),
     }
     let open = requests::latest(&mut tx, &key).await?.filter(|request| request.state.is_open() || request.keeps_row());
-    open.iter().try_for_each(|open| tenants.require_subject_of(open))?;
+    open.iter().try_for_each(|open| tenants.require_same_table(open))?;
     let mut request = match open {
-        Some(open) if tenants.likeness(&mut tx, &tenant.key, &open.fingerprint).await? == Likeness::Different => {
-            return Err(tenants.stranger(&open.fingerprint));
+        Some(open)
+            if tenants.compare_fingerprint(&mut tx, &tenant.key, &open.fingerprint).await?
+                == FingerprintMatch::Different =>
+        {
+            return Err(tenants.fingerprint_mismatch(&open.fingerprint));
         }
         Some(open) if open.state.is_open() && terms.with_parent && !open.with_parent => {
             return Err(Fault::blocked(
@@ -167,9 +171,15 @@ pub async fn schedule(
             let request = requests::insert(&mut tx, tenants, &key, &tenant.fingerprint, decision, terms).await?;
             standings::set(&mut tx, &key, Standing::Scheduled).await?;
             tenants
-                .hook(&mut tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &tenant.key, &tenant.fingerprint)
+                .run_hook(
+                    &mut tx,
+                    "on_scheduled",
+                    tenants.config.on_scheduled.as_ref(),
+                    &tenant.key,
+                    &tenant.fingerprint,
+                )
                 .await?;
-            events::decided(&mut tx, None, Some(request.id), "requested", decision).await?;
+            events::add_decision(&mut tx, None, Some(request.id), EventKind::Requested, decision).await?;
             notices::announce(deployment, &mut tx, &request).await?;
             request
         }
@@ -209,7 +219,7 @@ async fn bring_forward(
         recovery::confirm(deployment, tx, request, decision).await?;
     }
     requests::make_due(tx, request.id).await?;
-    events::decided(tx, None, Some(request.id), "brought_forward", decision).await
+    events::add_decision(tx, None, Some(request.id), EventKind::BroughtForward, decision).await
 }
 
 /// Why these tenants cannot all start now, if they cannot.
@@ -250,7 +260,9 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
     let deleted_already = |advice| Fault::blocked(format!("tenant {tenant} is deleted already, and {advice}"));
     match request.state {
         // A purge only goes forward, but it must not keep a new tenant with the same key locked out.
-        State::Failed if is_about_another => owed::add(&mut tx, &tenant, Some(request.id), &Debt::Cleanup).await?,
+        State::Failed if is_about_another => {
+            pending_deliveries::add(&mut tx, &tenant, Some(request.id), &Payload::Cleanup).await?
+        }
         State::Scheduled if request.retained_since.is_some() => {
             return Err(deleted_already("this purge is for records that it retained; `hold` keeps those"));
         }

@@ -6,6 +6,7 @@ use uuid::Uuid;
 
 use super::request::no_request;
 use super::waivers;
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::{Plan, Planned};
 use crate::domain::request::{Decision, State};
@@ -31,7 +32,7 @@ pub async fn retry(
     let (tenant, mut tx) = (key.to_string(), deployment.begin().await?);
     let request = requests::latest(&mut tx, &tenant).await?.ok_or_else(|| no_request(key))?;
     let job = jobs::get(&mut tx, failed_job(&request)?).await?.ok_or_else(Fault::superseded)?;
-    deployment.tenants.require_subject_of(&request)?;
+    deployment.tenants.require_same_table(&request)?;
     let old = jobs::plan(&mut tx, &job.plan).await?;
     tx.commit().await?;
 
@@ -82,7 +83,7 @@ pub async fn retry(
         |name: &&str| job.position.finished.contains(*name) && old.participant(name) == plan.participant(name);
     let finished: BTreeSet<String> = plan.order().into_iter().take_while(unchanged).map(String::from).collect();
     start_job(deployment, &mut tx, request.id, plan, finished).await?;
-    events::decided(&mut tx, None, Some(request.id), "retried", decision).await?;
+    events::add_decision(&mut tx, None, Some(request.id), EventKind::Retried, decision).await?;
     let request = requests::get(&mut tx, request.id).await?;
     deployment.commit(tx).await?;
     bell::ring(deployment).await;

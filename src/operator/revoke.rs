@@ -4,9 +4,10 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::standing::spell;
-use crate::domain::entry::{Entry, Kind};
+use crate::domain::entry::{Entry, EntryKind};
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
-use crate::domain::gate::Likeness;
+use crate::domain::gate::FingerprintMatch;
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::{Fingerprint, TenantKey};
 use crate::purge::{Deployment, debts, decisions, recount, recovery, retention};
@@ -46,7 +47,9 @@ impl Revocation {
         }
         let mut revoked = Vec::new();
         for deletion in entries::history(tx, &tenant).await?.deletions() {
-            if deployment.tenants.likeness(tx, &key, &deletion.fingerprint).await? != Likeness::Different {
+            if deployment.tenants.compare_fingerprint(tx, &key, &deletion.fingerprint).await?
+                != FingerprintMatch::Different
+            {
                 revoked.push((deletion.request, deletion.fingerprint.clone()));
             }
         }
@@ -105,7 +108,7 @@ impl Revocation {
         let mut revoked = Vec::new();
         for (request, fingerprint) in &self.requests {
             let now = settings::now(&mut tx).await?;
-            let entry = decisions::entry(deployment, Kind::Revoked, &tenant, fingerprint, decision, now);
+            let entry = decisions::entry(deployment, EntryKind::Revoked, &tenant, fingerprint, decision, now);
             let entry = Entry { request: *request, ..entry };
             decisions::record(&mut tx, entry.clone()).await?;
             revoked.push(entry);
@@ -117,7 +120,7 @@ impl Revocation {
             decisions::cancel(deployment, &mut tx, &open, decision).await?;
         }
         entries::set_restored(&mut tx, &tenant, false).await?;
-        events::decided(&mut tx, Some(&tenant), None, "revoked", decision).await?;
+        events::add_decision(&mut tx, Some(&tenant), None, EventKind::Revoked, decision).await?;
         tx.commit().await?;
         debts::pay_ledger(deployment, &tenant).await?;
         Ok(revoked)

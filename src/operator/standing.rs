@@ -39,7 +39,7 @@ pub async fn standing(deployment: &Deployment, typed: &str) -> Result<Gate> {
         (Some(standing @ (Standing::Deleting | Standing::Deleted)), _) | (Some(standing), None) => {
             Ok(Gate { tenant: key.to_string(), standing })
         }
-        (_, Some(fault)) => Err(Fault::passing(fault.summary)),
-        (None, None) => Err(deployment.tenants.unknown(&key)),
+        (_, Some(fault)) => Err(Fault::transient(fault.summary)),
+        (None, None) => Err(deployment.tenants.unknown_tenant(&key)),
     }
 }

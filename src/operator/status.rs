@@ -23,7 +23,7 @@ use crate::purge::preflight::Preflight;
 use crate::purge::recovery::{describe_unconfirmed, lost_request};
 use crate::store::lanes::Progress;
 use crate::store::requests::{self, Request};
-use crate::store::{entries, jobs, lanes, owed};
+use crate::store::{entries, jobs, lanes, pending_deliveries};
 
 /// How long a person waits for the rows behind a blocker.
 const LIVE_READ: Duration = Duration::from_secs(10);
@@ -106,7 +106,7 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
         progress.entry(lane.job_id).or_default().push(lane.progress);
     }
     let tenants: Vec<&str> = requests.iter().map(|request| request.tenant.as_str()).collect();
-    let debts = owed::of_tenants(connection, &tenants).await?;
+    let debts = pending_deliveries::of_tenants(connection, &tenants).await?;
     let keys: Vec<String> = requests.iter().map(|request| request.tenant.clone()).collect();
     let histories = entries::histories(connection, &keys).await?;
     let paused = entries::history(connection, ALL_TENANTS).await?.suspended();
@@ -140,7 +140,9 @@ pub async fn of(connection: &mut PgConnection, requests: Vec<Request>) -> Result
                 .or(request.waiting)
                 .or(dead_lettered)
                 .or_else(|| lanes.iter().find_map(|lane| lane.waiting.clone())),
-            owed: owed.map(|owed| Debt { what: owed.debt.to_string(), last_fault: owed.last_fault.clone() }).collect(),
+            owed: owed
+                .map(|owed| Debt { what: owed.payload.to_string(), last_fault: owed.last_fault.clone() })
+                .collect(),
             next: match request.state {
                 State::Scheduled if request.unconfirmed.is_some() => {
                     Some(format!("tenant-purge reapply --apply --tenant {}", argument(&request.tenant)))

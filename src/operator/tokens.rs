@@ -2,6 +2,7 @@
 
 use uuid::Uuid;
 
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::request::Decision;
 use crate::domain::text::{digest, is_name, list};
@@ -24,7 +25,7 @@ pub async fn create(deployment: &Deployment, name: &str, scopes: &[Scope], decis
         return Err(Fault::blocked(format!("there is a token named {name} already")));
     }
     let about = decision.about(&format!("{name} ({})", list(scopes)));
-    events::decided(&mut tx, None, None, "token_created", &about).await?;
+    events::add_decision(&mut tx, None, None, EventKind::TokenCreated, &about).await?;
     tx.commit().await?;
     Ok(secret)
 }
@@ -35,6 +36,6 @@ pub async fn revoke(deployment: &Deployment, name: &str, decision: &Decision) ->
         return Err(Fault::blocked(format!("there is no token named {name}")).not_found());
     }
     let about = decision.about(name);
-    events::decided(&mut tx, None, None, "token_revoked", &about).await?;
+    events::add_decision(&mut tx, None, None, EventKind::TokenRevoked, &about).await?;
     Ok(tx.commit().await?)
 }

@@ -5,6 +5,7 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::domain::blocker::Waiver;
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Result, Within};
 use crate::domain::plan::Plan;
 use crate::domain::request::Decision;
@@ -29,7 +30,7 @@ pub async fn needed(deployment: &Deployment, subject: &Subject, asked: &[String]
 pub async fn record(tx: &mut PgConnection, request: Uuid, names: &[String], decision: &Decision) -> Result<()> {
     for name in names {
         if requests::add_waiver(tx, request, &Waiver::new(name, decision)).await? {
-            events::decided(tx, None, Some(request), "waived", &decision.about(name)).await?;
+            events::add_decision(tx, None, Some(request), EventKind::Waived, &decision.about(name)).await?;
         }
     }
     Ok(())

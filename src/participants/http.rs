@@ -71,7 +71,7 @@ struct Cursor {
 
 /// It may be a proxy's page during a restart, so it is tried again. It is never taken for a zero.
 fn malformed(operation: &str, why: &str) -> Fault {
-    Fault::passing(format!("the service's answer to `{operation}` {why}"))
+    Fault::transient(format!("the service's answer to `{operation}` {why}"))
 }
 
 fn refusal(reason: Option<String>) -> Fault {

@@ -40,7 +40,7 @@ impl Ids {
     /// Has the server read the query, for a tenant that is not there.
     pub async fn try_query(&self) -> Result<()> {
         let Some(query) = &self.query else { return Ok(()) };
-        self.tenants.values(&mut *self.control.begin().await?, query, &self.tenants.nobody(), 0).await.map(drop)
+        self.tenants.query_ids(&mut *self.control.begin().await?, query, &self.tenants.nobody(), 0).await.map(drop)
     }
 
     pub async fn save(&self, authority: &Authority) -> Result<()> {
@@ -115,7 +115,7 @@ impl Ids {
 
     async fn live(&self, subject: &Subject) -> Result<Vec<String>> {
         let Some(query) = &self.query else { return Ok(Vec::new()) };
-        let ids = self.tenants.values(&mut *self.control.begin().await?, query, &subject.key, MAX_IDS + 1).await?;
+        let ids = self.tenants.query_ids(&mut *self.control.begin().await?, query, &subject.key, MAX_IDS + 1).await?;
         match ids.len() > MAX_IDS || ids.iter().any(|id| id.len() > MAX_ID_BYTES) {
             true => Err(Fault::blocked(format!(
                 "`ids` may find at most {MAX_IDS} values, of at most {MAX_ID_BYTES} bytes each"

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use crate::domain::blocker::Blocker;
 use crate::domain::counts::{Counts, Removed};
-use crate::domain::fault::{Fault, Kind, Result};
+use crate::domain::fault::{Fault, FaultKind, Result};
 use crate::domain::plan::Manifest;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::store::authority::Authority;
@@ -134,7 +134,7 @@ impl Finding {
     /// A store that is out of reach stays an error of its own.
     fn about(manifest: Result<Manifest>) -> Result<Vec<Self>> {
         match manifest {
-            Err(fault) if fault.kind == Kind::Blocked => Ok(vec![Self::error("manifest", fault.to_string())]),
+            Err(fault) if fault.kind == FaultKind::Blocked => Ok(vec![Self::error("manifest", fault.to_string())]),
             other => other.map(|_| Vec::new()),
         }
     }

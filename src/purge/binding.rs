@@ -5,7 +5,9 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::Deployment;
+use crate::config::canonical_table_name;
 use crate::domain::entry::Entry;
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::History;
 use crate::domain::request::Decision;
@@ -35,8 +37,7 @@ pub async fn require_no_other_purges(deployment: &Deployment) -> Result<()> {
                JOIN tenant_purge.jobs j ON j.id = r.job_id JOIN tenant_purge.plans p ON p.digest = j.plan
                WHERE r.state IN ('executing', 'failed')";
     let open: Vec<(String, String)> = sqlx::query_as(sql).fetch_all(&mut *deployment.control.begin().await?).await?;
-    let unqualified = |table: &str| table.strip_prefix("public.").unwrap_or(table).to_owned();
-    match open.iter().find(|(_, table)| unqualified(table) != unqualified(&deployment.tenants.config.table)) {
+    match open.iter().find(|(_, table)| canonical_table_name(table) != deployment.tenants.config.table) {
         None => Ok(()),
         Some((tenant, table)) => Err(Fault::blocked(format!(
             "the purge of key {tenant} of {table} is under way, and a database now has one [tenants] table. Finish that \
@@ -55,7 +56,7 @@ pub async fn own_deletions<'h>(
     let ids: Vec<Uuid> = deletions.iter().filter_map(|deletion| deletion.request).collect();
     if !ids.is_empty() {
         let mut others = requests::get_all(tx, &ids).await?;
-        others.retain(|request| deployment.tenants.require_subject_of(request).is_err());
+        others.retain(|request| deployment.tenants.require_same_table(request).is_err());
         deletions.retain(|deletion| others.iter().all(|other| deletion.request != Some(other.id)));
     }
     Ok(deletions)
@@ -83,7 +84,8 @@ pub async fn rebind(deployment: &Deployment, decision: &Decision) -> Result<()> 
         }
     }
     tenants.publish(&mut tx, deployment.limits().grace_period).await?;
-    events::decided(&mut tx, None, None, "rebound", &decision.about(&format!("from {earlier} to {own}"))).await?;
+    events::add_decision(&mut tx, None, None, EventKind::Rebound, &decision.about(&format!("from {earlier} to {own}")))
+        .await?;
     Ok(tx.commit().await?)
 }
 

@@ -13,6 +13,7 @@ use super::{Deployment, decisions, notices, recovery, start_job};
 use crate::database::Transaction;
 use crate::domain::blocker::{self, Blocker, PREFLIGHT_FAILED};
 use crate::domain::delay;
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Plan;
 use crate::domain::request::{Standing, State};
@@ -98,7 +99,7 @@ async fn wait_unless(deployment: &Deployment, request: &Request, crossed: Result
         }
     };
     let mut tx = deployment.begin().await?;
-    let Some(earlier) = requests::wait(&mut tx, request.id, &fault.summary, &blockers, recheck).await? else {
+    let Some(earlier) = requests::set_waiting(&mut tx, request.id, &fault.summary, &blockers, recheck).await? else {
         return Ok(());
     };
     // A tenant that is in use changes the counts in its blockers all the time, which is no news.
@@ -125,7 +126,7 @@ async fn lock_if_it_may_start(deployment: &Deployment, seen: &Request) -> Result
     if request.state != State::Scheduled || request.unconfirmed.is_some() {
         return Ok(None);
     }
-    deployment.tenants.require_subject_of(&request)?;
+    deployment.tenants.require_same_table(&request)?;
     let history = entries::history_with_pauses(&mut tx, &request.tenant).await?;
     if let Some(withdrawal) = history.withdrawal(request.id) {
         decisions::cancel(deployment, &mut tx, &request, &withdrawal.decision).await?;
@@ -161,7 +162,7 @@ async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<(
     start(deployment, &mut tx, &request, plan).await?;
     // Last, since its lock is every watcher's. This request is now among those that it counts.
     require_room(deployment, &mut tx, 0).await?;
-    events::add(&mut tx, request.id, "boundary", "the tenant is deleting; there is no way back").await?;
+    events::add(&mut tx, request.id, EventKind::Boundary, "the tenant is deleting; there is no way back").await?;
     deployment.commit(tx).await?;
     METRICS.purges.with_label_values(&["started"]).inc();
     Ok(())
@@ -170,9 +171,9 @@ async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<(
 /// Marks the tenant `deleting` and makes its job. The caller holds the tenant's lock, and commits.
 pub async fn start(deployment: &Deployment, tx: &mut PgConnection, request: &Request, plan: &Plan) -> Result<()> {
     let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&request.tenant)?);
-    tenants.require_subject_of(request)?;
-    if tenants.recognises(tx, &key, &request.fingerprint).await? == Some(false) {
-        return Err(tenants.stranger(&request.fingerprint));
+    tenants.require_same_table(request)?;
+    if tenants.has_fingerprint(tx, &key, &request.fingerprint).await? == Some(false) {
+        return Err(tenants.fingerprint_mismatch(&request.fingerprint));
     }
     if deployment.may_retain()
         && let Some(since) = entries::history(tx, &request.tenant).await?.retained_since(&request.fingerprint)
@@ -180,6 +181,6 @@ pub async fn start(deployment: &Deployment, tx: &mut PgConnection, request: &Req
         requests::set_retained_since(tx, request.id, since).await?;
     }
     standings::set(tx, &request.tenant, Standing::Deleting).await?;
-    tenants.hook(tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key, &request.fingerprint).await?;
+    tenants.run_hook(tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key, &request.fingerprint).await?;
     start_job(deployment, tx, request.id, plan, BTreeSet::new()).await
 }

@@ -1,12 +1,14 @@
 //! The failure-consequence worker: stores each dead letter, and fails the request behind it.
 
 use super::{Deployment, notices};
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Failure, Result};
 use crate::domain::message::Message;
 use crate::domain::text::digest;
 use crate::metrics::METRICS;
-use crate::store::jobs::{self, Job};
-use crate::store::{dead_letters, events, requests};
+use crate::store::dead_letters::{self, DeadLetterKind};
+use crate::store::jobs::{self, Job, JobState};
+use crate::store::{events, requests};
 
 /// A message alone fails nothing: only a job that PostgreSQL records as failed does.
 pub async fn handle(deployment: &Deployment, body: &[u8]) -> Result<()> {
@@ -21,7 +23,7 @@ pub async fn handle(deployment: &Deployment, body: &[u8]) -> Result<()> {
     }
     let (kind, failure) = match message {
         Ok(message) => (
-            "stray",
+            DeadLetterKind::Stray,
             Failure::new(
                 "a message came here though its job has not failed; nothing was changed",
                 Some(message.step),
@@ -29,7 +31,7 @@ pub async fn handle(deployment: &Deployment, body: &[u8]) -> Result<()> {
             ),
         ),
         Err(why) => (
-            "unreadable",
+            DeadLetterKind::Unreadable,
             Failure::new(format!("a message of {} bytes was set aside, because {why}", body.len()), None, 0),
         ),
     };
@@ -43,10 +45,12 @@ pub async fn handle(deployment: &Deployment, body: &[u8]) -> Result<()> {
 pub(super) async fn draw(deployment: &Deployment, job: &Job) -> Result<()> {
     let Some(failure) = &job.failure else { return Ok(()) };
     let mut tx = deployment.begin().await?;
-    let is_new = dead_letters::add(&mut tx, &job.id.to_string(), Some(job.id), &job.state.to_string(), failure).await?;
+    let kind = if job.state == JobState::Exhausted { DeadLetterKind::Exhausted } else { DeadLetterKind::Blocked };
+    let is_new = dead_letters::add(&mut tx, &job.id.to_string(), Some(job.id), kind, failure).await?;
     let failed = requests::fail(&mut tx, job.id).await?;
     if let Some(request) = &failed {
-        events::add(&mut tx, request.id, "failed", "the tenant stays locked until an operator retries").await?;
+        events::add(&mut tx, request.id, EventKind::Failed, "the tenant stays locked until an operator retries")
+            .await?;
         notices::announce(deployment, &mut tx, request).await?;
     }
     tx.commit().await?;

@@ -8,19 +8,20 @@ use sqlx::PgConnection;
 
 use super::{Deployment, notices};
 use crate::domain::counts::Totals;
-use crate::domain::entry::{self, Entry, Kind};
+use crate::domain::entry::{self, Entry, EntryKind};
+use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
 use crate::domain::request::{Decision, Standing};
 use crate::domain::tenant::Fingerprint;
 use crate::store::jobs::{self, Job, JobState};
-use crate::store::owed::{self, Debt};
+use crate::store::pending_deliveries::{self, Payload};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, lanes, settings, standings};
 
 /// `at` must be by the database's clock.
 pub fn entry(
     deployment: &Deployment,
-    kind: Kind,
+    kind: EntryKind,
     tenant: &str,
     fingerprint: &Fingerprint,
     decision: &Decision,
@@ -49,7 +50,7 @@ pub fn entry(
 /// By whoever made the request, unless `decision` is someone else's.
 pub fn entry_about(
     deployment: &Deployment,
-    kind: Kind,
+    kind: EntryKind,
     request: &Request,
     decision: Option<&Decision>,
     at: DateTime<Utc>,
@@ -65,13 +66,14 @@ pub async fn record(tx: &mut PgConnection, entry: Entry) -> Result<()> {
     if !entries::add(tx, &entry).await? {
         return Ok(());
     }
-    owed::add(tx, &entry.tenant.clone(), entry.request, &Debt::LedgerEntry { entry: entry.into() }).await
+    pending_deliveries::add(tx, &entry.tenant.clone(), entry.request, &Payload::LedgerEntry { entry: entry.into() })
+        .await
 }
 
 /// Records a scheduled request, unless that has been done. One that follows another purge is made again by the
 /// watcher after a restore, and needs no entry.
 pub async fn record_request(deployment: &Deployment, tx: &mut PgConnection, request: &Request) -> Result<()> {
-    let entry = entry_about(deployment, Kind::Requested, request, None, request.requested_at);
+    let entry = entry_about(deployment, EntryKind::Requested, request, None, request.requested_at);
     match request.follows {
         None => record(tx, Entry { due_at: Some(request.due_at), ..entry }).await,
         Some(_) => Ok(()),
@@ -89,9 +91,9 @@ pub async fn cancel(
     requests::cancel(tx, request.id).await?;
     standings::set(tx, &request.tenant, Standing::Active).await?;
     if !tenants.is_about_another(tx, request).await? {
-        tenants.hook(tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), &key, &request.fingerprint).await?;
+        tenants.run_hook(tx, "on_cancelled", tenants.config.on_cancelled.as_ref(), &key, &request.fingerprint).await?;
     }
-    events::decided(tx, None, Some(request.id), "cancelled", decision).await?;
+    events::add_decision(tx, None, Some(request.id), EventKind::Cancelled, decision).await?;
     let cancelled = requests::get(tx, request.id).await?;
     notices::announce(deployment, tx, &cancelled).await?;
     Ok(cancelled)
@@ -106,7 +108,7 @@ pub async fn cancel_on_record(
 ) -> Result<Request> {
     let cancelled = cancel(deployment, tx, request, decision).await?;
     let now = settings::now(tx).await?;
-    record(tx, entry_about(deployment, Kind::Cancelled, &cancelled, Some(decision), now)).await?;
+    record(tx, entry_about(deployment, EntryKind::Cancelled, &cancelled, Some(decision), now)).await?;
     Ok(cancelled)
 }
 
@@ -137,11 +139,11 @@ pub async fn take_in(deployment: &Deployment, tenant: &str, found: &[Entry]) -> 
         let is_new = entries::add(&mut tx, entry).await?;
         if is_new && entry.request.is_none() {
             let tenant = Some(tenant).filter(|_| !entry.is_about_a_pause());
-            events::decided(&mut tx, tenant, None, &entry.kind.to_string(), &entry.decision).await?;
+            events::add_decision(&mut tx, tenant, None, entry.kind.into(), &entry.decision).await?;
         }
     }
     tx.commit().await?;
-    match found.iter().any(|entry| matches!(entry.kind, Kind::Cancelled | Kind::Revoked)) {
+    match found.iter().any(|entry| matches!(entry.kind, EntryKind::Cancelled | EntryKind::Revoked)) {
         true => withdraw(deployment, tenant).await,
         false => Ok(()),
     }
@@ -163,7 +165,7 @@ pub async fn withdraw(deployment: &Deployment, tenant: &str) -> Result<()> {
             jobs::save(&mut tx, &Job { state: JobState::Void, ..running }).await?;
             lanes::end(&mut tx, job, None).await?;
         }
-        owed::add(&mut tx, tenant, Some(request.id), &Debt::Cleanup).await?;
+        pending_deliveries::add(&mut tx, tenant, Some(request.id), &Payload::Cleanup).await?;
     }
     if request.state.is_open() {
         cancel(deployment, &mut tx, &request, &entry.decision).await?;

@@ -14,7 +14,8 @@ use super::verification::Verification;
 use super::{Deployment, decisions, notices, receipts, retention};
 use crate::database::{self, Commit};
 use crate::domain::counts::{Removed, Totals};
-use crate::domain::entry::{Entry, Kind};
+use crate::domain::entry::{Entry, EntryKind};
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::plan::Plan;
 use crate::domain::step::{Ending, Step};
@@ -23,7 +24,7 @@ use crate::participants::postgres::Finalized;
 use crate::store::authority::Authority;
 use crate::store::jobs::{self, JobState};
 use crate::store::lanes::{self, Lane};
-use crate::store::owed::{self, Debt};
+use crate::store::pending_deliveries::{self, Payload};
 use crate::store::{entries, events, recounts, requests, settings, sparing_purges, standings};
 
 const SHORT_WAITS: &str = "SET LOCAL lock_timeout = '250ms'";
@@ -102,11 +103,11 @@ async fn complete(
     let (mut job, _) = lock_own_lane(&mut tx, lane).await?.ok_or_else(Fault::superseded)?;
     let authority = Authority::check(&mut tx, &deployment.tenants, &job).await?;
     if counted_at.elapsed() > LONGEST_GAP {
-        return Err(Fault::passing("too much time has passed since the verification"));
+        return Err(Fault::transient("too much time has passed since the verification"));
     }
     let (tally, row_stays) = match home.finalize(&mut tx, &authority, &model).await.within(name)? {
         Finalized::Removed { row_stays: true, .. } if kept.is_empty() => {
-            return Err(Fault::passing("a row that is to be retained came late"));
+            return Err(Fault::transient("a row that is to be retained came late"));
         }
         Finalized::Removed { tally, row_stays } => (tally, row_stays),
         Finalized::LateObjects { table } => {
@@ -119,7 +120,7 @@ async fn complete(
         }
     };
     for (participant, removed) in verified.counts.tallies.iter().filter(|(participant, _)| participant != name) {
-        requests::record(&mut tx, job.request_id, participant, removed).await?;
+        requests::record_removed(&mut tx, job.request_id, participant, removed).await?;
     }
     if lane.step == Step::Verify {
         note_ending(&mut tx, &job, &lane.step, &Ending::Verified { left: Totals::default() }).await?;
@@ -131,7 +132,7 @@ async fn complete(
     if !row_stays {
         standings::remove(&mut tx, tenant).await?;
     }
-    requests::record(&mut tx, job.request_id, name, &Removed::SoFar(tally)).await?;
+    requests::record_removed(&mut tx, job.request_id, name, &Removed::SoFar(tally)).await?;
     let (now, since) = (settings::now(&mut tx).await?, authority.request().retained_since);
     if since.is_some() {
         requests::end_retention(&mut tx, tenant).await?;
@@ -140,15 +141,15 @@ async fn complete(
     requests::complete(&mut tx, job.request_id, now, retention.as_ref(), &verified.counts.spared).await?;
     let request = recounts::plan_first(&mut tx, job.request_id, &deployment.limits().recounts).await?;
     for record in retention.iter().flat_map(|retention| &retention.records) {
-        events::add(&mut tx, request.id, "retained", &record.to_string()).await?;
+        events::add(&mut tx, request.id, EventKind::Retained, &record.to_string()).await?;
     }
-    events::add(&mut tx, request.id, "completed", &format!("removed {} in all", request.totals.sum())).await?;
-    let entry = decisions::entry_about(deployment, Kind::Completed, &request, None, now);
+    events::add(&mut tx, request.id, EventKind::Completed, &format!("removed {} in all", request.totals.sum())).await?;
+    let entry = decisions::entry_about(deployment, EntryKind::Completed, &request, None, now);
     let receipt = receipts::issue(deployment, &request, &job, plan, &verified.counts);
     let repeat = Some(history.completions(request.id)).filter(|before| *before > 0);
     decisions::record(&mut tx, Entry { receipt: Some(receipt), repeat, ..entry }).await?;
     if deployment.databases.len() > 1 || !home.clean_up_at_once(&mut tx, &request).await? {
-        owed::add(&mut tx, tenant, Some(request.id), &Debt::Cleanup).await?;
+        pending_deliveries::add(&mut tx, tenant, Some(request.id), &Payload::Cleanup).await?;
     }
     notices::announce(deployment, &mut tx, &request).await?;
     tx.commit().await?;

@@ -36,7 +36,8 @@ pub async fn standing(
                 .await?
                 .iter()
                 .any(|known| known.state == State::Completed && !known.keeps_row());
-        deletions.push(Deletion { likeness: tenants.likeness(tx, key, &entry.fingerprint).await?, is_known });
+        deletions
+            .push(Deletion { likeness: tenants.compare_fingerprint(tx, key, &entry.fingerprint).await?, is_known });
     }
     Ok(gate::standing(tenants.find(tx, key).await?.is_some(), request, &deletions))
 }

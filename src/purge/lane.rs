@@ -77,7 +77,7 @@ async fn work(deployment: &Deployment, lane: &Lane, situation: Result<Situation>
         return Ok(Outcome::HandedBack(difference).into());
     }
     if lane.attempts > deployment.limits().attempts.get() {
-        return Err(Fault::passing("each worker that took this step died or froze"));
+        return Err(Fault::transient("each worker that took this step died or froze"));
     }
     let authority = authority?;
     match &lane.step {

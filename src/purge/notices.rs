@@ -9,9 +9,10 @@ use sqlx::PgConnection;
 use super::Deployment;
 use crate::config::{self, Config};
 use crate::domain::blocker::Blocker;
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::store::events;
-use crate::store::owed::{self, Debt};
+use crate::store::pending_deliveries::{self, Payload};
 use crate::store::requests::{self, Request};
 use crate::webhook::Endpoint;
 
@@ -73,7 +74,7 @@ pub async fn announce_wait(
     why: &str,
     blockers: &[Blocker],
 ) -> Result<()> {
-    events::add(tx, request.id, "waiting", why).await?;
+    events::add(tx, request.id, EventKind::Waiting, why).await?;
     let blockers: Vec<Blocker> = blockers.iter().map(Blocker::without_keys).collect();
     let Request { id, state, due_at, .. } = request;
     let data = json!({ "request": id, "state": state, "due_at": due_at, "waiting": why, "blockers": blockers });
@@ -90,7 +91,13 @@ pub async fn owe(
 ) -> Result<()> {
     match deployment.receivers.notices {
         Some(_) => {
-            owed::add(tx, tenant, request, &Debt::Notice { body: message(deployment, kind, tenant, data) }).await
+            pending_deliveries::add(
+                tx,
+                tenant,
+                request,
+                &Payload::Notice { body: message(deployment, kind, tenant, data) },
+            )
+            .await
         }
         None => Ok(()),
     }
@@ -107,7 +114,7 @@ pub async fn submit_flush(deployment: &Deployment, tx: &mut PgConnection, reques
         Some(channel) => {
             sqlx::query("SELECT pg_notify($1, $2)").bind(channel).bind(body.to_string()).execute(&mut *tx).await?;
         }
-        None => owed::add(tx, &request.tenant, Some(request.id), &Debt::Flush { body }).await?,
+        None => pending_deliveries::add(tx, &request.tenant, Some(request.id), &Payload::Flush { body }).await?,
     }
-    events::add(tx, request.id, "flush", "the flush of cached access decisions is submitted").await
+    events::add(tx, request.id, EventKind::Flush, "the flush of cached access decisions is submitted").await
 }

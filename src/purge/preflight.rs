@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Deployment;
 use crate::domain::blocker::{self, Blocker, Waiver};
 use crate::domain::delay;
-use crate::domain::fault::{Fault, Kind, Result, Within};
+use crate::domain::fault::{Fault, FaultKind, Result, Within};
 use crate::domain::plan::Plan;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::domain::text::argument;
@@ -60,7 +60,7 @@ impl<'a> Preflight<'a> {
         for (name, _) in self.deployment.participants.iter().filter(|(name, _)| self.is_fit(name)) {
             let mut found = unwaived(self.deployment, name, subject, leaving, waived).await;
             for failures in 1..TRIES {
-                if found.as_ref().is_err_and(|fault| fault.kind == Kind::Passing) {
+                if found.as_ref().is_err_and(|fault| fault.kind == FaultKind::Transient) {
                     tokio::time::sleep(delay::after(failures, FIRST_DELAY)).await;
                     found = unwaived(self.deployment, name, subject, leaving, waived).await;
                 }

@@ -6,10 +6,12 @@ use uuid::Uuid;
 
 use super::transition::send;
 use super::{Deployment, consequence};
+use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 use crate::metrics::METRICS;
-use crate::store::{events, jobs, lanes, outbox};
+use crate::store::lanes::{self, LaneState};
+use crate::store::{events, jobs, outbox};
 
 /// Revives one job's overdue lanes, or else draws the consequences that were lost. Returns whether
 /// there may be more to do.
@@ -24,14 +26,15 @@ pub async fn once(deployment: &Deployment) -> Result<bool> {
         return Ok(false);
     };
     for mut lane in lanes::lock_overdue(&mut tx, job.id).await? {
-        let why = match lane.state.as_str() {
-            "taken" => "its worker has gone quiet",
+        let why = match lane.state {
+            LaneState::Taken => "its worker has gone quiet",
             _ => "no worker has taken its message",
         };
-        lane.progress.revivals += u32::from(lane.state != "taken");
+        lane.progress.revivals += u32::from(lane.state != LaneState::Taken);
         lane.progress.waiting = Some(format!("{}: {why}", lane.step));
         send(&mut tx, deployment.limits(), &lane, Duration::ZERO).await?;
-        events::add(&mut tx, job.request_id, "revived", &format!("{} is queued again: {why}", lane.step)).await?;
+        events::add(&mut tx, job.request_id, EventKind::Revived, &format!("{} is queued again: {why}", lane.step))
+            .await?;
         METRICS.revivals.inc();
     }
     deployment.commit(tx).await?;

@@ -6,10 +6,11 @@ use uuid::Uuid;
 
 use super::verification::Verification;
 use super::{Deployment, retention, reused_keys};
+use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
 use crate::domain::request::Decision;
 use crate::domain::tenant::{Subject, TenantKey};
-use crate::store::owed::{self, Debt};
+use crate::store::pending_deliveries::{self, Payload};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, recounts, standings};
 
@@ -44,7 +45,7 @@ pub async fn once(deployment: &Deployment) -> Result<bool> {
 pub async fn expire_keys(tx: &mut sqlx::PgConnection) -> Result<Vec<Uuid>> {
     let expired = recounts::expire_keys(tx).await?;
     for request in &expired {
-        owed::add(tx, &request.tenant, Some(request.id), &Debt::Cleanup).await?;
+        pending_deliveries::add(tx, &request.tenant, Some(request.id), &Payload::Cleanup).await?;
     }
     Ok(expired.iter().map(|request| request.id).collect())
 }
@@ -64,7 +65,7 @@ async fn recount(deployment: &Deployment, request: &Request) -> Result<()> {
             None => "still nothing is left".to_owned(),
             Some(uncounted) => format!("nothing was found; {uncounted}"),
         };
-        events::add(&mut tx, request.id, "recounted", &message).await?;
+        events::add(&mut tx, request.id, EventKind::Recounted, &message).await?;
         return Ok(tx.commit().await?);
     }
     standings::lock(&mut tx, tenant).await?;

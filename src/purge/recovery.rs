@@ -9,8 +9,9 @@ use sqlx::PgConnection;
 
 use super::{Deployment, decisions, notices};
 use crate::domain::entry::Entry;
+use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
-use crate::domain::gate::{History, Likeness};
+use crate::domain::gate::{FingerprintMatch, History};
 use crate::domain::request::{Decision, Standing, State};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, settings, standings};
@@ -52,21 +53,22 @@ pub fn lost_request<'a>(history: &'a History, latest: Option<&Request>) -> Optio
 /// Returns false if another tenant has the key by now.
 async fn recover(deployment: &Deployment, tx: &mut PgConnection, entry: &Entry) -> Result<bool> {
     let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&entry.tenant)?);
-    let likeness = tenants.likeness(tx, &key, &entry.fingerprint).await?;
-    if likeness == Likeness::Different {
+    let likeness = tenants.compare_fingerprint(tx, &key, &entry.fingerprint).await?;
+    if likeness == FingerprintMatch::Different {
         return Ok(false);
     }
     let request = requests::insert_from_ledger(tx, entry).await?;
     standings::set(tx, &request.tenant, Standing::Scheduled).await?;
     // With no fingerprint the row may be a new tenant's, which the hook must not touch.
-    if likeness == Likeness::Same {
-        tenants.hook(tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &key, &request.fingerprint).await?;
+    if likeness == FingerprintMatch::Same {
+        tenants.run_hook(tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &key, &request.fingerprint).await?;
     }
-    events::add(tx, request.id, "recovered", "a restore took this request away, and the ledger has it").await?;
+    events::add(tx, request.id, EventKind::Recovered, "a restore took this request away, and the ledger has it")
+        .await?;
     notices::announce(deployment, tx, &request).await?;
     if let Some(decision) = events::cancel_without_a_request(tx, &request.tenant, entry.at).await? {
         decisions::cancel_on_record(deployment, tx, &request, &decision).await?;
-    } else if likeness == Likeness::Unclear || entry.fingerprint.columns.is_empty() {
+    } else if likeness == FingerprintMatch::Unclear || entry.fingerprint.columns.is_empty() {
         let why = "it was recovered from the ledger, and no fingerprint shows that it is about this tenant";
         ask_for_confirmation(deployment, tx, &request, why).await?;
     } else if request.due_at <= settings::now(tx).await? {
@@ -118,5 +120,5 @@ pub async fn confirm(
         requests::set_follows(tx, request.id, request.id).await?;
     }
     decisions::record_request(deployment, tx, request).await?;
-    events::decided(tx, None, Some(request.id), "confirmed", decision).await
+    events::add_decision(tx, None, Some(request.id), EventKind::Confirmed, decision).await
 }

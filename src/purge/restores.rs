@@ -73,7 +73,7 @@ async fn compare(deployment: &Deployment) -> Result<()> {
         let entry = entries::get(&mut *deployment.begin().await?, &path).await?;
         deployment.ledger.append(&entry).await?;
     }
-    let out_of_step = entries::with_a_request_out_of_step(&mut *deployment.begin().await?).await?;
+    let out_of_step = entries::tenants_with_rewound_requests(&mut *deployment.begin().await?).await?;
     for tenant in out_of_step {
         if let Err(fault) = recovery::align(deployment, &tenant).await {
             tracing::warn!(tenant, fault = fault.to_string(), "cannot recover the tenant's request");

@@ -6,6 +6,7 @@ use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
 
 use super::{Deployment, decisions};
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Result, Within};
 use crate::domain::gate::History;
 use crate::domain::request::{Decision, Terms};
@@ -73,14 +74,14 @@ pub async fn request_sequel(
 ) -> Result<Request> {
     let (fingerprint, terms) = match earlier.keeps_row() {
         true => (earlier.fingerprint.clone(), Terms { with_parent: earlier.with_parent, ..Terms::default() }),
-        false => (earlier.fingerprint.of_nobody(), Terms::default()),
+        false => (earlier.fingerprint.matching_no_row(), Terms::default()),
     };
     let request = requests::insert(tx, &deployment.tenants, &earlier.tenant, &fingerprint, decision, terms).await?;
     requests::set_follows(tx, request.id, earlier.id).await?;
     if let Some(retention) = &earlier.retention {
         requests::set_retained_since(tx, request.id, retention.since).await?;
     }
-    events::decided(tx, None, Some(request.id), "requested", decision).await?;
+    events::add_decision(tx, None, Some(request.id), EventKind::Requested, decision).await?;
     requests::get(tx, request.id).await
 }
 

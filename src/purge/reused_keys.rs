@@ -9,6 +9,7 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::{Deployment, gate, notices, recount};
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Result, Within};
 use crate::domain::gate::History;
 use crate::domain::request::{Standing, State};
@@ -92,7 +93,8 @@ pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
         && let Some(sign) = sign
     {
         tracing::warn!(tenant, "a deleted tenant is back; run `tenant-purge reapply`");
-        events::of(&mut tx, tenant, "restored", &format!("{sign}; `reapply` purges it again")).await?;
+        events::add_for_tenant(&mut tx, tenant, EventKind::Restored, &format!("{sign}; `reapply` purges it again"))
+            .await?;
         notices::owe(deployment, &mut tx, "tenant.restored", tenant, None, json!({})).await?;
     }
     tx.commit().await?;

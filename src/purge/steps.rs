@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::transition::{Outcome, Turn};
 use super::{Deployment, decisions, preflight};
-use crate::domain::entry::Kind;
+use crate::domain::entry::EntryKind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::plan::{Manifest, Plan};
 use crate::domain::step::Ending;
@@ -53,7 +53,7 @@ pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan
         preflight::require_passed(deployment, request, &authority.subject()).await?;
     }
     save_ids(deployment, authority).await?;
-    let intent = decisions::entry_about(deployment, Kind::Intent, request, None, lane.taken_at);
+    let intent = decisions::entry_about(deployment, EntryKind::Intent, request, None, lane.taken_at);
     deployment.ledger.append(&intent).await?;
     // That reads the intent back, and any hold that a restore has taken away.
     decisions::catch_up(deployment, &intent.tenant).await?;

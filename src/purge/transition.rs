@@ -12,13 +12,14 @@ use super::{Deployment, notices};
 use crate::config::Limits;
 use crate::domain::counts::Removed;
 use crate::domain::delay;
-use crate::domain::fault::{Failure, Fault, Kind, Result};
+use crate::domain::event::EventKind;
+use crate::domain::fault::{Failure, Fault, FaultKind, Result};
 use crate::domain::message::Queue;
 use crate::domain::plan::Plan;
 use crate::domain::step::{Ending, Position, Step};
 use crate::metrics::METRICS;
 use crate::store::jobs::{self, Job, JobState};
-use crate::store::lanes::{self, Lane, Pace, Progress};
+use crate::store::lanes::{self, Lane, LaneState, Pace, Progress};
 use crate::store::{events, outbox, requests};
 
 const BRAKED_DELAY: Duration = Duration::from_secs(1);
@@ -104,7 +105,7 @@ pub(super) async fn lock_own_lane(tx: &mut PgConnection, lane: &Lane) -> Result<
     let all = lanes::of_jobs(tx, &[job.id]).await?;
     Ok(all
         .iter()
-        .any(|live| live.lane == lane.lane && live.seq == lane.seq && live.state == "taken")
+        .any(|live| live.lane == lane.lane && live.seq == lane.seq && live.state == LaneState::Taken)
         .then_some((job, all)))
 }
 
@@ -127,7 +128,7 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
     let own = lock_own_lane(&mut tx, lane).await?;
     // What was removed is gone whether or not the lane is still ours.
     for (participant, removed) in &turn.removed {
-        requests::record(&mut tx, lane.request_id, participant, removed).await?;
+        requests::record_removed(&mut tx, lane.request_id, participant, removed).await?;
     }
     if let Some((mut job, all)) = own {
         if let Some(plan) = &turn.plan {
@@ -149,15 +150,19 @@ pub(super) async fn settle(deployment: &Deployment, lane: &Lane, turn: Turn) -> 
 pub(super) async fn note_ending(tx: &mut PgConnection, job: &Job, step: &Step, ending: &Ending) -> Result<()> {
     let round = job.position.round;
     let (kind, message) = match ending {
-        Ending::Prepared => ("prepared", "the plan fits every store, and the ledger holds the intent".to_owned()),
-        Ending::Removed => ("removed", format!("{step} is done")),
-        Ending::NotApplicable => ("removed", format!("{step} does not apply to this tenant")),
-        Ending::RowsRemain => {
-            ("removed", format!("{step} is done, but new rows have come; what they may name stays for now"))
+        Ending::Prepared => {
+            (EventKind::Prepared, "the plan fits every store, and the ledger holds the intent".to_owned())
         }
-        Ending::Verified { left } if left.is_empty() => ("verified", format!("round {round}: nothing is left")),
-        Ending::Verified { left } => ("verified", format!("round {round}: still there are {left}")),
-        Ending::LateRow { table } => ("late_row", format!("a row came late in {table}; verifying again")),
+        Ending::Removed => (EventKind::Removed, format!("{step} is done")),
+        Ending::NotApplicable => (EventKind::Removed, format!("{step} does not apply to this tenant")),
+        Ending::RowsRemain => {
+            (EventKind::Removed, format!("{step} is done, but new rows have come; what they may name stays for now"))
+        }
+        Ending::Verified { left } if left.is_empty() => {
+            (EventKind::Verified, format!("round {round}: nothing is left"))
+        }
+        Ending::Verified { left } => (EventKind::Verified, format!("round {round}: still there are {left}")),
+        Ending::LateRow { table } => (EventKind::LateRow, format!("a row came late in {table}; verifying again")),
     };
     events::add(tx, job.request_id, kind, &message).await
 }
@@ -245,13 +250,13 @@ impl Settling<'_> {
 
     async fn retry_or_fail(&mut self, fault: Fault, attempts: u32, cursor: Option<Value>) -> Result<()> {
         let (lane, limits) = (self.lane, self.deployment.limits());
-        if fault.kind != Kind::Superseded {
+        if fault.kind != FaultKind::Superseded {
             tracing::warn!(job = %lane.job_id, step = %lane.step, attempts, fault = fault.to_string(), "a step failed");
         }
         let failure = |summary| Failure::new(summary, Some(lane.step.clone()), attempts);
         match fault.kind {
             // The lane is still ours, so it is a participant's database that disagrees.
-            Kind::Superseded => {
+            FaultKind::Superseded => {
                 self.fail(
                     JobState::Blocked,
                     failure(
@@ -260,17 +265,17 @@ impl Settling<'_> {
                 )
                 .await
             }
-            Kind::Blocked => self.fail(JobState::Blocked, failure(fault.summary)).await,
-            Kind::Passing if attempts >= limits.attempts.get() => {
+            FaultKind::Blocked => self.fail(JobState::Blocked, failure(fault.summary)).await,
+            FaultKind::Transient if attempts >= limits.attempts.get() => {
                 self.fail(JobState::Exhausted, failure(format!("{}; gave up after {attempts} attempts", fault.summary)))
                     .await
             }
-            Kind::Passing => {
+            FaultKind::Transient => {
                 METRICS.retries.inc();
                 events::add(
                     self.tx,
                     self.job.request_id,
-                    "retrying",
+                    EventKind::Retrying,
                     &format!("attempt {attempts} failed: {}", fault.summary),
                 )
                 .await?;
@@ -308,7 +313,8 @@ impl Settling<'_> {
     }
 
     async fn fail(&mut self, state: JobState, failure: Failure) -> Result<()> {
-        events::add(self.tx, self.job.request_id, &state.to_string(), &failure.summary).await?;
+        let kind = if state == JobState::Exhausted { EventKind::Exhausted } else { EventKind::Blocked };
+        events::add(self.tx, self.job.request_id, kind, &failure.summary).await?;
         (self.job.state, self.job.failure) = (state, Some(failure));
         jobs::save(self.tx, &self.job).await?;
         lanes::end(self.tx, self.job.id, None).await?;

@@ -30,10 +30,10 @@ impl Authority {
         if standing != Some(Standing::Deleting) {
             return Err(Fault::blocked("the request is executing, but the tenant is not marked as deleting"));
         }
-        tenants.require_subject_of(&request)?;
+        tenants.require_same_table(&request)?;
         let key = tenants.parse(&request.tenant)?;
-        if tenants.recognises(connection, &key, &request.fingerprint).await? == Some(false) {
-            return Err(tenants.stranger(&request.fingerprint));
+        if tenants.has_fingerprint(connection, &key, &request.fingerprint).await? == Some(false) {
+            return Err(tenants.fingerprint_mismatch(&request.fingerprint));
         }
         Ok(Self { key, request, job_number: job.number, round: job.position.round })
     }

@@ -9,11 +9,28 @@ use uuid::Uuid;
 use crate::domain::fault::{Failure, Result};
 use crate::domain::text::command;
 
+/// Why a message was dead-lettered.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, sqlx::Type, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum DeadLetterKind {
+    /// Its job met a fault that needs an operator.
+    Blocked,
+    /// Its job ran out of attempts or rounds.
+    Exhausted,
+    /// It is not a message that this release can read.
+    Unreadable,
+    /// It reached the dead-letter queue although its job has not failed.
+    Stray,
+}
+
 #[derive(Serialize, sqlx::FromRow, utoipa::ToSchema)]
 pub struct DeadLetter {
     pub id: i64,
     pub at: DateTime<Utc>,
-    pub kind: String,
+    #[schema(value_type = String)]
+    pub kind: DeadLetterKind,
     pub tenant: Option<String>,
     #[sqlx(json)]
     #[serde(flatten)]
@@ -32,9 +49,13 @@ impl DeadLetter {
             1 => " on its first attempt".to_owned(),
             several => format!(" after {several} attempts"),
         };
-        match (&self.tenant, &self.failure.step, self.kind.as_str()) {
-            (Some(tenant), Some(step), "blocked") => format!("Tenant {tenant} was blocked at {step}{attempts}"),
-            (Some(tenant), Some(step), "exhausted") => format!("Tenant {tenant} was given up at {step}{attempts}"),
+        match (&self.tenant, &self.failure.step, self.kind) {
+            (Some(tenant), Some(step), DeadLetterKind::Blocked) => {
+                format!("Tenant {tenant} was blocked at {step}{attempts}")
+            }
+            (Some(tenant), Some(step), DeadLetterKind::Exhausted) => {
+                format!("Tenant {tenant} was given up at {step}{attempts}")
+            }
             (.., kind) => format!("A message was {kind}"),
         }
     }
@@ -45,7 +66,7 @@ pub async fn add(
     connection: &mut PgConnection,
     origin: &str,
     job: Option<Uuid>,
-    kind: &str,
+    kind: DeadLetterKind,
     failure: &Failure,
 ) -> Result<bool> {
     let sql = "INSERT INTO tenant_purge.dead_letters (origin, job_id, kind, failure) VALUES ($1, $2, $3, $4)

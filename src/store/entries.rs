@@ -56,7 +56,7 @@ pub async fn pauses(connection: &mut PgConnection) -> Result<Vec<Suspension>> {
 }
 
 /// The tenants whose request a restore may have taken away, or put back to before its start.
-pub async fn with_a_request_out_of_step(connection: &mut PgConnection) -> Result<Vec<String>> {
+pub async fn tenants_with_rewound_requests(connection: &mut PgConnection) -> Result<Vec<String>> {
     let sql = "SELECT tenant FROM tenant_purge.entries e
                WHERE kind = 'requested' AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id)
                  AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE tenant = e.tenant AND request_id IS NOT NULL AND at > e.at)

@@ -5,6 +5,7 @@ use serde::Serialize;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
+use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
 use crate::domain::request::Decision;
 
@@ -15,25 +16,27 @@ pub struct Event {
     #[serde(rename = "request")]
     pub request_id: Option<Uuid>,
     pub at: DateTime<Utc>,
-    pub kind: String,
+    #[sqlx(try_from = "String")]
+    #[schema(value_type = String)]
+    pub kind: EventKind,
     pub message: String,
     #[serde(rename = "by")]
     pub actor: Option<String>,
 }
 
-pub async fn add(connection: &mut PgConnection, request: Uuid, kind: &str, message: &str) -> Result<()> {
+pub async fn add(connection: &mut PgConnection, request: Uuid, kind: EventKind, message: &str) -> Result<()> {
     insert(connection, None, Some(request), kind, message, None).await
 }
 
-pub async fn of(connection: &mut PgConnection, tenant: &str, kind: &str, message: &str) -> Result<()> {
+pub async fn add_for_tenant(connection: &mut PgConnection, tenant: &str, kind: EventKind, message: &str) -> Result<()> {
     insert(connection, Some(tenant), None, kind, message, None).await
 }
 
-pub async fn decided(
+pub async fn add_decision(
     connection: &mut PgConnection,
     tenant: Option<&str>,
     request: Option<Uuid>,
-    kind: &str,
+    kind: EventKind,
     decision: &Decision,
 ) -> Result<()> {
     insert(connection, tenant, request, kind, &decision.reason, Some(&decision.by)).await
@@ -43,14 +46,14 @@ async fn insert(
     connection: &mut PgConnection,
     tenant: Option<&str>,
     request: Option<Uuid>,
-    kind: &str,
+    kind: EventKind,
     message: &str,
     actor: Option<&str>,
 ) -> Result<()> {
     let sql = "INSERT INTO tenant_purge.events (tenant, request_id, kind, message, actor)
                VALUES (coalesce($1, (SELECT tenant FROM tenant_purge.requests WHERE id = $2)), $2, $3, $4, $5)
                RETURNING tenant";
-    let query = sqlx::query_scalar(sql).bind(tenant).bind(request).bind(kind).bind(message).bind(actor);
+    let query = sqlx::query_scalar(sql).bind(tenant).bind(request).bind(kind.to_string()).bind(message).bind(actor);
     let tenant: Option<String> = query.fetch_one(connection).await?;
     tracing::info!(tenant, detail = message, by = actor, "{kind}");
     Ok(())

@@ -43,6 +43,17 @@ pub struct Pace {
     pub slowed: Option<String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, sqlx::Type)]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum LaneState {
+    /// The lane's current message is in the outbox or in a queue.
+    Queued,
+    /// A worker has the lease, and is running the lane's step.
+    Taken,
+    /// The lane has split its work among other lanes, and waits for the last of them to end.
+    Parked,
+}
+
 #[derive(Clone, sqlx::FromRow)]
 pub struct Lane {
     pub job_id: Uuid,
@@ -50,7 +61,7 @@ pub struct Lane {
     #[sqlx(try_from = "String")]
     pub step: Step,
     pub seq: i64,
-    pub state: String,
+    pub state: LaneState,
     #[sqlx(json)]
     pub progress: Progress,
     #[sqlx(try_from = "i32")]
@@ -71,7 +82,7 @@ impl Lane {
             lane,
             step,
             seq: 0,
-            state: String::new(),
+            state: LaneState::Queued,
             progress,
             attempts: 0,
             due_at: DateTime::UNIX_EPOCH,

@@ -7,7 +7,7 @@ use super::lanes::Lane;
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 
-pub const AT_ONCE: usize = 200;
+pub const CLAIM_LIMIT: usize = 200;
 
 #[derive(sqlx::FromRow)]
 pub struct Outgoing {
@@ -37,5 +37,5 @@ pub async fn claim(
                      AND ($3::uuid[] IS NULL OR job_id IN (SELECT id FROM tenant_purge.jobs WHERE request_id = ANY ($3)))
                    ORDER BY seq LIMIT $4 FOR UPDATE SKIP LOCKED)
                DELETE FROM tenant_purge.outbox o USING due WHERE o.seq = due.seq RETURNING queue, body";
-    Ok(sqlx::query_as(sql).bind(queues).bind(except).bind(only).bind(AT_ONCE as i64).fetch_all(connection).await?)
+    Ok(sqlx::query_as(sql).bind(queues).bind(except).bind(only).bind(CLAIM_LIMIT as i64).fetch_all(connection).await?)
 }

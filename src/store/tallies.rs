@@ -16,13 +16,13 @@ pub struct Tally {
     pub removed: u64,
     /// The lists into which these rows' keys were saved.
     pub lists: Vec<String>,
-    pub stirred: bool,
+    pub needs_rescan: bool,
 }
 
 /// In the order of their names, so that two lanes cannot deadlock.
 pub async fn add(connection: &mut PgConnection, request: Uuid, tallies: &[Tally]) -> Result<()> {
     let mut merged: BTreeMap<&str, Tally> = BTreeMap::new();
-    for tally in tallies.iter().filter(|tally| tally.removed > 0 || tally.stirred) {
+    for tally in tallies.iter().filter(|tally| tally.removed > 0 || tally.needs_rescan) {
         let sum = merged.entry(&tally.resource).or_insert_with(|| Tally { removed: 0, ..tally.clone() });
         match (sum.removed, tally.removed) {
             (_, 0) => {}
@@ -30,10 +30,10 @@ pub async fn add(connection: &mut PgConnection, request: Uuid, tallies: &[Tally]
             _ => sum.lists.retain(|list| tally.lists.contains(list)),
         }
         sum.removed += tally.removed;
-        sum.stirred |= tally.stirred;
+        sum.needs_rescan |= tally.needs_rescan;
     }
     let sql = "INSERT INTO tenant_purge.tallies AS t (request_id, resource, removed, lists, stirred)
-               SELECT $1, * FROM jsonb_to_recordset($2) AS new(resource text, removed bigint, lists text[], stirred boolean)
+               SELECT $1, * FROM jsonb_to_recordset($2) AS new(resource text, removed bigint, lists text[], needs_rescan boolean)
                ON CONFLICT (request_id, resource) DO UPDATE
                SET removed = t.removed + excluded.removed, stirred = t.stirred OR excluded.stirred,
                    lists = CASE WHEN excluded.removed = 0 THEN t.lists WHEN t.removed = 0 THEN excluded.lists
@@ -57,7 +57,7 @@ pub async fn lists(connection: &mut PgConnection, request: Uuid) -> Result<BTree
 }
 
 /// Whether any batch has stirred the tables since this was last asked.
-pub async fn take_stirred(connection: &mut PgConnection, request: Uuid) -> Result<bool> {
+pub async fn take_needs_rescan(connection: &mut PgConnection, request: Uuid) -> Result<bool> {
     let sql = "UPDATE tenant_purge.tallies SET stirred = false WHERE request_id = $1 AND stirred";
     Ok(sqlx::query(sql).bind(request).execute(connection).await?.rows_affected() > 0)
 }

@@ -10,7 +10,7 @@ use super::requests::Request;
 use crate::config::{self, Tenants};
 use crate::database::{self, Database, keyed, quote, set_local, unkeyed};
 use crate::domain::fault::{Fault, Result, Within};
-use crate::domain::gate::Likeness;
+use crate::domain::gate::FingerprintMatch;
 use crate::domain::tenant::{Fingerprint, KeyType, MAX_KEY_BYTES, TenantKey};
 use crate::domain::text::{list, nearest};
 
@@ -52,7 +52,7 @@ pub struct Tenant {
 impl TenantTable {
     /// `home` is the participant whose database this is.
     pub async fn load(database: &Database, config: &Tenants, home: &config::Postgres) -> Result<Self> {
-        let name = config.table.strip_prefix("public.").unwrap_or(&config.table);
+        let name = config.table.as_str();
         let tables: Vec<(String, i64, String, bool)> =
             sqlx::query_as(TABLES).fetch_all(&mut *database.begin().await?).await?;
         let Some((_, oid, sql, filtered)) = tables.iter().find(|table| table.0 == name).cloned() else {
@@ -82,7 +82,7 @@ impl TenantTable {
             )));
         }
         Ok(Self {
-            config: Tenants { table: name.to_owned(), ..config.clone() },
+            config: config.clone(),
             sql,
             key_type: KeyType::of(&key_cast),
             key_cast,
@@ -100,7 +100,7 @@ impl TenantTable {
     }
 
     /// Fails for a request that is about another table, whose key may name an unrelated tenant here.
-    pub fn require_subject_of(&self, request: &Request) -> Result<()> {
+    pub fn require_same_table(&self, request: &Request) -> Result<()> {
         match request.tenant_column.as_ref().filter(|column| **column != self.column()) {
             None => Ok(()),
             Some(other) => Err(Fault::blocked(format!(
@@ -112,11 +112,11 @@ impl TenantTable {
 
     /// Whether the row with the request's key, if there is one, is certainly not the tenant that it is about.
     pub async fn is_about_another(&self, connection: &mut PgConnection, request: &Request) -> Result<bool> {
-        if self.require_subject_of(request).is_err() {
+        if self.require_same_table(request).is_err() {
             return Ok(true);
         }
         let key = self.parse(&request.tenant)?;
-        Ok(self.likeness(connection, &key, &request.fingerprint).await? == Likeness::Different)
+        Ok(self.compare_fingerprint(connection, &key, &request.fingerprint).await? == FingerprintMatch::Different)
     }
 
     /// Whether row security shows this role only the row of the tenant that `settings` name.
@@ -179,7 +179,7 @@ impl TenantTable {
     }
 
     /// Whether the row with this key has this fingerprint, if there is such a row.
-    pub async fn recognises(
+    pub async fn has_fingerprint(
         &self,
         connection: &mut PgConnection,
         key: &TenantKey,
@@ -188,22 +188,22 @@ impl TenantTable {
         Ok(self.read(connection, key, &known.columns).await?.map(|tenant| tenant.fingerprint == *known))
     }
 
-    pub async fn likeness(
+    pub async fn compare_fingerprint(
         &self,
         connection: &mut PgConnection,
         key: &TenantKey,
         known: &Fingerprint,
-    ) -> Result<Likeness> {
+    ) -> Result<FingerprintMatch> {
         let is_usable = known.columns.iter().all(|column| self.columns.contains(column));
         let comparable = Fingerprint {
             columns: if is_usable { known.columns.clone() } else { Vec::new() },
             hash: known.hash.clone(),
         };
-        Ok(match self.recognises(connection, key, &comparable).await? {
-            None => Likeness::NoRow,
-            Some(false) if is_usable || known.hash.is_empty() => Likeness::Different,
-            Some(_) if comparable.columns.is_empty() => Likeness::Unclear,
-            Some(_) => Likeness::Same,
+        Ok(match self.has_fingerprint(connection, key, &comparable).await? {
+            None => FingerprintMatch::NoRow,
+            Some(false) if is_usable || known.hash.is_empty() => FingerprintMatch::Different,
+            Some(_) if comparable.columns.is_empty() => FingerprintMatch::Unclear,
+            Some(_) => FingerprintMatch::Same,
         })
     }
 
@@ -259,7 +259,7 @@ impl TenantTable {
     }
 
     /// Runs `on_deleting` or its like, which must leave the tenant recognisable.
-    pub async fn hook(
+    pub async fn run_hook(
         &self,
         connection: &mut PgConnection,
         name: &str,
@@ -269,7 +269,7 @@ impl TenantTable {
     ) -> Result<()> {
         let Some(sql) = sql else { return Ok(()) };
         self.run(connection, name, sql, key).await?;
-        match self.recognises(connection, key, known).await? {
+        match self.has_fingerprint(connection, key, known).await? {
             Some(false) => Err(Fault::blocked(format!(
                 "{name} changes the fingerprint ({}), which must be of columns that never change",
                 list(&known.columns)
@@ -279,7 +279,7 @@ impl TenantTable {
     }
 
     /// The distinct values that an `ids` query finds, as text.
-    pub async fn values(
+    pub async fn query_ids(
         &self,
         connection: &mut PgConnection,
         query: &str,
@@ -317,12 +317,12 @@ impl TenantTable {
         Ok(None)
     }
 
-    pub fn unknown(&self, key: &TenantKey) -> Fault {
+    pub fn unknown_tenant(&self, key: &TenantKey) -> Fault {
         let Tenants { table, key: column, .. } = &self.config;
         Fault::blocked(format!("unknown tenant: {table} has no row whose {column} is `{key}`")).not_found()
     }
 
-    pub fn stranger(&self, fingerprint: &Fingerprint) -> Fault {
+    pub fn fingerprint_mismatch(&self, fingerprint: &Fingerprint) -> Fault {
         Fault::blocked(format!(
             "the row with this key in {} is not the tenant that was requested: its fingerprint ({}) differs. `cancel` closes that request",
             self.config.table,

@@ -25,7 +25,7 @@ pub async fn run(worker: Arc<Worker>, queue: Queue) {
                     }
                 };
                 deliveries.take_until(worker.stop.cancelled()).for_each_concurrent(concurrency, each).await;
-                Fault::passing(format!("lost the subscription to {queue}"))
+                Fault::transient(format!("lost the subscription to {queue}"))
             }
             Err(fault) => fault,
         };

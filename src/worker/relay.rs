@@ -28,7 +28,7 @@ pub async fn once(worker: &Worker) -> Result<bool> {
     // If a crash loses this commit, the messages are merely sent twice.
     let mut tx = worker.deployment.begin_lightly().await?;
     let due = outbox::claim(&mut tx, queues.as_deref(), &except, only).await?;
-    let is_full = due.len() == outbox::AT_ONCE;
+    let is_full = due.len() == outbox::CLAIM_LIMIT;
     if !due.is_empty() {
         // Nobody may consume for a participant that has left the configuration. The verifier hands
         // such a message back, and in the end fails the request.

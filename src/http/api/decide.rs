@@ -67,7 +67,7 @@ pub async fn request(
     let (decision, terms) = (token.decides(&body.reason)?, Terms { after, with_parent: body.with_parent });
     let request = match Lookup::of(&app, &tenant).await? {
         Lookup { row: Some(row), .. } => operator::request::submit(&app, &row, &decision, terms, &body.waive).await?,
-        Lookup { key, request, .. } => request.ok_or_else(|| app.tenants.unknown(&key))?,
+        Lookup { key, request, .. } => request.ok_or_else(|| app.tenants.unknown_tenant(&key))?,
     };
     Ok(Json(status::of_one(&app, crate::http::preflight_briefly(&app, request).await?).await?))
 }

@@ -13,7 +13,7 @@ use sqlx::PgConnection;
 use super::layout::tenant_path;
 use super::session::Session;
 use super::{App, Problem, Refusal};
-use crate::domain::entry::{Entry, Kind, Suspension};
+use crate::domain::entry::{Entry, EntryKind, Suspension};
 use crate::domain::fault::{self, Fault};
 use crate::domain::request::{Decision, Terms};
 use crate::domain::text::digest;
@@ -126,7 +126,8 @@ impl Target {
         let key = lookup.key.to_string();
         let request = lookup.request.as_ref().map(|known| (known.id, known.state, known.job_id, &known.unconfirmed));
         let history = entries::history(tx, &key).await?;
-        let is_decision = |entry: &&Entry| matches!(entry.kind, Kind::Held | Kind::Released | Kind::Revoked);
+        let is_decision =
+            |entry: &&Entry| matches!(entry.kind, EntryKind::Held | EntryKind::Released | EntryKind::Revoked);
         let decisions: Vec<String> = history.0.iter().filter(is_decision).map(Entry::id).collect();
         let state = json!([lookup.row.as_ref().map(|row| &row.fingerprint), request, decisions]);
         Ok(Self { key, label: lookup.label(), state: digest(state.to_string()), revoke_effects: Vec::new() })
@@ -206,7 +207,7 @@ async fn on_tenant(app: &App, fields: &Fields, decision: &Decision) -> Result<()
     }
     match fields.action {
         Action::Request | Action::Waive => {
-            let row = lookup.row.as_ref().ok_or_else(|| app.tenants.unknown(&lookup.key))?;
+            let row = lookup.row.as_ref().ok_or_else(|| app.tenants.unknown_tenant(&lookup.key))?;
             let terms = Terms { after: app.limits().grace_period, with_parent: false };
             let waive = if fields.action == Action::Waive { fields.id.as_slice() } else { &[] };
             crate::http::preflight_briefly(app, request::submit(app, row, decision, terms, waive).await?).await?;

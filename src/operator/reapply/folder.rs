@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use uuid::Uuid;
 
-use crate::domain::entry::{self, Kind};
+use crate::domain::entry::{self, EntryKind};
 use crate::domain::fault::Result;
 use crate::purge::Deployment;
 use crate::store::requests;
@@ -55,13 +55,15 @@ impl Folder {
 
 /// Whether one tenant's files tell of a deletion, or of a request that is neither cancelled nor `settled` here.
 fn needs_a_look(paths: &[String], settled: &HashSet<Uuid>) -> bool {
-    let stem = |path: &'_ String, kind: Kind| path.strip_suffix(&format!(".{kind}.json")).map(str::to_owned);
-    paths.iter().any(|path| match stem(path, Kind::Requested) {
+    let stem = |path: &'_ String, kind: EntryKind| path.strip_suffix(&format!(".{kind}.json")).map(str::to_owned);
+    paths.iter().any(|path| match stem(path, EntryKind::Requested) {
         Some(request) => {
             let id = request.rsplit('/').next().and_then(|id| id.parse().ok());
-            let is_cancelled = paths.iter().any(|other| stem(other, Kind::Cancelled).as_ref() == Some(&request));
+            let is_cancelled = paths.iter().any(|other| stem(other, EntryKind::Cancelled).as_ref() == Some(&request));
             !is_cancelled && id.is_none_or(|id| !settled.contains(&id))
         }
-        None => [Kind::Cancelled, Kind::Held, Kind::Released].into_iter().all(|kind| stem(path, kind).is_none()),
+        None => [EntryKind::Cancelled, EntryKind::Held, EntryKind::Released]
+            .into_iter()
+            .all(|kind| stem(path, kind).is_none()),
     })
 }

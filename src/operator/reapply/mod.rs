@@ -11,9 +11,10 @@ use self::folder::Folder;
 use self::unstarted::Unstarted;
 use super::install;
 use super::standing::spell;
-use crate::domain::entry::{self, Entry, Kind, TENANTS};
+use crate::domain::entry::{self, Entry, EntryKind, TENANTS};
+use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
-use crate::domain::gate::{History, Likeness};
+use crate::domain::gate::{FingerprintMatch, History};
 use crate::domain::plan::Plan;
 use crate::domain::request::{Decision, State, Terms};
 use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
@@ -154,22 +155,26 @@ impl<'a> Reapplication<'a> {
             false => history.deletions(),
         };
         for deletion in on_record {
-            deletions.push((deployment.tenants.likeness(&mut tx, &key, &deletion.fingerprint).await?, deletion));
+            deletions
+                .push((deployment.tenants.compare_fingerprint(&mut tx, &key, &deletion.fingerprint).await?, deletion));
         }
         tx.commit().await?;
         let with =
             |wanted| deletions.iter().rev().find(|(likeness, _)| *likeness == wanted).map(|(_, deletion)| *deletion);
-        if with(Likeness::Same).is_none()
+        if with(FingerprintMatch::Same).is_none()
             && let Some(unstarted) = Unstarted::find(&history, latest.as_ref())
         {
             return unstarted.confirm(deployment, &key, self.decision.as_ref(), is_named, report).await;
         }
-        let deletion = match (with(Likeness::Same).or(with(Likeness::NoRow)), with(Likeness::Unclear)) {
+        let deletion = match (
+            with(FingerprintMatch::Same).or(with(FingerprintMatch::NoRow)),
+            with(FingerprintMatch::Unclear),
+        ) {
             _ if deletions.is_empty() => {
                 report.detail = history
                     .0
                     .iter()
-                    .any(|entry| entry.kind == Kind::Revoked)
+                    .any(|entry| entry.kind == EntryKind::Revoked)
                     .then(|| "its deletion was revoked".to_owned());
                 return Ok(Outcome::NoEntry);
             }
@@ -206,9 +211,9 @@ impl<'a> Reapplication<'a> {
         decisions::take_in(deployment, &tenant, &history.0).await?;
         // A new tenant may take the key at any moment, so the row vouches only for itself, and only if named.
         let fingerprint = match row {
-            Some(_) if with(Likeness::Same).is_some() => deletion.fingerprint.clone(),
-            Some(row) if (is_named || was_stripped) && with(Likeness::NoRow).is_none() => row.fingerprint,
-            _ => deletion.fingerprint.of_nobody(),
+            Some(_) if with(FingerprintMatch::Same).is_some() => deletion.fingerprint.clone(),
+            Some(row) if (is_named || was_stripped) && with(FingerprintMatch::NoRow).is_none() => row.fingerprint,
+            _ => deletion.fingerprint.matching_no_row(),
         };
         report.request = Some(self.start(&key, &fingerprint, deletion, decision).await?);
         Ok(Outcome::Reapplied)
@@ -246,9 +251,9 @@ impl<'a> Reapplication<'a> {
         if let Some(earlier) = request.follows.or(deletion.request) {
             requests::set_follows(&mut tx, request.id, earlier).await?;
         }
-        events::decided(&mut tx, None, Some(request.id), "reapplied", decision).await?;
+        events::add_decision(&mut tx, None, Some(request.id), EventKind::Reapplied, decision).await?;
         boundary::start(deployment, &mut tx, &request, &self.plan).await?;
-        requests::exempt_from_brake(&mut tx, request.id).await?;
+        requests::exempt_from_rate_limit(&mut tx, request.id).await?;
         entries::set_restored(&mut tx, &tenant, false).await?;
         deployment.commit(tx).await?;
         Ok(request.id)

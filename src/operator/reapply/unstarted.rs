@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 use super::{Outcome, Report};
 use crate::domain::fault::{Fault, Result};
-use crate::domain::gate::{History, Likeness};
+use crate::domain::gate::{FingerprintMatch, History};
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::{Fingerprint, TenantKey};
 use crate::domain::text::time;
@@ -60,13 +60,13 @@ impl<'a> Unstarted<'a> {
     ) -> Result<Outcome> {
         let tenant = key.to_string();
         let mut tx = deployment.control.begin().await?;
-        let likeness = deployment.tenants.likeness(&mut tx, key, self.fingerprint).await?;
+        let likeness = deployment.tenants.compare_fingerprint(&mut tx, key, self.fingerprint).await?;
         let is_due = self.due_at <= settings::now(&mut tx).await?;
         tx.commit().await?;
         report.detail = Some(format!("its purge is scheduled for {}, and {}", time(&self.due_at), self.doubt));
-        let is_recognised = likeness != Likeness::Unclear && !self.fingerprint.columns.is_empty();
+        let is_recognised = likeness != FingerprintMatch::Unclear && !self.fingerprint.columns.is_empty();
         let decision = match decision {
-            _ if likeness == Likeness::Different => return Ok(Outcome::DifferentTenant),
+            _ if likeness == FingerprintMatch::Different => return Ok(Outcome::DifferentTenant),
             _ if !is_named && (!is_recognised || !self.is_bound) => {
                 report.detail =
                     report.detail.take().map(|why| why + "; if it is about this tenant, name that with --tenant");

@@ -13,7 +13,7 @@ use super::removal::Work;
 use super::sql::Sql;
 use super::{COUNT_TIMEOUT, Postgres, wording};
 use crate::domain::blocker::Blocker;
-use crate::domain::fault::{Kind, Result, Within};
+use crate::domain::fault::{FaultKind, Result, Within};
 use crate::domain::tenant::{Subject, TenantKey};
 
 /// One way in which rows can block a purge.
@@ -192,7 +192,7 @@ fn constraints_on(
 /// A fault that needs a person is a blocker. A transient one stays an error, since it says nothing of the tenant.
 fn as_blocker(outcome: Result<()>) -> Result<Option<Blocker>> {
     match outcome {
-        Err(fault) if fault.kind == Kind::Blocked => Ok(Some(Blocker::new(fault.summary))),
+        Err(fault) if fault.kind == FaultKind::Blocked => Ok(Some(Blocker::new(fault.summary))),
         other => other.map(|()| None),
     }
 }

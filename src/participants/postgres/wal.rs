@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use crate::database::Database;
-use crate::domain::fault::{Kind, Result};
+use crate::domain::fault::{FaultKind, Result};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(160);
@@ -46,7 +46,7 @@ impl WalWaker {
             }
             let waiting = match database.number(EMPTY_COMMIT).await {
                 // Aurora refuses these functions, and has no WAL writer to wake.
-                Err(fault) if fault.kind == Kind::Blocked => {
+                Err(fault) if fault.kind == FaultKind::Blocked => {
                     tracing::debug!(%fault, "the server shows no WAL position, so its WAL writer is left alone");
                     return std::future::pending().await;
                 }

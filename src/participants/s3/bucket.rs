@@ -36,7 +36,7 @@ impl Bucket {
     pub async fn new(name: &str, listable: &str) -> Self {
         Self {
             name: name.to_owned(),
-            endpoint: aws::other_store().await,
+            endpoint: aws::custom_s3_address().await,
             listable: listable.to_owned(),
             version_keys: Decoder::default(),
             upload_keys: Decoder::default(),
@@ -82,7 +82,7 @@ impl Bucket {
         let code = error.code().unwrap_or_default();
         let is_bad_request = error.raw_response().is_some_and(|response| response.status().as_u16() == 400);
         let is_about_name = NAME_ERRORS.iter().any(|known| code.contains(known))
-            || (is_bad_request && !aws::is_passing(code) && is_no_file_path(prefix));
+            || (is_bad_request && !aws::is_transient(code) && is_no_file_path(prefix));
         let fault = aws::fault(&format!("list the bucket {}", self.name), error);
         if is_about_name { fault.not_found() } else { fault }
     }
@@ -158,7 +158,8 @@ impl Bucket {
                     Some(&*item.key) == error.key() && error.version_id().is_none_or(|id| id == item.id)
                 };
                 let code = refusal(error.code(), error.message());
-                let item = plain.iter().find(named).ok_or_else(|| Fault::passing(format!("cannot {doing}: {code}")))?;
+                let item =
+                    plain.iter().find(named).ok_or_else(|| Fault::transient(format!("cannot {doing}: {code}")))?;
                 refused.push(((*item).clone(), code));
             }
         }

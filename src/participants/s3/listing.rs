@@ -120,7 +120,7 @@ impl Decoder {
                 Ok(decoded)
             }
             (false, false) if needs_encoding => Ok(decoded),
-            _ => Err(Fault::passing("the store's listing changed while the encoding of its keys was being tested")),
+            _ => Err(Fault::transient("the store's listing changed while the encoding of its keys was being tested")),
         }
     }
 

@@ -13,7 +13,7 @@ use super::lookup::Lookup;
 use super::prefix::Prefix;
 use super::{S3, misspelling};
 use crate::domain::blocker::Blocker;
-use crate::domain::fault::{Kind, Result};
+use crate::domain::fault::{FaultKind, Result};
 use crate::domain::tenant::Subject;
 use crate::participants::postgres::Postgres;
 use crate::participants::postgres::objects::{ObjectRule, Source, Values, Whose};
@@ -45,7 +45,7 @@ impl S3 {
         for database in &self.rows.databases {
             match database.manifest().await {
                 // That database reports it as a finding of its own.
-                Err(fault) if fault.kind == Kind::Blocked => continue,
+                Err(fault) if fault.kind == FaultKind::Blocked => continue,
                 other => _ = other?,
             }
             let rules = database.object_rules(subject, &self.rows.store).await?;

@@ -147,11 +147,11 @@ impl S3 {
         gone.for_each(|item| swept.removed.add(resource(stage, item), 1));
         swept.listed.extend(part);
         let (passing, lasting): (Vec<String>, Vec<String>) =
-            refused.into_iter().map(|(_, code)| code).partition(|code| aws::is_passing(code));
+            refused.into_iter().map(|(_, code)| code).partition(|code| aws::is_transient(code));
         swept.refusal = lasting.into_iter().next().or(swept.refusal.take());
         passing
             .first()
-            .map_or(Ok(()), |code| Err(Fault::passing(format!("the bucket {} answered {code}", self.bucket.name))))
+            .map_or(Ok(()), |code| Err(Fault::transient(format!("the bucket {} answered {code}", self.bucket.name))))
     }
 }
 

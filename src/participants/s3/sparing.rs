@@ -11,7 +11,7 @@ use super::lookup::Lookup;
 use super::prefix::{Prefix, owners_of};
 use super::{Rows, S3};
 use crate::domain::fault::Result;
-use crate::domain::gate::Likeness;
+use crate::domain::gate::FingerprintMatch;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::participants::postgres::objects::{Source, Values, Whose};
 use crate::store::requests;
@@ -121,9 +121,8 @@ impl S3 {
         // The stripped row may have been deleted by hand, and its key given to a new tenant.
         let latest = requests::latest(tx, &tenant).await?;
         match latest.filter(|request| request.keeps_row() || request.retained_since.is_some()) {
-            Some(request) => {
-                Ok(self.rows.tenants.likeness(tx, key, &request.fingerprint).await? != Likeness::Different)
-            }
+            Some(request) => Ok(self.rows.tenants.compare_fingerprint(tx, key, &request.fingerprint).await?
+                != FingerprintMatch::Different),
             None => Ok(false),
         }
     }

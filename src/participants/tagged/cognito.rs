@@ -48,7 +48,7 @@ impl Service for Cognito {
 
     async fn find(&self, id: &str) -> Result<Option<Found>> {
         let pool = match client(id).await?.describe_user_pool().user_pool_id(id).send().await {
-            Ok(answer) => answer.user_pool.ok_or_else(|| Fault::passing("Cognito's answer lacks the user pool"))?,
+            Ok(answer) => answer.user_pool.ok_or_else(|| Fault::transient("Cognito's answer lacks the user pool"))?,
             Err(error) if error.code() == NOT_FOUND => return Ok(None),
             Err(error) => return Err(aws::fault("describe a user pool", error)),
         };
@@ -80,7 +80,7 @@ impl Service for Cognito {
                 if error.code() == Some("InvalidParameterException")
                     && error.message().is_some_and(|text| text.contains("domain")) =>
             {
-                return Err(Fault::passing("the user pool's domain is still being deleted"));
+                return Err(Fault::transient("the user pool's domain is still being deleted"));
             }
             Err(error) => return Err(aws::fault("delete a user pool", error)),
         }

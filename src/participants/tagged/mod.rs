@@ -13,7 +13,7 @@ use super::ids::Ids;
 use super::{Batch, Inventory, Next, Participant, read_cursor, write_cursor};
 use crate::domain::blocker::Blocker;
 use crate::domain::counts::Counts;
-use crate::domain::fault::{Fault, Kind, Result};
+use crate::domain::fault::{Fault, FaultKind, Result};
 use crate::domain::plan::Manifest;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::store::authority::Authority;
@@ -124,7 +124,7 @@ impl Participant for Tagged {
             None if ids.is_empty() => Next::NotApplicable,
             None => cursor.obstacle.map_or(Next::Done, |why| Next::Stopped(Fault::blocked(why), None)),
             Some(id) => match self.remove_one(id, &authority.subject(), cursor.done, &mut removed).await {
-                Err(fault) if fault.kind != Kind::Blocked => Next::Stopped(fault, None),
+                Err(fault) if fault.kind != FaultKind::Blocked => Next::Stopped(fault, None),
                 outcome => {
                     let obstacle =
                         outcome.inspect_err(|fault| tracing::warn!(fault = fault.to_string(), "left alone")).err();

@@ -191,7 +191,12 @@ pub async fn execute(connection: &mut PgConnection, id: Uuid, job: Uuid) -> Resu
     Ok(())
 }
 
-pub async fn record(connection: &mut PgConnection, id: Uuid, participant: &str, removed: &Removed) -> Result<()> {
+pub async fn record_removed(
+    connection: &mut PgConnection,
+    id: Uuid,
+    participant: &str,
+    removed: &Removed,
+) -> Result<()> {
     let sql = "SELECT totals FROM tenant_purge.requests WHERE id = $1 AND state <> 'completed' FOR NO KEY UPDATE";
     let stored: Option<Json<Totals>> = sqlx::query_scalar(sql).bind(id).fetch_optional(&mut *connection).await?;
     let Some(before) = stored else { return Ok(()) };

@@ -28,13 +28,13 @@ pub async fn started_in_the_last_hour(connection: &mut PgConnection) -> Result<u
     Ok(sqlx::query_scalar::<_, i64>(sql).fetch_one(connection).await? as u32)
 }
 
-pub async fn exempt_from_brake(connection: &mut PgConnection, id: Uuid) -> Result<()> {
+pub async fn exempt_from_rate_limit(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     sqlx::query("UPDATE tenant_purge.requests SET braked = false WHERE id = $1").bind(id).execute(connection).await?;
     Ok(())
 }
 
 /// Has the watcher look at once at one tenant's waiting request, or at all.
-pub async fn look_again(connection: &mut PgConnection, tenant: Option<&str>) -> Result<()> {
+pub async fn recheck_now(connection: &mut PgConnection, tenant: Option<&str>) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET waiting = NULL, recheck_at = NULL
                WHERE state = 'scheduled' AND recheck_at IS NOT NULL AND coalesce(tenant = $1, true)";
     sqlx::query(sql).bind(tenant).execute(connection).await?;
@@ -50,7 +50,7 @@ pub async fn make_due(connection: &mut PgConnection, id: Uuid) -> Result<()> {
 
 /// Records why a due request has not started. `blockers` are the preflight's, if that is the reason. Returns the
 /// reason that it had before, or nothing if it is no longer scheduled.
-pub async fn wait(
+pub async fn set_waiting(
     connection: &mut PgConnection,
     id: Uuid,
     why: &str,

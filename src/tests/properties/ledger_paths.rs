@@ -6,7 +6,7 @@ use chrono::DateTime;
 use uuid::Uuid;
 
 use super::{awkward, for_seeds, one_of, text_of};
-use crate::domain::entry::{Entry, Kind, TENANTS, VERSION, folder_of, tenant_in};
+use crate::domain::entry::{Entry, EntryKind, TENANTS, VERSION, folder_of, tenant_in};
 use crate::domain::request::Decision;
 
 #[test]
@@ -35,8 +35,15 @@ fn a_number_or_a_uuid_can_be_read_from_its_path() {
 /// The ledger refuses an entry that does not lie where its own content says.
 #[test]
 fn an_entry_reads_back_with_the_path_that_it_was_written_to() {
-    let kinds =
-        [Kind::Requested, Kind::Intent, Kind::Completed, Kind::Cancelled, Kind::Held, Kind::Released, Kind::Revoked];
+    let kinds = [
+        EntryKind::Requested,
+        EntryKind::Intent,
+        EntryKind::Completed,
+        EntryKind::Cancelled,
+        EntryKind::Held,
+        EntryKind::Released,
+        EntryKind::Revoked,
+    ];
     for_seeds(1000, |rng| {
         let at = DateTime::from_timestamp_micros(rng.i64(0..4_000_000_000_000_000)).unwrap();
         let entry = Entry {

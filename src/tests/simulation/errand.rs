@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 
 use super::sight::Scope;
 use crate::database;
-use crate::domain::fault::{Kind, Result};
+use crate::domain::fault::{FaultKind, Result};
 use crate::domain::message::{Message, Queue};
 use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::step::Step;
@@ -113,7 +113,7 @@ impl Errand {
 
     pub async fn run(self, deployment: &Deployment, broker: &Broker) -> Result<Answer> {
         match (self.call(deployment, broker).await, &self) {
-            (Err(fault), Self::Cancel | Self::Lift(..)) if fault.kind == Kind::Blocked => Ok(Answer::Refused),
+            (Err(fault), Self::Cancel | Self::Lift(..)) if fault.kind == FaultKind::Blocked => Ok(Answer::Refused),
             (result, _) => result,
         }
     }
@@ -138,7 +138,8 @@ impl Errand {
             Self::Resend => reconcile::resend(deployment, None).await?,
             Self::StartUp => restores::catch_up_on_running(deployment).await?,
             Self::Request { has_grace } => {
-                let row = Lookup::of(deployment, TENANT).await?.row.ok_or_else(|| deployment.tenants.unknown(&KEY))?;
+                let row =
+                    Lookup::of(deployment, TENANT).await?.row.ok_or_else(|| deployment.tenants.unknown_tenant(&KEY))?;
                 let after = Duration::from_secs(if *has_grace { 1800 } else { 0 });
                 request::submit(deployment, &row, decision, Terms { after, ..Terms::default() }, &[]).await?;
             }

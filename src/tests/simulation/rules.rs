@@ -27,7 +27,7 @@ use self::restores::RecoveredLate;
 use super::errand::{Answer, Errand, Letter};
 use super::schema::TABLE_WITHOUT_RULE;
 use super::sight::{Request, Rows, Scope, Sight, by_table, is_among};
-use crate::domain::entry::{Entry, Kind};
+use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::request::{Standing, State};
 
 /// The error names the rule that is broken.
@@ -68,7 +68,7 @@ impl Step<'_> {
 
     /// The request is new to the database, and not to the ledger.
     pub fn has_recovered(&self, request: &Request) -> bool {
-        self.before.request(request.id).is_none() && self.before.ledger_has(Kind::Requested, request.id)
+        self.before.request(request.id).is_none() && self.before.ledger_has(EntryKind::Requested, request.id)
     }
 
     pub fn removed(&self) -> Rows {
@@ -132,8 +132,8 @@ impl Memory {
             return Ok(());
         }
         let request = before.under_way().ok_or("rows were removed before the boundary, or after the purge")?.id;
-        demand!(after.ledger_has(Kind::Intent, request), "rows were removed before the ledger held the intent");
-        demand!(!before.has_entry(Kind::Cancelled, request), "rows were removed after a cancel");
+        demand!(after.ledger_has(EntryKind::Intent, request), "rows were removed before the ledger held the intent");
+        demand!(!before.has_entry(EntryKind::Cancelled, request), "rows were removed after a cancel");
         demand!(!lost.contains_key(&format!("app/{TABLE_WITHOUT_RULE}")), "rows were removed that no rule covers");
         if let Some(table) = self.blockers.first() {
             return Err(format!("rows were removed, though {table} has had a blocker since before the boundary"));
@@ -159,7 +159,7 @@ impl Memory {
             _ => stated.iter().all(|(table, count)| real.get(table) >= Some(count)),
         };
         demand!(is_right, "the totals are {stated:?}, but {real:?} were removed");
-        let is_completion = |entry: &&Entry| entry.kind == Kind::Completed && entry.request == Some(request.id);
+        let is_completion = |entry: &&Entry| entry.kind == EntryKind::Completed && entry.request == Some(request.id);
         for entry in step.after.ledger.iter().filter(is_completion).filter(|entry| !step.before.ledger.contains(entry))
         {
             demand!(request.state == State::Completed, "the ledger says that a {} request is complete", request.state);
@@ -256,10 +256,10 @@ fn request_goes_forward(step: &Step, request: &Request, licence: &Licence) -> Ve
         _ => return Err(format!("a request went from {from:?} to {to:?}")),
     }
     match to {
-        Completed => demand!(after.has_entry(Kind::Completed, request.id), "a completion has no entry"),
+        Completed => demand!(after.has_entry(EntryKind::Completed, request.id), "a completion has no entry"),
         Cancelled if !request.follows_another => demand!(after.is_withdrawn(request.id), "a cancel has no entry"),
         Scheduled if !request.follows_another => {
-            demand!(after.has_entry(Kind::Requested, request.id), "a scheduled request has no entry")
+            demand!(after.has_entry(EntryKind::Requested, request.id), "a scheduled request has no entry")
         }
         _ => {}
     }
@@ -305,9 +305,9 @@ fn answer_is_true(step: &Step) -> Verdict {
     let is_true = match (errand, answer) {
         (Errand::Suspend(scope, _), _) => suspensions::answer_is_true(step, answer) && is_safe(scope.kinds().0),
         (Errand::Lift(scope, _), _) => suspensions::answer_is_true(step, answer) && is_safe(scope.kinds().1),
-        (Errand::Request { .. }, _) => after.open_request().is_some() && is_safe(Kind::Requested),
+        (Errand::Request { .. }, _) => after.open_request().is_some() && is_safe(EntryKind::Requested),
         (Errand::Cancel, Answer::Refused) => !before.in_state(State::Scheduled).is_some_and(is_cancellable),
-        (_, Answer::Cancelled) if before.in_state(State::Scheduled).is_some() => is_safe(Kind::Cancelled),
+        (_, Answer::Cancelled) if before.in_state(State::Scheduled).is_some() => is_safe(EntryKind::Cancelled),
         (_, Answer::Cancelled) => latest.is_some_and(|request| request.state == State::Cancelled),
         (_, Answer::TooLate) => latest.is_some_and(|request| request.job.is_some()),
         (_, Answer::Ignored) => before.chains() == after.chains() && before.rows == after.rows,

@@ -10,7 +10,7 @@ use super::rules::Verdict;
 use super::sight::Scope;
 use super::upsets::{self, Upset};
 use super::world::World;
-use crate::domain::entry::Kind;
+use crate::domain::entry::EntryKind;
 use crate::domain::step::Step;
 
 /// Several times what the longest schedule needs once its faults have stopped.
@@ -82,7 +82,7 @@ impl<'a> Schedule<'a> {
         match (end.has_rows(), end.requests.last()) {
             (false, _) if end.jobs.iter().any(|job| job.failure.is_some()) => "ending: completed after a failure",
             (false, _) => "ending: completed",
-            (true, _) if end.ledger.iter().any(|entry| entry.kind == Kind::Revoked) => {
+            (true, _) if end.ledger.iter().any(|entry| entry.kind == EntryKind::Revoked) => {
                 "ending: restored, and the deletion revoked"
             }
             (true, Some(_)) => "ending: cancelled",

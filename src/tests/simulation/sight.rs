@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::schema::{Addition, Schema, TABLE_WITHOUT_RULE};
 use crate::domain::counts::Totals;
-use crate::domain::entry::{Entry, Kind};
+use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::request::State;
 
 /// By `participant/table`, and without the tables that have none.
@@ -25,10 +25,10 @@ pub enum Scope {
 
 impl Scope {
     /// The kinds of entry that impose one, and that lift one.
-    pub fn kinds(self) -> (Kind, Kind) {
+    pub fn kinds(self) -> (EntryKind, EntryKind) {
         match self {
-            Self::Hold => (Kind::Held, Kind::Released),
-            Self::Pause => (Kind::Paused, Kind::Resumed),
+            Self::Hold => (EntryKind::Held, EntryKind::Released),
+            Self::Pause => (EntryKind::Paused, EntryKind::Resumed),
         }
     }
 }
@@ -154,32 +154,33 @@ impl Sight {
         self.entries.iter().chain(&self.ledger)
     }
 
-    pub fn ledger_has(&self, kind: Kind, request: Uuid) -> bool {
+    pub fn ledger_has(&self, kind: EntryKind, request: Uuid) -> bool {
         self.ledger.iter().any(|entry| entry.kind == kind && entry.request == Some(request))
     }
 
     /// In the database, or in the ledger alone, as after a restore.
-    pub fn has_entry(&self, kind: Kind, request: Uuid) -> bool {
+    pub fn has_entry(&self, kind: EntryKind, request: Uuid) -> bool {
         self.all_entries().any(|entry| entry.kind == kind && entry.request == Some(request))
     }
 
     pub fn is_withdrawn(&self, request: Uuid) -> bool {
-        self.has_entry(Kind::Cancelled, request) || self.has_entry(Kind::Revoked, request)
+        self.has_entry(EntryKind::Cancelled, request) || self.has_entry(EntryKind::Revoked, request)
     }
 
     pub fn has_started(&self, request: Uuid) -> bool {
-        self.has_entry(Kind::Intent, request)
+        self.has_entry(EntryKind::Intent, request)
     }
 
     pub fn completions(&self, request: Uuid) -> usize {
-        let own = self.all_entries().filter(|entry| entry.kind == Kind::Completed && entry.request == Some(request));
+        let own =
+            self.all_entries().filter(|entry| entry.kind == EntryKind::Completed && entry.request == Some(request));
         own.map(|entry| entry.at).collect::<BTreeSet<_>>().len()
     }
 
     /// The database lacks one of the ledger's entries, or the request that the last decision was to schedule.
     pub fn is_behind_the_ledger(&self) -> bool {
         let last = self.all_entries().filter(|entry| entry.request.is_some()).max_by_key(|entry| entry.at);
-        let scheduled = last.filter(|entry| entry.kind == Kind::Requested).and_then(|entry| entry.request);
+        let scheduled = last.filter(|entry| entry.kind == EntryKind::Requested).and_then(|entry| entry.request);
         let lacks_request = scheduled.is_some_and(|id| self.request(id).is_none()) && self.open_request().is_none();
         lacks_request || self.ledger.iter().any(|entry| !is_among(entry, &self.entries))
     }
@@ -220,8 +221,8 @@ impl Sight {
     /// hash, and is not about any tenant's row.
     pub fn is_doomed(&self) -> bool {
         let applies = |entry: &Entry| self.status.is_none() || !entry.fingerprint.hash.is_empty();
-        let intents = self.ledger.iter().filter(|entry| entry.kind == Kind::Intent && applies(entry));
-        intents.filter_map(|entry| entry.request).any(|request| !self.has_entry(Kind::Revoked, request))
+        let intents = self.ledger.iter().filter(|entry| entry.kind == EntryKind::Intent && applies(entry));
+        intents.filter_map(|entry| entry.request).any(|request| !self.has_entry(EntryKind::Revoked, request))
     }
 
     /// Where the work stands, apart from any times.
@@ -257,7 +258,7 @@ fn unlifted<'a>(entries: impl Iterator<Item = &'a Entry> + Clone, scope: Scope) 
 /// By the fact that it states. An intent that a restore has had repeated differs in its time, and is still the same.
 pub fn is_among<'a>(entry: &Entry, others: impl IntoIterator<Item = &'a Entry>) -> bool {
     let fact = |entry: &Entry| {
-        let is_once_for_a_request = entry.request.is_some() && entry.kind != Kind::Completed;
+        let is_once_for_a_request = entry.request.is_some() && entry.kind != EntryKind::Completed;
         (entry.kind, entry.request, Some(entry.at).filter(|_| !is_once_for_a_request))
     };
     others.into_iter().any(|other| fact(other) == fact(entry))

@@ -5,7 +5,7 @@ use super::rules::Step;
 use super::schema::{Addition, Migration};
 use super::setting::Role;
 use super::sight::{Request, Scope, Sight};
-use crate::domain::entry::Kind;
+use crate::domain::entry::EntryKind;
 use crate::domain::request::State;
 
 /// Each by its name, and with whether it was reached.
@@ -143,8 +143,8 @@ pub fn of_restore(before: &Sight, after: &Sight) -> Situations {
         ("restore: loses a cancel or a revocation", is_scheduled(after, |request| after.is_withdrawn(request.id))),
         (
             "restore: to the grace period of a started purge",
-            holds_request(Kind::Intent) && !holds_request(Kind::Completed),
+            holds_request(EntryKind::Intent) && !holds_request(EntryKind::Completed),
         ),
-        ("restore: to the grace period of a completed purge", holds_request(Kind::Completed)),
+        ("restore: to the grace period of a completed purge", holds_request(EntryKind::Completed)),
     ]
 }

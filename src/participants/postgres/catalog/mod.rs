@@ -35,7 +35,7 @@ const VERSION: &str = include_str!("version.sql");
 
 #[derive(Clone, Copy, PartialEq, sqlx::Type)]
 #[sqlx(type_name = "text")]
-pub enum Kind {
+pub enum RelationKind {
     #[sqlx(rename = "r")]
     Table,
     #[sqlx(rename = "p")]
@@ -56,7 +56,7 @@ pub struct Relation {
     pub bare_name: String,
     /// Quoted, with its schema.
     pub sql: String,
-    pub kind: Kind,
+    pub kind: RelationKind,
     pub is_partition: bool,
     pub parents: Vec<Oid>,
     /// Both are estimates.
@@ -195,7 +195,7 @@ impl Catalog {
         let version = sqlx::query_as(VERSION).fetch_one(&mut *tx).await?;
         let rows: Vec<Relation> = sqlx::query_as(RELATIONS.as_str()).fetch_all(&mut *tx).await?;
         let oids: Vec<Oid> =
-            rows.iter().filter(|relation| relation.kind != Kind::View).map(|relation| relation.oid).collect();
+            rows.iter().filter(|relation| relation.kind != RelationKind::View).map(|relation| relation.oid).collect();
         let columns: Vec<Column> = sqlx::query_as(include_str!("columns.sql")).bind(&oids).fetch_all(&mut *tx).await?;
         let indexes: Vec<Index> = sqlx::query_as(include_str!("indexes.sql")).bind(&oids).fetch_all(&mut *tx).await?;
         let checks: Vec<CheckConstraint> =
@@ -315,7 +315,7 @@ impl Relation {
 
     /// Whether its foreign keys, in either direction, cover its children's rows too.
     pub fn has_partitions(&self) -> bool {
-        self.kind == Kind::Partitioned || self.is_hypertable
+        self.kind == RelationKind::Partitioned || self.is_hypertable
     }
 
     /// The entries in the server's lock table that a query on it takes, without those for its partitions.

@@ -2,7 +2,7 @@
 
 use super::{Claim, Leaf, Model, Reference, TableId};
 use crate::domain::text::list;
-use crate::participants::postgres::catalog::{Column, Kind, Oid, Relation, Trigger};
+use crate::participants::postgres::catalog::{Column, Oid, Relation, RelationKind, Trigger};
 
 /// A function's name with its schema, as the catalog lists guards.
 pub fn qualified(function: &str) -> String {
@@ -106,7 +106,7 @@ impl Model {
         let (table, relation, role) =
             (&self.tables[leaf.table], &self.catalog[leaf.through], self.catalog.server.role.clone());
         let (name, head) = (table.name.clone(), &self.catalog[table.oid]);
-        if self.catalog[leaf.oid].kind == Kind::Foreign {
+        if self.catalog[leaf.oid].kind == RelationKind::Foreign {
             let message = format!(
                 "{name} keeps rows in the foreign table {}, which cannot be purged from here",
                 self.catalog[leaf.oid].name

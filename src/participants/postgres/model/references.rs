@@ -3,7 +3,7 @@
 use super::claims::columns_of;
 use super::{Claim, Filter, Key, Model, Pair, Reference, ReferenceId, TableId};
 use crate::config::Tenants;
-use crate::participants::postgres::catalog::{Column, Kind};
+use crate::participants::postgres::catalog::{Column, RelationKind};
 
 impl Model {
     pub(super) fn add_foreign_keys(&mut self) {
@@ -20,7 +20,7 @@ impl Model {
                 operator: Some(operator.clone()),
             });
             let whole = self.tables[child].oid == key.child
-                && (self.catalog[key.child].kind == Kind::Partitioned || self.tables[child].leaves.len() == 1);
+                && (self.catalog[key.child].kind == RelationKind::Partitioned || self.tables[child].leaves.len() == 1);
             let details = Key {
                 child: key.child,
                 parent: key.parent,

@@ -7,7 +7,7 @@ use wildmatch::WildMatchPattern;
 use super::{Filter, Model, Table, View};
 use crate::config::{Link, Parent, Rule, Tenants};
 use crate::domain::text::{list, nearest};
-use crate::participants::postgres::catalog::{A_FUNCTION, Kind, Oid, Relation};
+use crate::participants::postgres::catalog::{A_FUNCTION, Oid, Relation, RelationKind};
 
 /// The names of the rules that apply to a table: its own, or else each pattern that matches.
 pub fn rule_for<'a>(rules: &'a BTreeMap<String, Rule>, table: &str) -> Vec<&'a String> {
@@ -23,7 +23,7 @@ impl Model {
         let (mut used, mut without_rule, mut for_review) = (BTreeSet::new(), Vec::new(), Vec::new());
         for (name, oid) in &named {
             let relation = &self.catalog[*oid];
-            if relation.is_partition || relation.kind == Kind::View {
+            if relation.is_partition || relation.kind == RelationKind::View {
                 continue;
             }
             let applicable = rule_for(rules, name);
@@ -32,9 +32,8 @@ impl Model {
             if relation.is_chunk {
                 continue;
             }
-            let is_parent = tenants
-                .and_then(|tenants| tenants.parent.as_ref())
-                .is_some_and(|parent| parent.table.trim_start_matches("public.") == name);
+            let is_parent =
+                tenants.and_then(|tenants| tenants.parent.as_ref()).is_some_and(|parent| parent.table == *name);
             let tenants = tenants.filter(|tenants| tenants.table == *name);
             let exact = rules.get(name);
             let mut rule =
@@ -44,7 +43,7 @@ impl Model {
             }
             // A table that inherits follows its parent, unless it has a rule of its own.
             let follows = rule.is_none() && tenants.is_none() && !relation.parents.is_empty();
-            if follows || relation.kind == Kind::Materialized {
+            if follows || relation.kind == RelationKind::Materialized {
                 continue;
             }
             if rule.is_none() && tenants.is_none() && !is_parent && !relation.from_extension {
@@ -92,12 +91,13 @@ impl Model {
 
     /// The parent is a table that the tenant's own row refers to, like any other of that kind.
     pub(super) fn adopt_parent(&mut self, tenants: Option<&Tenants>) {
-        let Some((root, Parent { table, column })) = self.root.zip(tenants.and_then(|tenants| tenants.parent.as_ref()))
+        let Some((root, Parent { table, column, .. })) =
+            self.root.zip(tenants.and_then(|tenants| tenants.parent.as_ref()))
         else {
             return;
         };
         let link = |model: &Self| {
-            let id = model.table_named(table.trim_start_matches("public."))?;
+            let id = model.table_named(table)?;
             model.column(root, column)?;
             let keys = model
                 .catalog
@@ -135,14 +135,14 @@ impl Model {
         for relation in self.catalog.relations.values() {
             let Some(&id) = self.catalog.lineage(relation.oid).find_map(|up| heads.get(&up.oid)) else { continue };
             self.table_of.insert(relation.oid, id);
-            if relation.kind != Kind::Partitioned {
+            if relation.kind != RelationKind::Partitioned {
                 self.tables[id].leaves.push(relation.oid);
             }
         }
     }
 
     pub(super) fn add_views(&mut self, rules: &BTreeMap<String, Rule>) {
-        let views = self.catalog.relations.values().filter(|relation| relation.kind == Kind::Materialized);
+        let views = self.catalog.relations.values().filter(|relation| relation.kind == RelationKind::Materialized);
         let mut views: Vec<(BTreeSet<Oid>, String, Oid)> =
             views.map(|view| (self.catalog.reads(view.oid), view.name.clone(), view.oid)).collect();
         // A view reads more than any view that it reads.
@@ -187,7 +187,7 @@ fn misfit(rule: &Rule, relation: &Relation) -> Option<String> {
         "`refresh` is for materialized views"
     } else if rule.links.is_empty() && !rule.keep && rule.review.is_none() {
         "the rule needs one of `column`, `via`, `match`, `referenced_by` and `keep`"
-    } else if relation.kind == Kind::Foreign && !rule.links.is_empty() {
+    } else if relation.kind == RelationKind::Foreign && !rule.links.is_empty() {
         "this is a foreign table; `keep` it here, and make its own database a participant"
     } else {
         return None;

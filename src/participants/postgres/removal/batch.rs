@@ -188,7 +188,7 @@ impl Work<'_> {
             Pass::Detach if self.detach_from_root(room.parents(0.0)).await? => Flow::Stay,
             // The last lap may end in a fault, which must not undo what this batch has noted.
             Pass::Lap if cursor.lap == MAX_LAPS && !is_alone => Flow::Pause,
-            Pass::Lap if self.take_stirred().await? => self.start_another_lap(cursor)?,
+            Pass::Lap if self.take_needs_rescan().await? => self.start_another_lap(cursor)?,
             Pass::LargeObjects if self.unlink_large_objects().await? => Flow::Pause,
             Pass::LastObjects if self.model.names_objects_last() => {
                 self.save_last_objects(false).await.map(|_| Flow::Next)?

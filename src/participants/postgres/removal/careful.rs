@@ -81,7 +81,7 @@ impl<'a> Work<'a> {
                 misses += 1;
             }
             if misses > FEW_HOPS {
-                return Err(Fault::passing(format!(
+                return Err(Fault::transient(format!(
                     "the rows behind {} keep changing, or cannot be locked",
                     reference.name
                 ))
@@ -196,7 +196,7 @@ impl<'a> Work<'a> {
             .map_err(|trouble| trouble.explained(explain))?
         {
             0 => {
-                Err(Fault::passing(format!("{} did not take the NULL; a trigger may be undoing it", reference.name))
+                Err(Fault::transient(format!("{} did not take the NULL; a trigger may be undoing it", reference.name))
                     .into())
             }
             _ => Ok(()),

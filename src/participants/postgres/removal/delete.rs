@@ -56,11 +56,11 @@ impl Work<'_> {
             if count != places.len() as u64 {
                 return Err(wording::swallowed(self.model, leaf).into());
             }
-            let stirred =
+            let needs_rescan =
                 !silent && (!leaf.triggers.is_empty() || self.model.tables[leaf.table].rule.skip_delete_triggers);
-            self.tally(leaf.table, places.len(), lists, stirred || self.model.is_trailed(leaf.table));
+            self.tally(leaf.table, places.len(), lists, needs_rescan || self.model.is_trailed(leaf.table));
             self.note_strategy(Strategy::LockThenDelete, leaf.table, places.len());
-            triggers_ran |= stirred;
+            triggers_ran |= needs_rescan;
         }
         Ok(triggers_ran)
     }
@@ -118,7 +118,7 @@ impl Work<'_> {
             resource: LARGE_OBJECTS.to_owned(),
             removed: count as u64,
             lists: Vec::new(),
-            stirred: false,
+            needs_rescan: false,
         });
         Ok(count == LARGE_OBJECTS_AT_ONCE)
     }
@@ -135,8 +135,13 @@ impl Work<'_> {
         Ok(self.run(refresh).await?)
     }
 
-    pub(super) fn tally(&mut self, table: TableId, removed: usize, lists: Vec<String>, stirred: bool) {
-        self.record(Tally { resource: self.model.tables[table].name.clone(), removed: removed as u64, lists, stirred });
+    pub(super) fn tally(&mut self, table: TableId, removed: usize, lists: Vec<String>, needs_rescan: bool) {
+        self.record(Tally {
+            resource: self.model.tables[table].name.clone(),
+            removed: removed as u64,
+            lists,
+            needs_rescan,
+        });
     }
 
     fn record(&mut self, tally: Tally) {
@@ -145,10 +150,10 @@ impl Work<'_> {
     }
 
     /// Whether triggers have run or rows have moved since this was last asked, in any batch.
-    pub(super) async fn take_stirred(&mut self) -> Attempt<bool> {
+    pub(super) async fn take_needs_rescan(&mut self) -> Attempt<bool> {
         let request = self.request()?;
-        let earlier = tallies::take_stirred(self.connection.ready().await?, request).await?;
-        Ok(self.tallies.iter_mut().fold(earlier, |any, tally| std::mem::take(&mut tally.stirred) | any))
+        let earlier = tallies::take_needs_rescan(self.connection.ready().await?, request).await?;
+        Ok(self.tallies.iter_mut().fold(earlier, |any, tally| std::mem::take(&mut tally.needs_rescan) | any))
     }
 
     /// Must precede the commit. Returns how much this transaction has removed, and the whole request.

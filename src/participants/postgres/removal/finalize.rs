@@ -42,12 +42,12 @@ impl Work<'_> {
             root = self.root_row().await?;
         }
         if !root.is_empty() {
-            return Err(Fault::passing(
+            return Err(Fault::transient(
                 "the tenant's row did not go: it keeps changing, or rows keep coming to refer to it",
             )
             .into());
         }
-        if self.take_stirred().await? || outcome == Some(Outcome::Again) {
+        if self.take_needs_rescan().await? || outcome == Some(Outcome::Again) {
             self.sweep().await?;
         }
         while self.model.has_large_objects() && self.unlink_large_objects().await? {}
@@ -68,7 +68,7 @@ impl Work<'_> {
         if self.row_stays && !self.model.tables[root].strip.is_empty() {
             self.strip(row).await?;
             if self.value::<i64>(stripped).await? == 0 {
-                return Err(Fault::passing("the tenant's row changed while it was being stripped").into());
+                return Err(Fault::transient("the tenant's row changed while it was being stripped").into());
             }
         }
         Ok(self.row_stays)

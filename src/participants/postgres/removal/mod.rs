@@ -66,10 +66,10 @@ impl From<Trouble> for Fault {
     fn from(trouble: Trouble) -> Self {
         match trouble {
             // A partition was dropped, say. The next attempt reads the catalog again.
-            Trouble::Sql(error) if database::code(&error) == "42P01" => Fault::passing(Fault::from(error).summary),
+            Trouble::Sql(error) if database::code(&error) == "42P01" => Fault::transient(Fault::from(error).summary),
             Trouble::Sql(error) => error.into(),
             Trouble::Fault(fault) | Trouble::TooMany(fault) | Trouble::InTheWay(fault) => fault,
-            Trouble::Stale => Fault::passing("the schema keeps changing"),
+            Trouble::Stale => Fault::transient("the schema keeps changing"),
         }
     }
 }

@@ -66,7 +66,9 @@ impl Work<'_> {
         for (oid, places) in self.pinned(lock).await?.leaves() {
             let ((leaf, locked), before) = (self.lock(oid, places).await?, self.saved_keys);
             if locked.len() < places.len() {
-                return Err(Fault::passing("a row that names objects changed while their keys were being saved").into());
+                return Err(
+                    Fault::transient("a row that names objects changed while their keys were being saved").into()
+                );
             }
             self.save_keys(leaf, &locked.iter().copied().collect()).await?;
             if self.saved_keys > before {

@@ -16,7 +16,7 @@ mod writing;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::catalog::{Kind, Oid};
+use super::catalog::{Oid, RelationKind};
 use super::model::{Leaf, Model, Reference, TableId};
 use crate::database::{Query, keyed, quote};
 use crate::domain::tenant::{Subject, TenantKey};
@@ -145,7 +145,7 @@ impl<'a> Sql<'a> {
             return partitions;
         }
         let (table, head) = (&self.model.tables[row.table], self.model.relation(row.table));
-        if head.kind == Kind::Partitioned || head.children.is_empty() {
+        if head.kind == RelationKind::Partitioned || head.children.is_empty() {
             return format!("FROM {} AS {} WHERE true", head.sql, row.alias);
         }
         // Tables that inherit from it may have rules of their own.

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use self::owners::Owners;
 pub use self::tenant_table::describe_tenants;
 pub use super::catalog::Catalog;
-use super::catalog::{A_FUNCTION, Column, ForeignKey, Kind, Oid, Relation};
+use super::catalog::{A_FUNCTION, Column, ForeignKey, Oid, Relation, RelationKind};
 use super::model::rule_for;
 use crate::config::draft::{Suggestion, Verdict};
 use crate::config::{Link, Rule, Tenants};
@@ -62,7 +62,7 @@ impl<'a> Schema<'a> {
         let mut tables: Vec<&Relation> = catalog
             .relations
             .values()
-            .filter(|r| !r.is_partition && !r.is_chunk && r.kind != Kind::View && !r.from_extension)
+            .filter(|r| !r.is_partition && !r.is_chunk && r.kind != RelationKind::View && !r.from_extension)
             .collect();
         tables.sort_by_key(|table| &table.name);
         let mut schema = Self { catalog, tables, outbound: BTreeMap::new(), inbound: BTreeMap::new() };
@@ -108,7 +108,7 @@ pub fn suggest(catalog: &Catalog, hints: &Hints) -> (Vec<Suggestion>, BTreeSet<S
     let owners = Owners::find(&schema, hints);
     let is_open = |table: &&&Relation| rule_for(hints.rules, &table.name).is_empty() && owners.root != Some(table.oid);
     let (views, tables): (Vec<&Relation>, Vec<&Relation>) =
-        schema.tables.iter().filter(is_open).partition(|table| table.kind == Kind::Materialized);
+        schema.tables.iter().filter(is_open).partition(|table| table.kind == RelationKind::Materialized);
     let mut suggestions: Vec<Suggestion> =
         tables.into_iter().filter_map(|table| for_table(&schema, &owners, hints, table)).collect();
     let unclear: BTreeSet<String> =
@@ -131,7 +131,7 @@ fn for_table(schema: &Schema, owners: &Owners, hints: &Hints, table: &Relation) 
     if ancestors.any(|ancestor| owners.is_owned(ancestor.oid)) {
         return None;
     }
-    if table.kind == Kind::Foreign {
+    if table.kind == RelationKind::Foreign {
         return Some(suggestion(
             Verdict::Review("a foreign table: keep it here, and purge it in its own database".into()),
             String::new(),

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::names::{is_same_name, plain};
-use super::{Column, Hints, Key, Kind, Link, Oid, Relation, Schema, rule_for};
+use super::{Column, Hints, Key, Link, Oid, Relation, RelationKind, Schema, rule_for};
 use crate::domain::text::list;
 
 /// Beyond this, a further parent would make each statement large for little more safety.
@@ -45,7 +45,11 @@ impl<'a> Owners<'a> {
         };
         owners.name_tenant_columns(schema, hints, root);
         let mut open = Vec::new();
-        for table in schema.tables.iter().copied().filter(|table| matches!(table.kind, Kind::Table | Kind::Partitioned))
+        for table in schema
+            .tables
+            .iter()
+            .copied()
+            .filter(|table| matches!(table.kind, RelationKind::Table | RelationKind::Partitioned))
         {
             match rule_for(hints.rules, &table.name).first().map(|name| &hints.rules[*name]) {
                 _ if owners.root == Some(table.oid) => {}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::names::plain;
-use super::{Catalog, Column, Kind, Relation, Schema};
+use super::{Catalog, Column, Relation, RelationKind, Schema};
 use crate::config::Tenants;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::text::nearest;
@@ -22,9 +22,10 @@ const CREATION_TIMES: [&str; 10] = [
     "datecreated",
 ];
 
-pub fn describe_tenants(catalog: &Catalog, typed: &str) -> Result<Tenants> {
-    let (schema, name) = (Schema::new(catalog), typed.strip_prefix("public.").unwrap_or(typed));
-    let tables = || schema.tables.iter().filter(|table| matches!(table.kind, Kind::Table | Kind::Partitioned));
+pub fn describe_tenants(catalog: &Catalog, name: &str) -> Result<Tenants> {
+    let schema = Schema::new(catalog);
+    let tables =
+        || schema.tables.iter().filter(|table| matches!(table.kind, RelationKind::Table | RelationKind::Partitioned));
     let Some(table) = tables().find(|table| table.name == name) else {
         let elsewhere =
             tables().find(|table| table.bare_name == name).map(|table| format!("; did you mean `{}`?", table.name));

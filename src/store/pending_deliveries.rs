@@ -14,7 +14,7 @@ use crate::domain::request::Decision;
 #[derive(Clone, Serialize, Deserialize, strum::Display)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Debt {
+pub enum Payload {
     LedgerEntry {
         entry: Box<Entry>,
     },
@@ -32,32 +32,36 @@ pub enum Debt {
     Cancellation(Decision),
 }
 
-impl Debt {
-    pub fn is_to_the_ledger(&self) -> bool {
+impl Payload {
+    pub fn is_for_the_ledger(&self) -> bool {
         matches!(self, Self::LedgerEntry { .. } | Self::Announcement | Self::Cancellation(_))
     }
 }
 
 #[derive(sqlx::FromRow)]
-pub struct Owed {
+pub struct PendingDelivery {
     pub id: Uuid,
     pub tenant: String,
     pub request_id: Option<Uuid>,
-    #[sqlx(json)]
-    pub debt: Debt,
+    #[sqlx(json, rename = "debt")]
+    pub payload: Payload,
     #[sqlx(try_from = "i32")]
     pub attempts: u32,
     pub last_fault: Option<String>,
 }
 
-pub async fn add(connection: &mut PgConnection, tenant: &str, request: Option<Uuid>, debt: &Debt) -> Result<()> {
+pub async fn add(connection: &mut PgConnection, tenant: &str, request: Option<Uuid>, debt: &Payload) -> Result<()> {
     let sql = "INSERT INTO tenant_purge.owed (id, tenant, request_id, debt) VALUES ($1, $2, $3, $4)";
     sqlx::query(sql).bind(Uuid::now_v7()).bind(tenant).bind(request).bind(Json(debt)).execute(connection).await?;
     Ok(())
 }
 
 /// Takes due debts of the requests in `only`, or of all, and hides them from others for `lease`.
-pub async fn claim(connection: &mut PgConnection, only: Option<&[Uuid]>, lease: Duration) -> Result<Vec<Owed>> {
+pub async fn claim(
+    connection: &mut PgConnection,
+    only: Option<&[Uuid]>,
+    lease: Duration,
+) -> Result<Vec<PendingDelivery>> {
     let sql = "WITH due AS MATERIALIZED (
                    SELECT id FROM tenant_purge.owed WHERE due_at <= now() AND ($1::uuid[] IS NULL OR request_id = ANY ($1))
                    ORDER BY due_at, id LIMIT 8 FOR UPDATE SKIP LOCKED)
@@ -67,7 +71,11 @@ pub async fn claim(connection: &mut PgConnection, only: Option<&[Uuid]>, lease: 
 }
 
 /// A tenant's debts to the ledger, due or not.
-pub async fn claim_for_ledger(connection: &mut PgConnection, tenant: &str, lease: Duration) -> Result<Vec<Owed>> {
+pub async fn claim_for_ledger(
+    connection: &mut PgConnection,
+    tenant: &str,
+    lease: Duration,
+) -> Result<Vec<PendingDelivery>> {
     let sql = "UPDATE tenant_purge.owed SET attempts = attempts + 1, due_at = now() + make_interval(secs => $2)
                WHERE tenant = $1 AND debt ->> 'kind' = 'ledger_entry' RETURNING *";
     Ok(sqlx::query_as(sql).bind(tenant).bind(lease.as_secs_f64()).fetch_all(connection).await?)
@@ -80,19 +88,19 @@ pub async fn postpone(connection: &mut PgConnection, id: Uuid, fault: &str, dela
 }
 
 /// Has the debts of these requests tried again at once.
-pub async fn hasten(connection: &mut PgConnection, requests: &[Uuid]) -> Result<()> {
+pub async fn retry_now(connection: &mut PgConnection, requests: &[Uuid]) -> Result<()> {
     let sql = "UPDATE tenant_purge.owed SET last_fault = NULL, due_at = now() WHERE request_id = ANY ($1)";
     sqlx::query(sql).bind(requests).execute(connection).await?;
     Ok(())
 }
 
 /// Returns whether it was still owed.
-pub async fn settle(connection: &mut PgConnection, id: Uuid) -> Result<bool> {
+pub async fn remove(connection: &mut PgConnection, id: Uuid) -> Result<bool> {
     Ok(sqlx::query("DELETE FROM tenant_purge.owed WHERE id = $1").bind(id).execute(connection).await?.rows_affected()
         > 0)
 }
 
-pub async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<Owed>> {
+pub async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<PendingDelivery>> {
     let sql = "SELECT * FROM tenant_purge.owed WHERE tenant = ANY ($1) ORDER BY id";
     Ok(sqlx::query_as(sql).bind(tenants).fetch_all(connection).await?)
 }
