@@ -1,4 +1,4 @@
-//! What the preflight finds, and an operator's decision to go on in spite of it.
+//! Blockers, which the preflight finds, and waivers, by which an operator lets a purge go on in spite of one.
 
 use std::fmt;
 
@@ -7,34 +7,35 @@ use serde::{Deserialize, Serialize};
 use super::request::Decision;
 use super::text::argument;
 
-/// How a request's reason for waiting begins, if it is its blockers.
+/// The start of a request's `waiting` text when blockers are what it waits for.
 pub const PREFLIGHT_FAILED: &str = "the preflight has failed";
 
 /// Something that would stop a purge part-way, or make it wrong.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Blocker {
-    /// The preflight fills this in.
+    /// The participant that reported the blocker.
     pub participant: String,
-    /// Says what is wrong and how to put it right. It is stored, so it holds no row values.
+    /// What is wrong, and how to put it right. It is stored, so it holds no row values.
     pub summary: String,
-    /// SQL that finds all the rows behind it.
+    /// A query that finds all the rows that cause the blocker.
     pub query: Option<String>,
-    /// The keys of a few of those rows, such as `id = 12`. They are read live, and never stored.
+    /// A few examples of what causes the blocker, such as the primary key `id = 12` or an object key. They are read
+    /// live, and never stored.
     #[serde(default)]
     pub keys: Vec<String>,
-    /// What to give to `--waive`, if an operator may accept this blocker.
+    /// The name to give to `--waive`, if an operator may accept this blocker.
     pub waiver: Option<String>,
 }
 
 impl Blocker {
-    /// How many rows `keys` names at most.
+    /// The most examples that `keys` holds.
     pub const KEYS_SHOWN: usize = 5;
 
     pub fn new(summary: impl Into<String>) -> Self {
         Self { summary: summary.into(), ..Self::default() }
     }
 
-    /// The form in which it may be stored or sent.
+    /// Returns a copy that has no row values, and so may be stored or sent.
     pub fn without_keys(&self) -> Self {
         Self { keys: Vec::new(), ..self.clone() }
     }
@@ -43,11 +44,14 @@ impl Blocker {
 impl fmt::Display for Blocker {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}: {}", self.participant, self.summary)?;
-        self.waiver.iter().try_for_each(|name| write!(out, " (--waive {})", argument(name)))
+        if let Some(name) = &self.waiver {
+            write!(out, " (--waive {})", argument(name))?;
+        }
+        Ok(())
     }
 }
 
-/// All of them in one line.
+/// Describes all the blockers in one line.
 pub fn describe(blockers: &[Blocker]) -> String {
     blockers.iter().map(Blocker::to_string).collect::<Vec<_>>().join(". Also, ")
 }
@@ -57,7 +61,8 @@ pub fn describe(blockers: &[Blocker]) -> String {
 #[serde(deny_unknown_fields)]
 pub struct Waiver {
     pub participant: String,
-    /// `ids`, or the table whose `objects` name the participant. Without it, the whole participant is waived.
+    /// The rule that is waived: `ids`, or the table whose `objects` name the participant. Without it, the whole
+    /// participant is waived.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
     pub by: String,
@@ -65,7 +70,7 @@ pub struct Waiver {
 }
 
 impl Waiver {
-    /// `name` is `PARTICIPANT` or `PARTICIPANT/RULE`.
+    /// Makes the waiver for a `--waive` argument, which is `PARTICIPANT` or `PARTICIPANT/RULE`.
     pub fn new(name: &str, decision: &Decision) -> Self {
         let (participant, rule) = match name.split_once('/') {
             Some((participant, rule)) => (participant, Some(rule.to_owned())),
@@ -74,7 +79,7 @@ impl Waiver {
         Self { participant: participant.to_owned(), rule, by: decision.by.clone(), reason: decision.reason.clone() }
     }
 
-    /// As it is given to `--waive`.
+    /// Returns the `--waive` argument that stands for this waiver.
     pub fn name(&self) -> String {
         match &self.rule {
             Some(rule) => format!("{}/{rule}", self.participant),

@@ -1,4 +1,4 @@
-//! How many of each resource: removed, or left.
+//! Counts of the rows and objects that a purge has removed, or that are left.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::text::list;
 
-/// By resource. A zero is never stored, so empty means none.
+/// A count for each resource, such as a table. Resources with a count of zero are left out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Counts(BTreeMap<String, u64>);
 
@@ -48,13 +48,13 @@ impl<S: AsRef<str>> FromIterator<(S, u64)> for Counts {
 /// What a participant reports about its removals.
 #[derive(Clone, Debug)]
 pub enum Removed {
-    /// By this batch alone. Lost if the worker dies before it is recorded.
+    /// What this batch alone has removed. The count is lost if the worker dies before recording it.
     Now(Counts),
-    /// By the whole request, from a tally that commits with each batch. Safe to record twice.
+    /// What the whole request has removed, from a tally that commits with each batch. Recording it twice is harmless.
     SoFar(Counts),
 }
 
-/// By participant, then by resource.
+/// The counts of each participant.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Totals(BTreeMap<String, Counts>);
 
@@ -62,11 +62,12 @@ impl Totals {
     pub fn record(&mut self, participant: &str, removed: &Removed) {
         let (Removed::Now(counts) | Removed::SoFar(counts)) = removed;
         for (resource, count) in counts.iter() {
-            let own = self.0.entry(participant.to_owned()).or_default();
-            match removed {
-                Removed::Now(_) => own.add(resource, count),
-                Removed::SoFar(_) => own.add(resource, count.saturating_sub(own.get(resource))),
-            }
+            let recorded = self.0.entry(participant.to_owned()).or_default();
+            let increase = match removed {
+                Removed::Now(_) => count,
+                Removed::SoFar(_) => count.saturating_sub(recorded.get(resource)),
+            };
+            recorded.add(resource, increase);
         }
     }
 

@@ -1,19 +1,20 @@
-//! Retry delays. The only user of the `backoff` crate.
+//! The delay before a retry: exponential backoff with jitter.
 
 use std::time::Duration;
 
 use backoff::ExponentialBackoffBuilder;
 use backoff::backoff::Backoff;
 
-const LONGEST: Duration = Duration::from_secs(300);
+const MAX_DELAY: Duration = Duration::from_secs(300);
 
-/// The wait after `failures` failures in a row: `first`, doubling up to five minutes, ±25%.
+/// Returns the delay after `failures` failures in a row. It starts at `first`, doubles up to five minutes, and varies
+/// at random by up to 25%.
 pub fn after(failures: u32, first: Duration) -> Duration {
     let mut delays = ExponentialBackoffBuilder::new()
         .with_initial_interval(first)
         .with_multiplier(2.0)
         .with_randomization_factor(0.25)
-        .with_max_interval(LONGEST.max(first))
+        .with_max_interval(MAX_DELAY.max(first))
         .with_max_elapsed_time(None)
         .build();
     (0..failures.clamp(1, 32)).filter_map(|_| delays.next_backoff()).last().unwrap_or(first)

@@ -1,4 +1,4 @@
-//! An entry of the ledger, as it is stored.
+//! The stored format of a ledger entry, and its path in the ledger.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -11,10 +11,13 @@ use super::retention::Retention;
 use super::tenant::Fingerprint;
 use super::text::digest;
 
+/// The format of the entries that this release writes. It reads older formats too.
 pub const VERSION: u32 = 2;
+/// The ledger's folder that has a subfolder for each tenant key.
 pub const TENANTS: &str = "tenants/";
+/// The ledger's folder for pauses and resumes, which belong to no tenant.
 pub const PAUSES: &str = "pauses/";
-/// What the entries of a pause have in place of a tenant's key.
+/// The value of `Entry::tenant` in a pause or a resume.
 pub const ALL_TENANTS: &str = "";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, strum::Display)]
@@ -23,7 +26,7 @@ pub const ALL_TENANTS: &str = "";
 pub enum EntryKind {
     /// A purge is scheduled.
     Requested,
-    /// Written before the first removal.
+    /// A purge is about to remove its first data.
     Intent,
     Completed,
     Cancelled,
@@ -42,7 +45,7 @@ pub struct Entry {
     pub deployment: String,
     pub tenant: String,
     pub fingerprint: Fingerprint,
-    /// A hold or a pause has none.
+    /// The request that the entry is about. Entries about a hold or a pause have none.
     pub request: Option<Uuid>,
     #[serde(flatten)]
     pub decision: Decision,
@@ -53,10 +56,11 @@ pub struct Entry {
     /// When a scheduled purge is to start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub due_at: Option<DateTime<Utc>>,
-    /// The id of the hold or pause that this entry lifts. A release of format 1 has none, and lifts all before it.
+    /// The id of the hold or pause that this entry lifts. A release of format 1 has no such id, and lifts every earlier
+    /// hold.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lifts: Option<String>,
-    /// How often the request had completed before, where a restore has made it run again.
+    /// How many times the request had already completed, if a restore has made it run again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repeat: Option<usize>,
     pub at: DateTime<Utc>,
@@ -64,16 +68,19 @@ pub struct Entry {
     pub removed: Totals,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retention: Option<Retention>,
-    /// Kept as it was signed, whatever its version.
+    /// The purge's receipt, exactly as it was signed, whatever its version.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub receipt: Option<serde_json::Value>,
 }
 
 impl Entry {
-    /// The same for the same fact, so that writing it again changes nothing.
+    /// Returns the entry's path in the ledger. The same fact always gets the same path, so writing it twice is
+    /// harmless.
     pub fn path(&self) -> String {
-        let id =
-            self.request.map_or_else(|| self.at.format("%Y%m%dT%H%M%S%6fZ").to_string(), |request| request.to_string());
+        let id = match self.request {
+            Some(request) => request.to_string(),
+            None => self.at.format("%Y%m%dT%H%M%S%6fZ").to_string(),
+        };
         let folder = if self.is_about_a_pause() { PAUSES.to_owned() } else { folder_of(&self.tenant) };
         let repeat = self.repeat.map(|repeat| format!(".{repeat}")).unwrap_or_default();
         format!("{folder}{id}{repeat}.{}.json", self.kind)
@@ -83,7 +90,7 @@ impl Entry {
         matches!(self.kind, EntryKind::Paused | EntryKind::Resumed)
     }
 
-    /// Short enough to type after `release --id`.
+    /// Returns an id for the entry that is short enough to type after `release --id`.
     pub fn id(&self) -> String {
         digest(self.path())[..8].to_owned()
     }
@@ -110,14 +117,16 @@ impl std::fmt::Display for Suspension {
     }
 }
 
-/// Readable, and through its hash distinct on any file system, whatever the key holds.
+/// Returns the ledger's folder for a tenant key, such as `tenants/42.73475cb40a568e8d/`. The first part is for people
+/// to read. The hash keeps two keys apart even on a file system that ignores case.
 pub fn folder_of(tenant: &str) -> String {
     let readable: String =
         tenant.chars().take(40).map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect();
     format!("{TENANTS}{readable}.{}/", &digest(tenant)[..16])
 }
 
-/// The readable part of a path's folder. For a number or a uuid, that is the key.
+/// Returns the readable part of the folder in an entry's path. That is the whole tenant key if the key is a number or a
+/// uuid.
 pub fn tenant_in(path: &str) -> &str {
     path.strip_prefix(TENANTS).unwrap_or(path).split(['.', '/']).next().unwrap_or_default()
 }

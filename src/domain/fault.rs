@@ -1,4 +1,4 @@
-//! Errors, sorted by what we do about them.
+//! The error type, `Fault`, whose kind says whether to retry, to ask an operator, or to drop the work.
 
 use std::fmt::{self, Display};
 use std::time::Duration;
@@ -12,23 +12,24 @@ pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FaultKind {
-    /// May go away by itself: try again later.
+    /// The cause may go away by itself, so the work is tried again later.
     Transient,
-    /// Needs a person.
+    /// The cause lasts until a person acts.
     Blocked,
-    /// Someone else has this work now: drop it.
+    /// The job has ended or been replaced, so the work is dropped.
     Superseded,
 }
 
 #[derive(Clone, Debug)]
 pub struct Fault {
     pub kind: FaultKind,
-    /// Stored and shown. Holds no row values, object keys or secrets.
+    /// The text that is stored and shown. It must hold no row values, object keys or secrets.
     pub summary: String,
-    /// A server's own words, which may quote data. Logged, never stored.
+    /// A server's own message, which may quote data. It is logged, and never stored.
     pub diagnostics: Option<String>,
+    /// How long the server has asked us to wait before the next attempt.
     pub retry_after: Option<Duration>,
-    /// What was asked about does not exist.
+    /// True if the thing that was asked about does not exist.
     pub is_not_found: bool,
 }
 
@@ -53,11 +54,13 @@ impl Fault {
         Self { is_not_found: true, ..self }
     }
 
+    /// Attaches diagnostics, which are logged but never stored.
     pub fn because(mut self, diagnostics: impl Display) -> Self {
         self.diagnostics = Some(diagnostics.to_string());
         self
     }
 
+    /// Prefixes the summary with where the fault happened, such as a participant's name.
     pub fn within(mut self, place: impl Display) -> Self {
         self.summary = format!("{place}: {}", self.summary);
         self
@@ -76,7 +79,7 @@ impl Display for Fault {
 impl std::error::Error for Fault {}
 
 pub trait Within<T> {
-    /// Says where a fault happened.
+    /// Converts an error to a `Fault`, and prefixes its summary with where it happened.
     fn within(self, place: impl Display) -> Result<T>;
 }
 
@@ -93,6 +96,7 @@ pub struct Failure {
     #[schema(value_type = Option<String>)]
     pub step: Option<Step>,
     pub attempts: u32,
+    /// What the last verification still counted, if the job ran out of rounds.
     #[serde(default, skip_serializing_if = "Totals::is_empty")]
     pub left: Totals,
 }
@@ -103,7 +107,7 @@ impl Failure {
     }
 }
 
-/// Clients wrap the words that help in several layers that do not.
+/// Returns the innermost source of an error. HTTP clients wrap the useful message in several generic ones.
 pub fn root_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a dyn std::error::Error {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error)
 }

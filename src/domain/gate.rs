@@ -1,4 +1,4 @@
-//! What the ledger and the database together say of a tenant's key.
+//! Answers questions about a tenant key from its ledger entries, and derives the tenant's standing.
 
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
@@ -7,17 +7,17 @@ use super::entry::{Entry, EntryKind, Suspension};
 use super::request::{Standing, State};
 use super::tenant::Fingerprint;
 
-/// How a fingerprint compares with the row that has the key now.
+/// How a recorded fingerprint compares with the row that has the tenant key now.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FingerprintMatch {
     NoRow,
     Same,
     Different,
-    /// The fingerprint has no columns, or they are gone.
+    /// A row exists, but the fingerprint has no columns, or the table no longer has them.
     Unclear,
 }
 
-/// All entries under one key, and perhaps those of the pauses.
+/// All ledger entries under one tenant key. Some callers add the entries about pauses.
 #[derive(Default)]
 pub struct History(pub Vec<Entry>);
 
@@ -26,9 +26,9 @@ impl History {
         self.0.iter().any(|entry| entry.kind == kind && entry.request == request)
     }
 
-    /// One entry for each deletion that has not been revoked.
+    /// Returns one entry for each deletion that has not been revoked.
     pub fn deletions(&self) -> Vec<&Entry> {
-        let stands_for_its_request = |entry: &&Entry| match entry.kind {
+        let is_first_record_of_a_deletion = |entry: &&Entry| match entry.kind {
             EntryKind::Intent => true,
             EntryKind::Completed => !self.has(EntryKind::Intent, entry.request),
             _ => false,
@@ -36,7 +36,7 @@ impl History {
         let mut all: Vec<&Entry> = self
             .0
             .iter()
-            .filter(stands_for_its_request)
+            .filter(is_first_record_of_a_deletion)
             .filter(|entry| !self.has(EntryKind::Revoked, entry.request))
             .collect();
         all.sort_by_key(|entry| (entry.request, entry.at));
@@ -44,27 +44,28 @@ impl History {
         all
     }
 
-    /// The decision against a request, if there was one.
+    /// Returns the entry that cancelled or revoked the request, if there is one.
     pub fn withdrawal(&self, request: Uuid) -> Option<&Entry> {
         self.0.iter().find(|entry| {
             matches!(entry.kind, EntryKind::Cancelled | EntryKind::Revoked) && entry.request == Some(request)
         })
     }
 
-    /// Since when the records of the tenant with this fingerprint have been retained, if they have.
+    /// Returns when the retention of this tenant's records began, if a purge has retained any.
     pub fn retained_since(&self, tenant: &Fingerprint) -> Option<DateTime<Utc>> {
         let mut completed: Vec<&Entry> = self.0.iter().filter(|entry| entry.kind == EntryKind::Completed).collect();
         completed.retain(|entry| !self.has(EntryKind::Revoked, entry.request));
         completed.sort_by_key(|entry| std::cmp::Reverse(entry.at));
-        // With nothing to tell tenants apart, an older period could be an earlier tenant's, and end too soon.
-        match tenant.columns.is_empty() || tenant.hash.is_empty() {
-            true => completed.truncate(1),
-            false => completed.retain(|entry| entry.fingerprint == *tenant),
+        if tenant.columns.is_empty() || tenant.hash.is_empty() {
+            // Without a fingerprint, an older entry could be an earlier tenant's, and its period would end too soon.
+            completed.truncate(1);
+        } else {
+            completed.retain(|entry| entry.fingerprint == *tenant);
         }
         completed.into_iter().find_map(|entry| Some(entry.retention.as_ref()?.since))
     }
 
-    /// How often the ledger has seen this request complete.
+    /// Returns how many times the request has completed. A restore can make that more than once.
     pub fn completions(&self, request: Uuid) -> usize {
         self.0.iter().filter(|entry| entry.kind == EntryKind::Completed && entry.request == Some(request)).count()
     }
@@ -73,19 +74,20 @@ impl History {
         self.has(EntryKind::Intent, Some(request)) || self.has(EntryKind::Completed, Some(request))
     }
 
-    /// The entry of the request that is scheduled, as far as the ledger knows.
+    /// Returns the entry of the latest request, unless that request has started or been withdrawn.
     pub fn scheduled(&self) -> Option<&Entry> {
         let latest = self.0.iter().filter(|entry| entry.request.is_some()).max_by_key(|entry| entry.at)?;
         let request = latest.request?;
-        (!self.has_started(request) && self.withdrawal(request).is_none()).then_some(latest)
+        let is_scheduled = !self.has_started(request) && self.withdrawal(request).is_none();
+        is_scheduled.then_some(latest)
     }
 
-    /// The oldest first.
+    /// Returns the holds that are in force, oldest first.
     pub fn holds(&self) -> Vec<Suspension> {
         self.in_force(EntryKind::Held, EntryKind::Released)
     }
 
-    /// The oldest first.
+    /// Returns the pauses that are in force, oldest first.
     pub fn pauses(&self) -> Vec<Suspension> {
         self.in_force(EntryKind::Paused, EntryKind::Resumed)
     }
@@ -106,7 +108,7 @@ impl History {
         all
     }
 
-    /// Why nothing of the tenant may be removed for now: its holds, or else the pauses.
+    /// Returns why none of the tenant's data may be removed for now: its holds, or else the pauses.
     pub fn suspended(&self) -> Option<String> {
         let describe = |what: &str, all: Vec<Suspension>| {
             let each: Vec<String> = all.iter().map(Suspension::to_string).collect();
@@ -116,14 +118,18 @@ impl History {
     }
 }
 
+/// A deletion in the ledger, with what `standing` needs to decide whether it is about today's tenant.
 pub struct Deletion {
     pub likeness: FingerprintMatch,
-    /// The database has seen it complete and remove the row, so it was not restored to before that.
+    /// True if the control database saw this deletion complete and remove the row. The database was then not restored
+    /// to an earlier time, so a row with the same tenant key is a new tenant's.
     pub is_known: bool,
 }
 
-/// `request` is the latest one's state, unless it is withdrawn or another tenant's. None for a key
-/// that names no tenant. The SQL function `tenant_purge.standing` has the same rules.
+/// Derives the standing of a tenant key, or returns `None` if the key names no tenant.
+///
+/// `request` is the state of the latest request, unless that was withdrawn or is about another tenant. The SQL function
+/// `tenant_purge.standing` implements the same rules, and must be kept in step.
 pub fn standing(has_row: bool, request: Option<State>, deletions: &[Deletion]) -> Option<Standing> {
     let applies = |deletion: &Deletion| match deletion.likeness {
         FingerprintMatch::NoRow | FingerprintMatch::Same => true,
@@ -135,6 +141,7 @@ pub fn standing(has_row: bool, request: Option<State>, deletions: &[Deletion]) -
         _ if deletions.iter().any(applies) => Some(Standing::Deleted),
         Some(State::Scheduled) => Some(Standing::Scheduled),
         _ if has_row => Some(Standing::Active),
-        other => other.map(|_| Standing::Deleted),
+        Some(State::Cancelled | State::Completed) => Some(Standing::Deleted),
+        None => None,
     }
 }

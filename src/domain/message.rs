@@ -1,4 +1,4 @@
-//! What travels through a queue: a wake-up call that names a lane, and nothing else.
+//! Messages and their queues. A message only names the lane to run: it carries no SQL, tenant data or secret.
 
 use std::fmt;
 
@@ -16,11 +16,12 @@ pub struct Message {
     pub job: Uuid,
     pub step: Step,
     pub lane: i32,
+    /// The sequence number. The message is ignored unless this is still its lane's current one.
     pub seq: i64,
 }
 
 impl Message {
-    /// The error says why without quoting the bytes, which could be anything.
+    /// Parses a message. An error does not quote the bytes, since they could hold anything.
     pub fn read(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -29,9 +30,9 @@ impl Message {
         if bytes.len() > MAX_BYTES {
             return Err(format!("it is longer than {MAX_BYTES} bytes"));
         }
-        let foreign = |_| "it is not a tenant-purge message".to_owned();
-        match serde_json::from_slice(bytes).map_err(foreign)? {
-            Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(foreign),
+        let not_a_message = |_| "it is not a tenant-purge message".to_owned();
+        match serde_json::from_slice(bytes).map_err(not_a_message)? {
+            Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(not_a_message),
             Versioned { version } => Err(format!("it has format {version}, and this release reads format {VERSION}")),
         }
     }
@@ -43,7 +44,9 @@ impl Message {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Queue {
+    /// The queue for the steps `prepare`, `verify` and `finalize`.
     Verifier,
+    /// The queue for one participant's removal.
     Participant(String),
     DeadLetter,
 }

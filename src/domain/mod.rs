@@ -1,4 +1,4 @@
-//! The product's words as types. Nothing here does I/O or reads a clock.
+//! The product's concepts as types, and its state machine. Nothing here does I/O or reads a clock.
 
 pub mod blocker;
 pub mod counts;

@@ -1,4 +1,4 @@
-//! What a job will do, fixed when it is made.
+//! The plan: the participants, rules and resources of a job, which are fixed when the job is made.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,49 +9,48 @@ use super::fault::{Fault, Result};
 use super::step::Step;
 use super::text::{digest, list};
 
-/// A participant's own account of what it holds.
+/// What a participant says that it holds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
-    /// In removal order.
+    /// The names of its resources, such as tables, in removal order.
     pub resources: Vec<String>,
-    /// Whatever else the removal relies on, such as foreign keys.
+    /// Descriptions of whatever else the removal relies on, such as foreign keys.
     #[serde(default)]
     pub facts: BTreeSet<String>,
 }
 
 impl Manifest {
-    /// The plan check. Blocked, with the names of what `live` has gained and lost.
+    /// The plan check. If `live` differs from this planned manifest, the fault names what it has gained and lost.
     pub fn require_same(&self, live: &Self) -> Result<()> {
         fn items(manifest: &Manifest) -> BTreeSet<&String> {
             manifest.resources.iter().chain(&manifest.facts).collect()
         }
         let (planned, live) = (items(self), items(live));
+        if planned == live {
+            return Ok(());
+        }
         let gained = live.difference(&planned).map(|item| format!("{item} is new"));
         let lost = planned.difference(&live).map(|item| format!("{item} is gone"));
-        match planned == live {
-            true => Ok(()),
-            false => Err(Fault::blocked(format!(
-                "the plan no longer fits: {}. A retry takes today's plan",
-                list(gained.chain(lost))
-            ))),
-        }
+        let differences = list(gained.chain(lost));
+        Err(Fault::blocked(format!("the plan no longer fits: {differences}. A retry makes a new plan")))
     }
 }
 
+/// One participant's part of a plan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Planned {
     pub name: String,
-    /// Its address and rules, without secrets.
+    /// The participant's address and rules, without secrets.
     pub rules: Value,
-    /// Missing until the plan check, if it could not be had when the job was made.
+    /// The manifest is missing if it could not be read when the job was made. The plan check then fills it in.
     pub manifest: Option<Manifest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
-    /// The sections of the configuration that are no participant's.
+    /// The sections of the configuration other than `[[participants]]`, by name.
     pub sections: BTreeMap<String, Value>,
-    /// In removal order.
+    /// The participants, in removal order.
     pub participants: Vec<Planned>,
 }
 
@@ -64,7 +63,7 @@ impl Plan {
         self.participants.iter().map(|planned| planned.name.as_str()).collect()
     }
 
-    /// The steps of a purge that needs one round.
+    /// Returns the steps of a purge that needs only one round.
     pub fn steps(&self) -> Vec<Step> {
         let removals = self.participants.iter().map(|planned| Step::Remove(planned.name.clone()));
         [Step::Prepare].into_iter().chain(removals).chain([Step::Verify, Step::Finalize]).collect()
@@ -74,7 +73,7 @@ impl Plan {
         self.participants.iter().find(|planned| planned.name == name)
     }
 
-    /// Names a part of the configuration in which the two differ.
+    /// Names the first part of the configuration in which the two plans differ. Manifests are not compared.
     pub fn configuration_difference(&self, other: &Self) -> Option<String> {
         let mut sections = self.sections.keys().chain(other.sections.keys());
         if let Some(name) = sections.find(|name| self.sections.get(*name) != other.sections.get(*name)) {
@@ -89,10 +88,14 @@ impl Plan {
     }
 }
 
+/// Returns the path to the first field that differs, such as ` > tables > notes`, up to `depth` levels deep.
 fn first_difference(ours: &Value, theirs: &Value, depth: u8) -> String {
-    let keys = [ours, theirs].into_iter().filter_map(Value::as_object).flat_map(|object| object.keys());
-    match keys.filter(|_| depth > 0).find(|key| ours.get(key) != theirs.get(key)) {
-        Some(key) => format!(" > {key}{}", first_difference(&ours[key], &theirs[key], depth - 1)),
+    if depth == 0 {
+        return String::new();
+    }
+    let mut fields = [ours, theirs].into_iter().filter_map(Value::as_object).flat_map(|object| object.keys());
+    match fields.find(|field| ours.get(field) != theirs.get(field)) {
+        Some(field) => format!(" > {field}{}", first_difference(&ours[field], &theirs[field], depth - 1)),
         None => String::new(),
     }
 }

@@ -1,9 +1,10 @@
-//! The decision to delete a tenant, and the people who make decisions.
+//! The states of a request and of its tenant, and the record of who decided what.
 
 use serde::{Deserialize, Serialize};
 
 use super::fault::{Fault, Result};
 
+/// The state of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, sqlx::Type, utoipa::ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
@@ -17,17 +18,18 @@ pub enum State {
 }
 
 impl State {
-    /// A tenant has at most one open request.
+    /// Whether the request is neither cancelled nor completed. A tenant has at most one open request.
     pub fn is_open(self) -> bool {
         matches!(self, Self::Scheduled | Self::Executing | Self::Failed)
     }
 
-    /// Past the boundary, and not completed.
+    /// Whether the request has crossed the boundary and not yet completed.
     pub fn is_under_way(self) -> bool {
         matches!(self, Self::Executing | Self::Failed)
     }
 }
 
+/// Where a tenant stands in its deletion, as the application is told.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, sqlx::Type, utoipa::ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
@@ -63,16 +65,17 @@ impl Decision {
         Ok(Self { by, reason: reason.to_owned() })
     }
 
-    /// For an event that must say what was decided about.
+    /// Returns a copy whose reason begins with `what`, for an event that must name the subject of the decision.
     pub fn about(&self, what: &str) -> Self {
         Self { by: self.by.clone(), reason: format!("{what}: {}", self.reason) }
     }
 }
 
+/// The options with which a request is made.
 #[derive(Clone, Copy, Default)]
 pub struct Terms {
-    /// The grace period.
+    /// The grace period, after which the request is due.
     pub after: std::time::Duration,
-    /// Remove the tenant's parent too, if no other tenant has it.
+    /// Whether to remove the tenant's parent too, if no other tenant has it.
     pub with_parent: bool,
 }

@@ -1,16 +1,17 @@
-//! What a completed purge has left on purpose.
+//! The records that a completed purge has kept under a `retain` rule.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+/// The retained rows of one table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Retained {
     pub participant: String,
     pub resource: String,
     pub rows: u64,
-    /// The keys that those rows name in object stores.
+    /// The number of object keys that those rows name.
     pub objects: u64,
     pub why: String,
     pub until: DateTime<Utc>,
@@ -18,15 +19,15 @@ pub struct Retained {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Retention {
-    /// When the tenant's first purge completed. Every period counts from here.
+    /// When the tenant's first purge completed. Every retention period starts at this time.
     pub since: DateTime<Utc>,
-    /// The tenant's own row is among the records.
+    /// Whether the tenant's own row is among the retained records.
     pub row_stays: bool,
     pub records: Vec<Retained>,
 }
 
 impl Retention {
-    /// When the next of the periods ends.
+    /// Returns when the earliest of the retention periods ends.
     pub fn expires_at(&self) -> Option<DateTime<Utc>> {
         self.records.iter().map(|record| record.until).min()
     }

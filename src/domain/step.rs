@@ -1,4 +1,4 @@
-//! The steps of a job, and the one function that says which comes next.
+//! The steps of a job, and the state machine that says which comes next (`Position::advance`).
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -11,12 +11,13 @@ use super::fault::Failure;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Step {
-    /// The plan check and the ledger's intent: all that must precede the first removal.
+    /// Does all that must precede the first removal, such as checking the plan and writing the ledger's intent.
     Prepare,
+    /// Removes the data of the named participant, one batch for each message.
     Remove(String),
     /// Counts everything, and completes the request at once if nothing is left.
     Verify,
-    /// Does the same again, where the completion had to wait or met a fault.
+    /// Verifies and completes the request again, after the first try had to wait or met a fault.
     Finalize,
 }
 
@@ -57,7 +58,8 @@ pub enum Ending {
     Prepared,
     Removed,
     NotApplicable,
-    /// Rows appeared behind the removal. What they may name must stay until they are gone.
+    /// A database's removal is done, but new rows have appeared meanwhile. They may name objects, so the later
+    /// participants must wait until those rows are gone.
     RowsRemain,
     Verified {
         left: Totals,
@@ -68,12 +70,14 @@ pub enum Ending {
     },
 }
 
+/// How far a job has come.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     pub step: Step,
     pub round: u32,
     /// The participants that are done in this round.
     pub finished: BTreeSet<String>,
+    /// How many times finalization has met a late row.
     pub late_rows: u32,
 }
 
@@ -82,7 +86,8 @@ impl Position {
         Self { step: Step::Prepare, round: 1, finished, late_rows: 0 }
     }
 
-    /// Moves to the next step. `order` is the participants' removal order.
+    /// Moves to the next step, or fails if the job has used up its `rounds`. `order` is the participants' removal
+    /// order.
     pub fn advance(&mut self, ending: Ending, order: &[&str], rounds: u32) -> Result<(), Failure> {
         if let (Ending::Removed | Ending::NotApplicable, Step::Remove(participant)) = (&ending, &self.step) {
             self.finished.insert(participant.clone());

@@ -1,4 +1,4 @@
-//! How a tenant is named and recognised.
+//! The tenant key, which names a tenant, and the fingerprint, which tells it from a later one with the same key.
 
 use std::fmt;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 pub const MAX_KEY_BYTES: usize = 500;
 
-/// The type of the tenant's key, as far as it decides how `$1` is bound.
+/// The type of the tenant key, as far as it decides how `$1` is bound. Any other SQL type is bound as text.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KeyType {
     Int2,
@@ -19,7 +19,7 @@ pub enum KeyType {
 }
 
 impl KeyType {
-    /// From the name that PostgreSQL prints for a base type.
+    /// Maps the name that PostgreSQL prints for a base type.
     pub fn of(type_name: &str) -> Self {
         match type_name {
             "smallint" => Self::Int2,
@@ -46,12 +46,14 @@ impl KeyType {
             Self::Int4 => TenantKey::Int4(text.trim().parse().ok()?),
             Self::Int8 => TenantKey::Int8(text.trim().parse().ok()?),
             Self::Uuid => TenantKey::Uuid(text.trim().parse().ok()?),
-            Self::Text => TenantKey::Text(Some(text).filter(|text| !text.contains('\0'))?.to_owned()),
+            // PostgreSQL's text cannot hold a NUL.
+            Self::Text if text.contains('\0') => return None,
+            Self::Text => TenantKey::Text(text.to_owned()),
         })
     }
 }
 
-/// Prints as PostgreSQL prints it: `7` for `007`, and a uuid in lower case.
+/// A tenant's key. It is displayed as PostgreSQL would print it: `7` for `007`, and a uuid in lower case.
 #[derive(Clone, Debug, PartialEq)]
 pub enum TenantKey {
     Int2(i16),
@@ -85,7 +87,7 @@ impl fmt::Display for TenantKey {
     }
 }
 
-/// Tells a tenant from a later one with the same key.
+/// A hash of columns that never change. It tells a tenant from a later one with the same tenant key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Fingerprint {
     pub columns: Vec<String>,
@@ -93,25 +95,27 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// For a request that was made when there was no row: any row that comes is someone else's.
+    /// Returns the fingerprint for a request that is made while the tenant has no row. It matches no row, because any
+    /// row that appears later belongs to a new tenant.
     pub fn matching_no_row(&self) -> Self {
         Self { columns: self.columns.clone(), hash: String::new() }
     }
 }
 
-/// Whose data to count. With a request, that includes what its saved keys name.
+/// The tenant whose data a participant is asked to count or remove, with the circumstances of its purge.
 #[derive(Clone, Debug)]
 pub struct Subject {
     pub key: TenantKey,
+    /// The request whose saved keys also count as the tenant's data.
     pub request: Option<Uuid>,
     pub with_parent: bool,
-    /// For how long its records have been retained.
+    /// How long the tenant's records have been retained so far.
     pub served: Duration,
-    /// Its purge has removed a lot.
+    /// True if the purge has already removed many rows or objects.
     pub is_large: bool,
-    /// An earlier purge has removed this tenant. What its rows name may be gone, or another tenant's by now.
+    /// True if an earlier purge has removed this tenant. What its rows name may be gone, or another tenant's by now.
     pub was_purged: bool,
-    /// No purge is under way: this looks for what has come back since one completed.
+    /// True if no purge is under way, and the count looks for data that has appeared since one completed.
     pub is_recount: bool,
 }
 
@@ -128,7 +132,7 @@ impl Subject {
         }
     }
 
-    /// Whether this is a recount for which the purge's saved keys are no longer there.
+    /// Whether this is a recount that comes after the purge's saved keys have expired.
     pub fn has_lost_its_keys(&self) -> bool {
         self.is_recount && self.request.is_none()
     }
