@@ -1,4 +1,4 @@
-//! `queues.toml`.
+//! Reads `queues.toml`, which has the name, concurrency and delivery limit of each kind of queue.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::Path;
@@ -27,18 +27,22 @@ pub struct Settings {
 }
 
 impl Queues {
-    /// The file in `folder`, or else the built-in one.
+    /// Reads the file in `folder`, or the built-in default if there is none.
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.join("queues.toml");
-        let source = match path.exists() {
-            true => Source::read(&path)?,
-            false => Source::new(&path, include_str!("../../queues.toml").to_owned()),
+        let source = if path.exists() {
+            Source::read(&path)?
+        } else {
+            Source::new(&path, include_str!("../../queues.toml").to_owned())
         };
         let queues: Self = source.deserialize(whole(&source.document()?))?;
-        let [verifier, participant, dead] =
-            [&queues.verifier, &queues.participant, &queues.dead_letter].map(|q| &q.name.0);
-        let stem = format!("{participant}.");
-        if verifier == dead || verifier.starts_with(&stem) || dead.starts_with(&stem) {
+        let verifier = &queues.verifier.name.0;
+        let dead_letter = &queues.dead_letter.name.0;
+        let participant_prefix = format!("{}.", queues.participant.name);
+        if verifier == dead_letter
+            || verifier.starts_with(&participant_prefix)
+            || dead_letter.starts_with(&participant_prefix)
+        {
             return Err(source.error("two queues would have the same name"));
         }
         Ok(queues)
@@ -52,6 +56,7 @@ impl Queues {
         }
     }
 
+    /// Returns the queue's full name in the broker.
     pub fn name(&self, deployment: &Name, queue: &Queue) -> String {
         let name = &self.settings(queue).name;
         match queue {

@@ -1,4 +1,4 @@
-//! `retain`: records that stay for a time, stripped of what need not be kept.
+//! The `retain` rule, which keeps some of a tenant's rows for a period, and strips the columns that are not needed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,22 +12,23 @@ pub struct Retain {
     pub why: String,
     pub period: Duration,
     pub strip: Strip,
-    /// `where`, if it is SQL.
+    /// The rule's `where`, if that is written as SQL.
     pub condition: Option<String>,
-    /// `where`, if it is a table of values.
+    /// The rule's `where`, if that is written as a table of values.
     pub filter: Filter,
-    /// That table stands beside this link, which it could also be meant to narrow.
+    /// The index of the `column` or `via` link that `filter` was written beside. Such a `where` is ambiguous, since the
+    /// author may have meant it to narrow that link.
     #[serde(skip)]
     pub beside: Option<usize>,
 }
 
-/// By column. Nothing stands for NULL.
+/// Maps each column to the value that replaces it. `None` sets the column to NULL.
 pub type Strip = BTreeMap<String, Option<Replacement>>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "toml::Value", rename_all = "snake_case")]
 pub enum Replacement {
-    /// In which `{tenant}` is the tenant's key.
+    /// A literal value, in which `{tenant}` stands for the tenant key.
     Text(String),
     Sql(String),
 }
@@ -48,6 +49,7 @@ impl TryFrom<toml::Value> for Replacement {
     }
 }
 
+/// Combines the settings `set` and `set_null`.
 pub fn strip(set: &BTreeMap<String, Replacement>, set_null: &[String]) -> Result<Strip, String> {
     if let Some(both) = set_null.iter().find(|column| set.contains_key(*column)) {
         return Err(format!("{both} is in both `set` and `set_null`"));

@@ -1,4 +1,4 @@
-//! A TOML file, and errors that point at its lines.
+//! A TOML file's text, and errors that give the file and line of a mistake.
 
 use std::fmt::Display;
 use std::io::Read;
@@ -19,6 +19,7 @@ pub struct Source {
     line_starts: Vec<usize>,
 }
 
+/// Turns a parsed document into a value that `Source::deserialize` accepts.
 pub fn whole<'a>(document: &Spanned<DeTable<'a>>) -> Spanned<DeValue<'a>> {
     Spanned::new(document.span(), DeValue::Table(document.get_ref().clone()))
 }
@@ -55,7 +56,7 @@ impl Source {
         T::deserialize(ValueDeserializer::from(value)).map_err(|error| self.explain(&error))
     }
 
-    /// "purge.toml line 7", for the byte at `offset`.
+    /// Returns where the byte at `offset` is, such as "purge.toml line 7".
     pub fn place(&self, offset: usize) -> String {
         let line = self.line_starts.partition_point(|start| *start <= offset) + 1;
         format!("{} line {line}", self.path.display())
@@ -69,7 +70,7 @@ impl Source {
         Fault::blocked(format!("{}: {message}", self.place(offset)))
     }
 
-    /// The parser's own rendering quotes the line, which may hold a password.
+    /// Rewords a parser's error. The parser's own text quotes the line or the value, which may hold a password.
     fn explain(&self, error: &toml::de::Error) -> Fault {
         let mut message = error.message().to_owned();
         if let Some((found, expected)) = error.message().rsplit_once(", expected ")
@@ -78,6 +79,7 @@ impl Source {
             message = format!("invalid type: text, expected {expected}");
         }
         if message.starts_with("unknown field") {
+            // serde writes "unknown field `wrong`, expected one of `a`, `b`".
             let names: Vec<&str> = error.message().split('`').skip(1).step_by(2).collect();
             if let [wrong, valid @ ..] = names.as_slice() {
                 message = match nearest(wrong, valid.iter().copied()) {

@@ -1,4 +1,4 @@
-//! The rules under `[participants.tables]`.
+//! Reads the rules under `[participants.tables]`, which say for each table how to find a tenant's rows.
 
 use std::collections::BTreeMap;
 
@@ -16,25 +16,30 @@ use crate::domain::text::duration;
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Link {
+    /// The row's `column` holds the tenant key.
     Column { column: String, filter: Filter },
+    /// The row refers to a row of `parent` that is the tenant's.
     Via { parent: String, on: Columns, filter: Filter },
+    /// The row satisfies this SQL condition, in which `$1` is the tenant key.
     Match { sql: String },
+    /// A row of `referrer` that is the tenant's refers to the row.
     ReferencedBy { referrer: String, on: Columns },
 }
 
-/// The referring column, then the column that it refers to.
+/// Maps each referring column to the column that it refers to.
 pub type Columns = BTreeMap<String, String>;
-/// Values that the row's own columns must have, as text.
+/// Maps columns of the row to the values, as text, that they must have.
 pub type Filter = BTreeMap<String, String>;
 
 /// The objects that a table's rows name.
 #[derive(Clone, Debug, Serialize)]
 pub struct Objects {
     pub store: String,
-    /// A column, or an SQL expression.
+    /// The column or SQL expression that gives the object key.
     pub key: String,
+    /// The entry's `where`, if that is written as a table of values.
     pub filter: Filter,
-    /// `where`, if it is SQL.
+    /// The entry's `where`, if that is written as SQL.
     pub condition: Option<String>,
 }
 
@@ -46,10 +51,11 @@ struct WrittenObjects {
     r#where: Option<toml::Value>,
 }
 
-/// Serialized into plans. What is off is left out, so that a new option changes no stored plan.
+/// The rule for one table. It is serialized into plans. Options that are not set are left out, so that adding an option
+/// to this type does not change the plans that are already stored.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Rule {
-    /// A row is the tenant's if any of these says so. With none, the table is kept.
+    /// A row is the tenant's if any of these links says so. Without links, no row of the table is deleted.
     pub links: Vec<Link>,
     #[serde(skip)]
     pub keep: bool,
@@ -63,28 +69,29 @@ pub struct Rule {
     pub delete_with: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retain: Option<Retain>,
-    #[serde(skip_serializing_if = "is_off")]
+    #[serde(skip_serializing_if = "is_false")]
     pub refresh: bool,
-    #[serde(skip_serializing_if = "is_off")]
+    #[serde(skip_serializing_if = "is_false")]
     pub skip_delete_triggers: bool,
-    #[serde(skip_serializing_if = "is_off")]
+    #[serde(skip_serializing_if = "is_false")]
     pub trust_row_security: bool,
-    #[serde(skip_serializing_if = "is_off")]
+    #[serde(skip_serializing_if = "is_false")]
     pub remove_shared: bool,
-    #[serde(skip_serializing_if = "is_off")]
+    #[serde(skip_serializing_if = "is_false")]
     pub optional: bool,
-    /// The file and line, for errors.
+    /// The rule's file and line, for error messages.
     #[serde(skip)]
     pub place: String,
 }
 
-fn is_off(option: &bool) -> bool {
-    !option
+fn is_false(flag: &bool) -> bool {
+    !flag
 }
 
+/// A rule as it is written in the file, or one item of a rule that is written as a list.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default, expecting = "a rule, such as { column = \"workspace_id\" }")]
-struct Written {
+struct WrittenRule {
     column: Option<String>,
     via: Option<String>,
     on: Columns,
@@ -111,19 +118,20 @@ struct Written {
 
 #[derive(Deserialize)]
 #[serde(transparent)]
-struct AnyOf(#[serde(deserialize_with = "one_or_many")] Vec<Written>);
+struct Alternatives(#[serde(deserialize_with = "one_or_many")] Vec<WrittenRule>);
 
 pub fn read(source: &Source, section: &Spanned<DeValue>) -> Result<BTreeMap<String, Rule>> {
     let tables = section.get_ref().as_table();
     let tables = tables.ok_or_else(|| source.error_at(section.span().start, "`tables` must be a table of rules"))?;
     let mut rules = BTreeMap::new();
-    for (key, value) in tables {
-        let (name, at) = (key.get_ref().as_ref(), key.span().start);
+    for (spanned_name, value) in tables {
+        let name = spanned_name.get_ref().as_ref();
+        let at = spanned_name.span().start;
         if let Some(table) = dotted_name(value.get_ref()) {
-            return Err(source
-                .error_at(at, format!("`{table}` is no setting; a name with a dot needs quotes: \"{name}.{table}\"")));
+            let problem = format!("`{table}` is not a setting; a name with a dot needs quotes: \"{name}.{table}\"");
+            return Err(source.error_at(at, problem));
         }
-        let AnyOf(written) = source.deserialize(value.clone())?;
+        let Alternatives(written) = source.deserialize(value.clone())?;
         let mut rule = combine(written).map_err(|problem| source.error_at(at, format!("{name}: {problem}")))?;
         rule.place = source.place(at);
         if rules.insert(canonical_table_name(name), rule).is_some() {
@@ -133,31 +141,34 @@ pub fn read(source: &Source, section: &Spanned<DeValue>) -> Result<BTreeMap<Stri
     Ok(rules)
 }
 
-/// TOML reads an unquoted `crm.contacts = { column = … }` as a table `crm` that holds a rule.
+/// Detects a qualified table name without quotes, and returns its second part. TOML reads `crm.contacts = { column = …
+/// }` as a table `crm` that holds the rule `contacts`.
 fn dotted_name<'a>(value: &'a DeValue) -> Option<&'a str> {
-    let is_rule = |value: &DeValue| {
-        ["column", "via", "match", "referenced_by", "keep", "review", "refresh", "retain"]
-            .iter()
-            .any(|key| value.get(key).is_some())
-    };
-    let mut entries = value.as_table()?.iter().map(|(key, value)| (key.get_ref().as_ref(), value.get_ref()));
-    entries.find(|(key, value)| !["on", "where", "objects", "set"].contains(key) && is_rule(value)).map(|(key, _)| key)
+    const SETTINGS_THAT_MAKE_A_RULE: [&str; 8] =
+        ["column", "via", "match", "referenced_by", "keep", "review", "refresh", "retain"];
+    // These hold tables of their own, in which a column may well be named `keep` or `column`.
+    const SETTINGS_THAT_HOLD_TABLES: [&str; 4] = ["on", "where", "objects", "set"];
+    let is_rule = |value: &DeValue| SETTINGS_THAT_MAKE_A_RULE.iter().any(|setting| value.get(setting).is_some());
+    let mut entries = value.as_table()?.iter().map(|(name, value)| (name.get_ref().as_ref(), value.get_ref()));
+    entries.find(|(name, value)| !SETTINGS_THAT_HOLD_TABLES.contains(name) && is_rule(value)).map(|(name, _)| name)
 }
 
-fn combine(alternatives: Vec<Written>) -> Result<Rule, String> {
+/// Merges the items of a rule that is written as a list.
+fn combine(alternatives: Vec<WrittenRule>) -> Result<Rule, String> {
     let mut rule = Rule::default();
     for mut written in alternatives {
-        if let Some(retain) = take_retention(&mut written, rule.links.len())?
-            && rule.retain.replace(retain).is_some()
-        {
-            return Err("`retain` may stand only once in a rule".into());
+        if let Some(retain) = take_retention(&mut written, rule.links.len())? {
+            if rule.retain.is_some() {
+                return Err("`retain` may appear only once in a rule".into());
+            }
+            rule.retain = Some(retain);
         }
         rule.links.extend(links(&written)?);
         rule.keep |= written.keep.is_some();
         rule.review = rule.review.or(written.review);
         rule.set_null.extend(written.set_null);
         for WrittenObjects { store, key, r#where } in written.objects {
-            let (filter, condition) = selection(r#where)?;
+            let (filter, condition) = read_where(r#where)?;
             rule.objects.push(Objects { store, key, filter, condition });
         }
         rule.delete_with = rule.delete_with.or(written.delete_with);
@@ -167,46 +178,49 @@ fn combine(alternatives: Vec<Written>) -> Result<Rule, String> {
         rule.remove_shared |= written.remove_shared;
         rule.optional |= written.optional;
     }
-    if [rule.keep, rule.refresh, !rule.links.is_empty()].into_iter().filter(|said| *said).count() > 1 {
+    let is_purged = !rule.links.is_empty();
+    if [rule.keep, rule.refresh, is_purged].into_iter().filter(|is_chosen| *is_chosen).count() > 1 {
         return Err("a table is either kept, refreshed or purged, and this rule says more than one".into());
     }
-    if rule.retain.is_some() && rule.links.is_empty() {
-        return Err("`retain` needs one of `column`, `via`, `match` and `referenced_by`, to say whose the rows are. \
-                    The tenant's own row stays if retained rows refer to it"
+    if rule.retain.is_some() && !is_purged {
+        return Err("`retain` needs one of `column`, `via`, `match` and `referenced_by`, to find each row's \
+                    tenant. The tenant's own row stays if retained rows refer to it"
             .into());
     }
     Ok(rule)
 }
 
-/// Beside `retain`, `where` and `set_null` are about the retained rows.
-fn take_retention(written: &mut Written, next_link: usize) -> Result<Option<Retain>, String> {
+/// Reads `retain`. Beside it, `where` and `set_null` describe the retained rows, so they are taken out of `written`.
+/// `next_link` is the index that this item's link will have in the rule.
+fn take_retention(written: &mut WrittenRule, next_link: usize) -> Result<Option<Retain>, String> {
     let (why, period) = match (&written.retain, &written.r#for) {
         (None, None) if written.set.is_empty() => return Ok(None),
         (None, _) => return Err("`for` and `set` go with `retain`, which gives the reason".into()),
         (Some(_), None) => return Err("`retain` needs `for`, such as for = \"10y\"".into()),
         (Some(why), Some(period)) => (why.clone(), duration(period).map_err(|why| format!("`for`: {why}"))?),
     };
-    // Elsewhere `6m` is six minutes. Here it is more likely a slip for six months, and would lose records.
+    // `6m` means six minutes. Here it is more likely a mistake for six months, which would delete records early.
     if period.is_zero() || written.r#for.as_ref().is_some_and(|span| span.trim_end().ends_with('m')) {
         return Err("`for` must be longer than zero, and say `months` or `min` rather than `m`".into());
     }
     let strip = retain::strip(&written.set, &std::mem::take(&mut written.set_null))?;
-    let (filter, condition) = selection(written.r#where.take())?;
+    let (filter, condition) = read_where(written.r#where.take())?;
     let has_link = written.column.is_some() || written.via.is_some();
     let beside = (has_link && !filter.is_empty()).then_some(next_link);
     Ok(Some(Retain { why, period, strip, condition, filter, beside }))
 }
 
-fn selection(written: Option<toml::Value>) -> Result<(Filter, Option<String>), String> {
+/// Reads a `where`, which is either a table of values or an SQL condition.
+fn read_where(written: Option<toml::Value>) -> Result<(Filter, Option<String>), String> {
     match written {
         None => Ok((Filter::new(), None)),
         Some(toml::Value::String(sql)) => Ok((Filter::new(), Some(sql))),
-        Some(toml::Value::Table(values)) => Ok((filter(&values)?, None)),
+        Some(toml::Value::Table(values)) => Ok((read_filter(&values)?, None)),
         Some(_) => Err("`where` is SQL or a table of values".into()),
     }
 }
 
-fn filter(values: &toml::Table) -> Result<Filter, String> {
+fn read_filter(values: &toml::Table) -> Result<Filter, String> {
     let text = |(column, value): (&String, &toml::Value)| match value {
         toml::Value::String(text) => Ok((column.clone(), text.clone())),
         toml::Value::Integer(_) | toml::Value::Boolean(_) => Ok((column.clone(), value.to_string())),
@@ -215,8 +229,8 @@ fn filter(values: &toml::Table) -> Result<Filter, String> {
     values.iter().map(text).collect()
 }
 
-fn links(written: &Written) -> Result<Vec<Link>, String> {
-    let (filter, None) = selection(written.r#where.clone())? else {
+fn links(written: &WrittenRule) -> Result<Vec<Link>, String> {
+    let (filter, None) = read_where(written.r#where.clone())? else {
         return Err(
             "here `where` is a table of values, such as { item_type = \"Contact\" }; for SQL, use `match`".into()
         );
@@ -230,12 +244,16 @@ fn links(written: &Written) -> Result<Vec<Link>, String> {
     }
     let referenced_by =
         |referrer: &String| Link::ReferencedBy { referrer: canonical_table_name(referrer), on: on.clone() };
-    Ok(match (&written.column, &written.via, &written.r#match, written.referenced_by.as_slice()) {
-        (Some(column), None, None, []) => vec![Link::Column { column: column.clone(), filter }],
-        (None, Some(parent), None, []) => vec![Link::Via { parent: canonical_table_name(parent), on, filter }],
-        (None, None, Some(sql), []) if sql.contains("$1") => vec![Link::Match { sql: sql.clone() }],
-        (None, None, Some(_), []) => return Err("`match` must use $1, the tenant's key, or it would match every tenant's rows".into()),
-        (None, None, None, referrers) => referrers.iter().map(referenced_by).collect(),
-        _ => return Err("`column`, `via`, `match` and `referenced_by` exclude each other; for any of several, write a list: [{ … }, { … }]".into()),
-    })
+    match (&written.column, &written.via, &written.r#match, written.referenced_by.as_slice()) {
+        (Some(column), None, None, []) => Ok(vec![Link::Column { column: column.clone(), filter }]),
+        (None, Some(parent), None, []) => Ok(vec![Link::Via { parent: canonical_table_name(parent), on, filter }]),
+        (None, None, Some(sql), []) if sql.contains("$1") => Ok(vec![Link::Match { sql: sql.clone() }]),
+        (None, None, Some(_), []) => {
+            Err("`match` must use $1, the tenant's key, or it would match every tenant's rows".into())
+        }
+        (None, None, None, referrers) => Ok(referrers.iter().map(referenced_by).collect()),
+        _ => Err("`column`, `via`, `match` and `referenced_by` exclude each other; to combine them, write a list: \
+                  [{ … }, { … }]"
+            .into()),
+    }
 }

@@ -1,3 +1,5 @@
+//! Tests of reading `purge.toml`.
+
 use super::*;
 
 const HEAD: &str = r#"deployment = "test"

@@ -1,4 +1,4 @@
-//! Kinds of value that several settings share.
+//! Types and deserializers that several settings share.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -10,8 +10,8 @@ use serde::{Deserialize, Deserializer};
 
 use crate::domain::text::is_name;
 
-/// Text in which `${NAME}` has been read from the environment. It may be a secret, so it cannot be
-/// printed or serialized by accident.
+/// Text in which each `${NAME}` has been replaced by that environment variable. It may be a secret, so it implements
+/// neither `Display` nor `Serialize`.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Expanded(String);
@@ -25,7 +25,7 @@ impl Expanded {
 impl TryFrom<String> for Expanded {
     type Error = String;
 
-    // A bare `$` stays as it is, since passwords have them.
+    // A `$` without a brace is left alone, since a password may contain one.
     fn try_from(text: String) -> Result<Self, String> {
         let mut parts = text.split("${");
         let mut expanded = parts.next().unwrap_or_default().to_owned();
@@ -42,7 +42,7 @@ impl TryFrom<String> for Expanded {
     }
 }
 
-/// Goes into the names of queues.
+/// The name of a deployment, a participant or a queue. It has only characters that are safe in a queue's name.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "Expanded")]
 pub struct Name(pub String);
@@ -51,8 +51,10 @@ impl TryFrom<Expanded> for Name {
     type Error = &'static str;
 
     fn try_from(text: Expanded) -> Result<Self, Self::Error> {
-        let valid = is_name(&text.0);
-        valid.then_some(Self(text.0)).ok_or("a name is 1 to 63 letters, digits, `-`, `_` or `.`")
+        if !is_name(&text.0) {
+            return Err("a name is 1 to 63 letters, digits, `-`, `_` or `.`");
+        }
+        Ok(Self(text.0))
     }
 }
 
@@ -83,8 +85,8 @@ pub fn durations<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Duration>, D
         .collect()
 }
 
-/// A list, whose brackets may be left out around a single item. An untagged enum would do the
-/// same, but would lose the line and the cause of an error.
+/// Deserializes a list whose brackets may be left out around a single item. An untagged enum would accept the same
+/// input, but its errors would lose their line and cause.
 pub fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
     struct Items<T>(PhantomData<T>);
 
