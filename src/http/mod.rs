@@ -18,8 +18,8 @@ use crate::domain::fault::{Fault, Result};
 use crate::metrics::{self, METRICS};
 use crate::operator::request::preflight_early;
 use crate::purge::Deployment;
+use crate::store::gauges;
 use crate::store::requests::{self, Request};
-use crate::store::settings;
 
 type App = Arc<Deployment>;
 
@@ -69,7 +69,7 @@ fn health() -> Router<App> {
 
 /// The process's own counters are served even while the database is away.
 async fn scrape(State(deployment): State<App>) -> impl IntoResponse {
-    let read = async { settings::gauges(&mut *deployment.begin().await?).await };
+    let read = async { gauges::read(&mut *deployment.begin().await?).await };
     let gauges = tokio::time::timeout(std::time::Duration::from_secs(2), read).await.ok().and_then(Result::ok);
     METRICS.set("database_up", gauges.is_some().into());
     gauges.into_iter().flatten().for_each(|(name, value)| METRICS.set(&name, value));

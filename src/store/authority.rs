@@ -1,4 +1,8 @@
 //! The right to remove a tenant's data.
+//!
+//! Removal takes an `Authority`, which only a check against the control database can make. Each participating database
+//! also has a row for the request in `tenant_purge.authority`, which every batch locks. So a worker that freezes, and
+//! wakes after its job has ended, removes nothing.
 
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -11,9 +15,10 @@ use crate::domain::fault::{Fault, Result};
 use crate::domain::request::{Standing, State};
 use crate::domain::tenant::{Subject, TenantKey};
 
-const LARGE: u64 = 100_000;
+/// A purge that has removed more rows and objects than this counts as large.
+const LARGE_PURGE: u64 = 100_000;
 
-/// Removal takes one of these, and only `check` makes one.
+/// Proof that a job may remove a tenant's data. Only `Authority::check` makes one.
 pub struct Authority {
     key: TenantKey,
     request: Request,
@@ -22,6 +27,8 @@ pub struct Authority {
 }
 
 impl Authority {
+    /// Checks that the request is executing this job, that the tenant is deleting, and that any row with its tenant key
+    /// has the request's fingerprint.
     pub async fn check(connection: &mut PgConnection, tenants: &TenantTable, job: &Job) -> Result<Self> {
         let (request, standing) = requests::with_standing(connection, job.request_id).await?;
         if request.state != State::Executing || request.job_id != Some(job.id) {
@@ -51,31 +58,33 @@ impl Authority {
     }
 
     pub fn subject(&self) -> Subject {
-        Subject { is_large: self.request.totals.sum() > LARGE, ..self.request.subject(self.key.clone()) }
+        Subject { is_large: self.request.totals.sum() > LARGE_PURGE, ..self.request.subject(self.key.clone()) }
     }
 
     pub fn is_retry(&self) -> bool {
         self.job_number > 1
     }
 
-    /// Enters this job in a participant's database. If the request is there already, this worker may
-    /// be late, or the control database restored, so that is asked again once the row is locked.
-    /// Returns whether the request is new there. After an error the caller must roll back.
+    /// Records this job in a participant's database, and returns whether the request is new there.
+    ///
+    /// If the request was there already, this worker may be late, or the control database may have been restored. So
+    /// the control database is asked again while the row is locked. After an error, the caller must roll back.
     pub async fn grant(&self, connection: &mut PgConnection, control: &Database) -> Result<bool> {
         let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, $3, true)
                    ON CONFLICT (request_id) DO UPDATE SET tenant = $2, job_number = $3, open = true RETURNING xmax = 0";
         let query = sqlx::query_scalar(sql).bind(self.request.id).bind(&self.request.tenant).bind(self.job_number);
         let is_new: bool = query.fetch_one(connection).await?;
         if !is_new {
-            let now = requests::get(&mut *control.begin().await?, self.request.id).await?;
-            if now.state != State::Executing || now.job_id != self.request.job_id {
+            let current = requests::get(&mut *control.begin().await?, self.request.id).await?;
+            if current.state != State::Executing || current.job_id != self.request.job_id {
                 return Err(Fault::superseded());
             }
         }
         Ok(is_new)
     }
 
-    /// Keeps the authority from ending before the caller's transaction does.
+    /// Locks this job's row in a participant's database, so that the authority cannot end before the caller's
+    /// transaction does. Fails if it has ended already.
     pub async fn hold(&self, connection: &mut PgConnection) -> Result<()> {
         let sql = "SELECT job_number, open FROM tenant_purge.authority WHERE request_id = $1 FOR SHARE";
         let found: Option<(i32, bool)> =
@@ -83,11 +92,14 @@ impl Authority {
         match found {
             Some((number, true)) if number == self.job_number => Ok(()),
             Some((number, open)) if number > self.job_number || !open => Err(Fault::superseded()),
-            _ => Err(Fault::blocked("this database has lost the job's authority, as it would in a restore; retry")),
+            _ => Err(Fault::blocked(
+                "this database has lost the job's authority, probably in a restore; retry the purge",
+            )),
         }
     }
 }
 
+/// Ends the request's authority in this database. The row stays, so that a late worker cannot open it again.
 pub async fn close(connection: &mut PgConnection, request: Uuid, tenant: &str) -> Result<()> {
     let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, 0, false)
                ON CONFLICT (request_id) DO UPDATE SET open = false";
@@ -95,8 +107,8 @@ pub async fn close(connection: &mut PgConnection, request: Uuid, tenant: &str) -
     Ok(())
 }
 
-/// Has the fences let writes for this key in again. `ended` are requests that this database may still take for
-/// running, as it would after a restore of the control database.
+/// Makes the write fences accept this tenant key again. `ended` lists requests that have ended, although this database
+/// may still have them as open, as it does after a restore of the control database.
 pub async fn free_key(connection: &mut PgConnection, tenant: &str, ended: &[Uuid]) -> Result<()> {
     let sql = "UPDATE tenant_purge.authority SET tenant = NULL, open = false
                WHERE tenant = $1 AND (NOT open OR request_id = ANY ($2))";
@@ -104,7 +116,7 @@ pub async fn free_key(connection: &mut PgConnection, tenant: &str, ended: &[Uuid
     Ok(())
 }
 
-/// For a copy: forgets the purges that were under way.
+/// Forgets the purges that were under way, when the database is adopted as a copy.
 pub async fn void_all(connection: &mut PgConnection) -> Result<()> {
     let sql = "DELETE FROM tenant_purge.authority WHERE open; DELETE FROM tenant_purge.tallies;
                DELETE FROM tenant_purge.saved_keys; DELETE FROM tenant_purge.worklists";

@@ -1,4 +1,5 @@
-//! Dead letters. They are shown from here, because looking into a quorum queue ages its messages.
+//! The stored dead letters. Operators see them here rather than in RabbitMQ, because each look into a quorum queue
+//! counts toward its messages' delivery limit.
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
@@ -35,9 +36,9 @@ pub struct DeadLetter {
     #[sqlx(json)]
     #[serde(flatten)]
     pub failure: Failure,
-    /// Its request is still failed for this reason.
+    /// Whether the request is still failed for this reason.
     pub open: bool,
-    /// The command that deals with it.
+    /// The command that an operator should run next.
     #[sqlx(skip)]
     pub next: String,
 }
@@ -61,7 +62,8 @@ impl DeadLetter {
     }
 }
 
-/// Returns whether it is new.
+/// Stores a dead letter, and returns whether it is new. `origin` is the failed job's id, or the hash of any other
+/// message, so that a repeat is stored once.
 pub async fn add(
     connection: &mut PgConnection,
     origin: &str,
@@ -75,7 +77,7 @@ pub async fn add(
     Ok(done.rows_affected() > 0)
 }
 
-/// The newest first.
+/// Returns the dead letters whose id is below `before`, newest first.
 pub async fn list(connection: &mut PgConnection, before: i64, limit: i64) -> Result<Vec<DeadLetter>> {
     let sql = "SELECT d.id, d.at, d.kind, r.tenant, d.failure,
                       coalesce(r.state = 'failed' AND r.job_id::text = d.origin, false) AS open
@@ -85,15 +87,15 @@ pub async fn list(connection: &mut PgConnection, before: i64, limit: i64) -> Res
                WHERE NOT d.discarded AND d.id < $1 ORDER BY d.id DESC LIMIT $2";
     let mut letters: Vec<DeadLetter> = sqlx::query_as(sql).bind(before).bind(limit).fetch_all(connection).await?;
     for letter in &mut letters {
-        letter.next = match letter.tenant.as_deref().filter(|_| letter.open) {
-            Some(tenant) => command("retry", tenant),
-            None => command("dlq discard", &letter.id.to_string()),
+        letter.next = match &letter.tenant {
+            Some(tenant) if letter.open => command("retry", tenant),
+            _ => command("dlq discard", &letter.id.to_string()),
         };
     }
     Ok(letters)
 }
 
-/// It stays stored, so that a repeat of its message does not bring it back.
+/// Hides a dead letter. Its row stays, so that a repeat of its message does not bring it back.
 pub async fn discard(connection: &mut PgConnection, id: i64) -> Result<()> {
     sqlx::query("UPDATE tenant_purge.dead_letters SET discarded = true WHERE id = $1")
         .bind(id)

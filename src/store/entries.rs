@@ -1,4 +1,4 @@
-//! The ledger as this database knows it, and the tenants that are back in spite of it.
+//! The control database's copy of the ledger, and its list of deleted tenants whose rows are back.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,20 +11,25 @@ use crate::domain::entry::{ALL_TENANTS, Entry, Suspension};
 use crate::domain::fault::Result;
 use crate::domain::gate::History;
 
+/// A deleted tenant whose row is back, and that waits for an operator.
 #[derive(Serialize, sqlx::FromRow, utoipa::ToSchema)]
 pub struct Restored {
     pub tenant: String,
     pub noticed_at: DateTime<Utc>,
 }
 
-/// Returns whether it is new.
+/// Stores an entry, and returns whether it is new.
 pub async fn add(connection: &mut PgConnection, entry: &Entry) -> Result<bool> {
-    let sql =
-        "INSERT INTO tenant_purge.entries (path, tenant, kind, request_id, at, body) VALUES ($1, $2, $3, $4, $5, $6)
-               ON CONFLICT DO NOTHING";
-    let query =
-        sqlx::query(sql).bind(entry.path()).bind(&entry.tenant).bind(entry.kind.to_string()).bind(entry.request);
-    Ok(query.bind(entry.at).bind(Json(entry)).execute(connection).await?.rows_affected() > 0)
+    let sql = "INSERT INTO tenant_purge.entries (path, tenant, kind, request_id, at, body)
+               VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING";
+    let query = sqlx::query(sql)
+        .bind(entry.path())
+        .bind(&entry.tenant)
+        .bind(entry.kind.to_string())
+        .bind(entry.request)
+        .bind(entry.at)
+        .bind(Json(entry));
+    Ok(query.execute(connection).await?.rows_affected() > 0)
 }
 
 async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<Entry>> {
@@ -41,7 +46,7 @@ pub async fn history_with_pauses(connection: &mut PgConnection, tenant: &str) ->
     of_tenants(connection, &[tenant, ALL_TENANTS]).await.map(History)
 }
 
-/// By tenant, for those that have an entry.
+/// Returns the history of each of these tenant keys that has an entry.
 pub async fn histories(connection: &mut PgConnection, tenants: &[String]) -> Result<HashMap<String, History>> {
     let tenants: Vec<&str> = tenants.iter().map(String::as_str).collect();
     let mut histories = HashMap::<String, History>::new();
@@ -55,11 +60,13 @@ pub async fn pauses(connection: &mut PgConnection) -> Result<Vec<Suspension>> {
     Ok(history(connection, ALL_TENANTS).await?.pauses())
 }
 
-/// The tenants whose request a restore may have taken away, or put back to before its start.
+/// Returns the tenant keys whose request a restore may have taken away, or put back to `scheduled` after it had started
+/// or been withdrawn.
 pub async fn tenants_with_rewound_requests(connection: &mut PgConnection) -> Result<Vec<String>> {
     let sql = "SELECT tenant FROM tenant_purge.entries e
                WHERE kind = 'requested' AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id)
-                 AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE tenant = e.tenant AND request_id IS NOT NULL AND at > e.at)
+                 AND NOT EXISTS (SELECT FROM tenant_purge.entries
+                                 WHERE tenant = e.tenant AND request_id IS NOT NULL AND at > e.at)
                UNION SELECT r.tenant FROM tenant_purge.requests r JOIN tenant_purge.entries e USING (tenant)
                WHERE r.state = 'scheduled' AND e.request_id = r.id AND e.kind <> 'requested'";
     Ok(sqlx::query_scalar(sql).fetch_all(connection).await?)
@@ -70,7 +77,7 @@ pub async fn get(connection: &mut PgConnection, path: &str) -> Result<Entry> {
     Ok(sqlx::query_scalar::<_, Json<Entry>>(sql).bind(path).fetch_one(connection).await?.0)
 }
 
-/// The last to become known first, each with its number.
+/// Returns the entries whose number is below `before`, each with its number. The one stored last comes first.
 pub async fn page(connection: &mut PgConnection, before: i64, limit: i64) -> Result<Vec<(i64, Entry)>> {
     let sql = "SELECT number, body FROM tenant_purge.entries WHERE number < $1 ORDER BY number DESC LIMIT $2";
     let rows: Vec<(i64, Json<Entry>)> = sqlx::query_as(sql).bind(before).bind(limit).fetch_all(connection).await?;
@@ -81,24 +88,26 @@ pub async fn paths(connection: &mut PgConnection) -> Result<HashSet<String>> {
     Ok(sqlx::query_scalar("SELECT path FROM tenant_purge.entries").fetch_all(connection).await?.into_iter().collect())
 }
 
-/// The newest path, and whether an `earlier` one is still there. If not, the database was restored.
+/// Returns the path of the newest entry, and whether the entry at `earlier` is still there. If it is not, the database
+/// has been restored since the caller saw it.
 pub async fn newest(connection: &mut PgConnection, earlier: Option<&str>) -> Result<(Option<String>, bool)> {
     let sql = "SELECT (SELECT path FROM tenant_purge.entries ORDER BY number DESC LIMIT 1),
                       $1::text IS NULL OR EXISTS (SELECT FROM tenant_purge.entries WHERE path = $1)";
     Ok(sqlx::query_as(sql).bind(earlier).fetch_one(connection).await?)
 }
 
-/// Every key under which a tenant has been deleted.
+/// Returns every tenant key under which a tenant has been deleted.
 pub async fn deleted(connection: &mut PgConnection) -> Result<Vec<String>> {
     let sql = "SELECT DISTINCT tenant FROM tenant_purge.entries WHERE kind IN ('intent', 'completed')";
     Ok(sqlx::query_scalar(sql).fetch_all(connection).await?)
 }
 
-/// Every hold that is in force, with its tenant.
+/// Returns every hold that is in force, with its tenant key.
 pub async fn holds(connection: &mut PgConnection) -> Result<Vec<(String, Suspension)>> {
     let sql = "SELECT DISTINCT tenant FROM tenant_purge.entries WHERE kind = 'held' ORDER BY 1";
     let tenants: Vec<String> = sqlx::query_scalar(sql).fetch_all(&mut *connection).await?;
-    let (histories, mut all) = (histories(connection, &tenants).await?, Vec::new());
+    let histories = histories(connection, &tenants).await?;
+    let mut all = Vec::new();
     for tenant in tenants {
         let holds = histories.get(&tenant).map(History::holds).unwrap_or_default();
         all.extend(holds.into_iter().map(|hold| (tenant.clone(), hold)));
@@ -111,11 +120,12 @@ pub async fn is_restored(connection: &mut PgConnection, tenant: &str) -> Result<
     Ok(sqlx::query_scalar(sql).bind(tenant).fetch_one(connection).await?)
 }
 
-/// Returns whether that changed anything.
+/// Adds a tenant to the list of those that are back, or takes it off. Returns whether the list changed.
 pub async fn set_restored(connection: &mut PgConnection, tenant: &str, is_back: bool) -> Result<bool> {
-    let sql = match is_back {
-        true => "INSERT INTO tenant_purge.restored (tenant) VALUES ($1) ON CONFLICT DO NOTHING",
-        false => "DELETE FROM tenant_purge.restored WHERE tenant = $1",
+    let sql = if is_back {
+        "INSERT INTO tenant_purge.restored (tenant) VALUES ($1) ON CONFLICT DO NOTHING"
+    } else {
+        "DELETE FROM tenant_purge.restored WHERE tenant = $1"
     };
     Ok(sqlx::query(sql).bind(tenant).execute(connection).await?.rows_affected() > 0)
 }
@@ -125,7 +135,7 @@ pub async fn restored(connection: &mut PgConnection, after: &str, limit: i64) ->
     Ok(sqlx::query_as(sql).bind(after).bind(limit).fetch_all(connection).await?)
 }
 
-/// For a copy, which has a ledger of its own.
+/// Forgets the original's ledger, when the database is adopted as a copy.
 pub async fn void_all(connection: &mut PgConnection) -> Result<()> {
     Ok(crate::database::run(connection, "DELETE FROM tenant_purge.entries; DELETE FROM tenant_purge.restored").await?)
 }

@@ -1,4 +1,4 @@
-//! What happened to each tenant, and who decided it. Never row values.
+//! The history of each tenant: what happened, and who decided it. An event never holds row values.
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
@@ -24,14 +24,17 @@ pub struct Event {
     pub actor: Option<String>,
 }
 
+/// Records something that happened to a request.
 pub async fn add(connection: &mut PgConnection, request: Uuid, kind: EventKind, message: &str) -> Result<()> {
     insert(connection, None, Some(request), kind, message, None).await
 }
 
+/// Records something that happened to a tenant, outside any request.
 pub async fn add_for_tenant(connection: &mut PgConnection, tenant: &str, kind: EventKind, message: &str) -> Result<()> {
     insert(connection, Some(tenant), None, kind, message, None).await
 }
 
+/// Records a decision about a tenant or a request. With neither, it is about the whole deployment.
 pub async fn add_decision(
     connection: &mut PgConnection,
     tenant: Option<&str>,
@@ -59,15 +62,19 @@ async fn insert(
     Ok(())
 }
 
-/// A tenant's events, or with none those of the whole deployment, such as a pause. The newest first.
+/// Returns a tenant's events whose id is below `before`, newest first. Without a tenant, it returns the events of the
+/// whole deployment, such as a pause.
 pub async fn page(connection: &mut PgConnection, tenant: Option<&str>, before: i64, limit: i64) -> Result<Vec<Event>> {
-    let sql = "(SELECT * FROM tenant_purge.events WHERE tenant = $1 AND id < $2 ORDER BY id DESC LIMIT $3) UNION ALL
-               (SELECT * FROM tenant_purge.events WHERE $1 IS NULL AND tenant IS NULL AND id < $2 ORDER BY tenant DESC, id DESC LIMIT $3)
+    // Each case has its own branch, so that both can use the index on (tenant, id).
+    let sql = "(SELECT * FROM tenant_purge.events WHERE tenant = $1 AND id < $2 ORDER BY id DESC LIMIT $3)
+               UNION ALL
+               (SELECT * FROM tenant_purge.events WHERE $1 IS NULL AND tenant IS NULL AND id < $2
+                ORDER BY tenant DESC, id DESC LIMIT $3)
                ORDER BY id DESC";
     Ok(sqlx::query_as(sql).bind(tenant).bind(before).bind(limit).fetch_all(connection).await?)
 }
 
-/// A cancel in SQL, after this time, that found no request.
+/// Returns the first call of the SQL function `cancel` after this time that found no request to cancel.
 pub async fn cancel_without_a_request(
     connection: &mut PgConnection,
     tenant: &str,

@@ -1,4 +1,4 @@
-//! Tells a database from a copy of it.
+//! Records a database's server and addresses, so that a copy of it can be told from the original.
 
 use sqlx::PgConnection;
 
@@ -8,7 +8,9 @@ use crate::domain::text::list;
 #[derive(sqlx::FromRow)]
 pub struct Identity {
     pub deployment: String,
+    /// The addresses (host, port and name) by which the database was known when it was set up or adopted.
     pub addresses: Vec<String>,
+    /// Whether the server's system identifier is still the recorded one.
     pub same_server: bool,
 }
 
@@ -24,7 +26,8 @@ pub async fn read(connection: &mut PgConnection) -> Result<Option<Identity>> {
     Ok(sqlx::query_as(sql).fetch_optional(connection).await?)
 }
 
-/// Must pass before anything is removed or written to the ledger.
+/// Fails if the database is not set up, looks like a copy, or belongs to another deployment. This must pass before
+/// anything is removed or written to the ledger.
 pub async fn require(connection: &mut PgConnection, deployment: &str, address: &str) -> Result<()> {
     let Some(identity) = read(connection).await? else {
         return Err(Fault::blocked(format!("{address} is not set up; run `tenant-purge migrate`")));
@@ -33,7 +36,8 @@ pub async fn require(connection: &mut PgConnection, deployment: &str, address: &
         let server = if identity.same_server { "" } else { " on another server" };
         return Err(Fault::blocked(format!(
             "{address} looks like a copy: it was set up as {}{server}. After a restore, an upgrade or a new route, \
-             run `tenant-purge adopt --as original`; for a copy, change `deployment` and run `tenant-purge adopt --as copy`",
+             run `tenant-purge adopt --as original`; for a copy, change `deployment` and run \
+             `tenant-purge adopt --as copy`",
             list(&identity.addresses)
         )));
     }

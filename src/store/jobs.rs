@@ -1,4 +1,4 @@
-//! Jobs and their plans.
+//! Jobs, each of which is one attempt at a request, and the plans that they follow.
 
 use std::time::Duration;
 
@@ -16,8 +16,11 @@ use crate::domain::step::Position;
 pub enum JobState {
     Running,
     Completed,
+    /// The job met a fault that needs an operator.
     Blocked,
+    /// The job ran out of attempts or rounds.
     Exhausted,
+    /// The job was ended from outside, as when its database was adopted as a copy.
     Void,
 }
 
@@ -25,7 +28,9 @@ pub enum JobState {
 pub struct Job {
     pub id: Uuid,
     pub request_id: Uuid,
+    /// The job's number within its request, from 1. Each retry makes the next.
     pub number: i32,
+    /// The digest of the job's plan.
     pub plan: String,
     pub state: JobState,
     #[sqlx(json)]
@@ -34,7 +39,7 @@ pub struct Job {
     pub failure: Option<Failure>,
 }
 
-/// Returns the plan's digest.
+/// Stores a plan, unless an equal one is stored already, and returns its digest.
 pub async fn store_plan(connection: &mut PgConnection, plan: &Plan) -> Result<String> {
     let digest = plan.digest();
     let sql = "INSERT INTO tenant_purge.plans VALUES ($1, $2) ON CONFLICT DO NOTHING";
@@ -51,7 +56,7 @@ pub async fn all_plans(connection: &mut PgConnection) -> Result<Vec<Plan>> {
     read_plans(connection, "SELECT body FROM tenant_purge.plans").await
 }
 
-/// In a copy, the plans of its original.
+/// Returns the plans that a copy has inherited from its original. They name the stores that it must never purge.
 pub async fn inherited_plans(connection: &mut PgConnection) -> Result<Vec<Plan>> {
     read_plans(connection, "SELECT body FROM tenant_purge.plans WHERE inherited").await
 }
@@ -81,13 +86,14 @@ pub async fn get_all(connection: &mut PgConnection, ids: &[Uuid]) -> Result<Vec<
     Ok(sqlx::query_as("SELECT * FROM tenant_purge.jobs WHERE id = ANY ($1)").bind(ids).fetch_all(connection).await?)
 }
 
-/// Every change to a job's lanes, other than taking one, is made under this lock.
+/// Locks the job, if it is running. Every change to a job's lanes, other than taking one or renewing its lease, is made
+/// under this lock.
 pub async fn lock_running(connection: &mut PgConnection, id: Uuid) -> Result<Option<Job>> {
     let sql = "SELECT * FROM tenant_purge.jobs WHERE id = $1 AND state = 'running' FOR NO KEY UPDATE";
     Ok(sqlx::query_as(sql).bind(id).fetch_optional(connection).await?)
 }
 
-/// Locks a running job that has an overdue lane, unless someone else is at it.
+/// Locks one running job that has an overdue lane. It skips jobs that another process has locked.
 pub async fn lock_overdue(connection: &mut PgConnection) -> Result<Option<Job>> {
     let sql = "SELECT * FROM tenant_purge.jobs
                WHERE state = 'running' AND id IN (
@@ -106,7 +112,8 @@ pub async fn save(connection: &mut PgConnection, job: &Job) -> Result<()> {
     Ok(())
 }
 
-/// Jobs that failed at least `ago`, whose requests have not heard of it.
+/// Returns the jobs that failed at least `ago`, and whose requests are still marked as executing. Their dead letters
+/// have probably been lost.
 pub async fn without_consequence(connection: &mut PgConnection, ago: Duration) -> Result<Vec<Job>> {
     let sql = "SELECT j.* FROM tenant_purge.requests r JOIN tenant_purge.jobs j ON j.id = r.job_id
                WHERE r.state = 'executing' AND j.state IN ('blocked', 'exhausted')

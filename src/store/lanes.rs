@@ -1,8 +1,8 @@
-//! Lanes: the chains of messages that a step consists of.
+//! Lanes. A lane is one chain of messages, and a step runs in one lane or several.
 //!
-//! A worker holds a lane by a short lease that it keeps renewing. A database lock would free the
-//! lane sooner when the worker dies, but not when it freezes, and would need a transaction that
-//! stays open for the whole batch.
+//! A worker holds a lane by a short lease that it keeps renewing. A database lock would free the lane sooner when the
+//! worker dies. But it would never free it when the worker freezes, and it would need a transaction that stays open for
+//! the whole batch.
 
 use std::time::Duration;
 
@@ -18,28 +18,31 @@ use crate::domain::fault::Result;
 use crate::domain::message::{self, Message};
 use crate::domain::step::Step;
 
+/// What a lane carries from one message to the next. It is stored as JSON.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
-    /// The participant's own note of where it is.
+    /// Where the participant's next batch starts, in a format of the participant's own.
     pub cursor: Option<Value>,
-    /// Batches in a row that got nowhere.
+    /// The number of batches in a row that made no progress.
     pub idle: u32,
-    /// Messages in a row that nobody took.
+    /// The number of messages in a row that no worker took, so that the lane was queued again.
     pub revivals: u32,
-    /// Since when only workers with another configuration have taken the lane.
+    /// Since when the lane has only been taken by workers whose configuration differs from its plan.
     pub handed_back_since: Option<DateTime<Utc>>,
+    /// Why the lane is waiting, for `status`.
     pub waiting: Option<String>,
     pub pace: Pace,
 }
 
-/// As of a lane's last batch.
+/// How fast a lane is going, as of its last batch.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Pace {
-    /// Rows or objects a second.
+    /// The rows or objects removed per second.
     pub rate: f64,
-    /// An estimate, for the whole participant.
+    /// An estimate of what the whole participant still has to remove.
     pub left: Option<u64>,
+    /// Why the participant has asked for a pause between batches.
     pub slowed: Option<String>,
 }
 
@@ -60,6 +63,7 @@ pub struct Lane {
     pub lane: i32,
     #[sqlx(try_from = "String")]
     pub step: Step,
+    /// The sequence number of the lane's current message. Any other message for the lane is ignored.
     pub seq: i64,
     pub state: LaneState,
     #[sqlx(json)]
@@ -67,9 +71,10 @@ pub struct Lane {
     #[sqlx(try_from = "i32")]
     pub attempts: u32,
     pub due_at: DateTime<Utc>,
-    /// By the database's clock. Only `take` knows it, and the request.
+    /// When the lane was taken, by the database's clock. Only `take` fills this in.
     #[sqlx(default)]
     pub taken_at: DateTime<Utc>,
+    /// The job's request. Only `take` fills this in.
     #[sqlx(default)]
     pub request_id: Uuid,
 }
@@ -96,8 +101,9 @@ impl Lane {
     }
 }
 
-/// Queues the lane under a new sequence number, which voids every earlier message for it.
-pub async fn queue(connection: &mut PgConnection, lane: &Lane, delay: Duration, patience: Duration) -> Result<Lane> {
+/// Queues the lane under a new sequence number, which voids every earlier message for it. It is due after `delay`, and
+/// overdue if no worker has taken it `lost_after` later.
+pub async fn queue(connection: &mut PgConnection, lane: &Lane, delay: Duration, lost_after: Duration) -> Result<Lane> {
     let sql = "INSERT INTO tenant_purge.lanes (job_id, lane, step, seq, state, progress, attempts, due_at, overdue_at)
                VALUES ($1, $2, $3, nextval('tenant_purge.message_numbers'), 'queued', $4, $5,
                        now() + make_interval(secs => $6), now() + make_interval(secs => $7))
@@ -106,10 +112,11 @@ pub async fn queue(connection: &mut PgConnection, lane: &Lane, delay: Duration, 
                RETURNING *";
     let query = sqlx::query_as(sql).bind(lane.job_id).bind(lane.lane).bind(lane.step.to_string());
     let query = query.bind(Json(&lane.progress)).bind(lane.attempts as i32);
-    Ok(query.bind(delay.as_secs_f64()).bind((delay + patience).as_secs_f64()).fetch_one(connection).await?)
+    Ok(query.bind(delay.as_secs_f64()).bind((delay + lost_after).as_secs_f64()).fetch_one(connection).await?)
 }
 
-/// Takes the lane and counts the attempt, if this is its current message and nobody was first.
+/// Takes the lane and counts the attempt. Returns `None` if this is not the lane's current message, or if another
+/// worker has taken it first.
 pub async fn take(connection: &mut PgConnection, message: &Message, lease: Duration) -> Result<Option<Lane>> {
     let sql = "UPDATE tenant_purge.lanes
                SET state = 'taken', attempts = attempts + 1, overdue_at = now() + make_interval(secs => $5)
@@ -119,9 +126,10 @@ pub async fn take(connection: &mut PgConnection, message: &Message, lease: Durat
     Ok(query.bind(message.seq).bind(lease.as_secs_f64()).fetch_optional(connection).await?)
 }
 
-/// Outside a transaction, so that a worker which freezes here holds no lock.
+/// Extends the lease. This runs outside a transaction, so that a worker which freezes here holds no lock.
 pub async fn renew(database: &Database, lane: &Lane, lease: Duration) -> Result<()> {
-    let (Lane { job_id, lane, seq, .. }, seconds) = (lane, lease.as_secs_f64());
+    let Lane { job_id, lane, seq, .. } = lane;
+    let seconds = lease.as_secs_f64();
     let sql = format!(
         "UPDATE tenant_purge.lanes SET overdue_at = now() + make_interval(secs => {seconds})
          WHERE (job_id, lane, seq) = ('{job_id}', {lane}, {seq})"
@@ -134,14 +142,14 @@ pub async fn of_jobs(connection: &mut PgConnection, jobs: &[Uuid]) -> Result<Vec
     Ok(sqlx::query_as(sql).bind(jobs).fetch_all(connection).await?)
 }
 
-/// Lanes whose worker has gone quiet, or whose message was sent and never taken.
+/// Locks the job's lanes whose lease has run out, or whose message was never taken.
 pub async fn lock_overdue(connection: &mut PgConnection, job: Uuid) -> Result<Vec<Lane>> {
     let sql =
         "SELECT * FROM tenant_purge.lanes WHERE job_id = $1 AND state <> 'parked' AND overdue_at < now() FOR UPDATE";
     Ok(sqlx::query_as(sql).bind(job).fetch_all(connection).await?)
 }
 
-/// The queued lanes of the requests in `only`, or of all.
+/// Returns the queued lanes of the requests in `only`, or of all requests.
 pub async fn queued(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result<Vec<Lane>> {
     let sql = "SELECT l.* FROM tenant_purge.lanes l JOIN tenant_purge.jobs j ON j.id = l.job_id
                WHERE l.state = 'queued' AND ($1::uuid[] IS NULL OR j.request_id = ANY ($1))";
@@ -155,7 +163,7 @@ pub async fn park(connection: &mut PgConnection, lane: &Lane) -> Result<()> {
     Ok(())
 }
 
-/// Ends one lane of the job, or all.
+/// Deletes one lane of the job, or all its lanes if `lane` is `None`.
 pub async fn end(connection: &mut PgConnection, job: Uuid, lane: Option<i32>) -> Result<()> {
     let sql = "DELETE FROM tenant_purge.lanes WHERE job_id = $1 AND coalesce(lane = $2, true)";
     sqlx::query(sql).bind(job).bind(lane).execute(connection).await?;

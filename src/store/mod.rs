@@ -1,11 +1,16 @@
-//! The `tenant_purge` schema: a file for each table, and a conditional update for each transition.
+//! All reads and writes of the `tenant_purge` schema, with a module for each table. A change of state is a conditional
+//! update, so that a repeated or late one changes nothing.
 //!
-//! Rows are locked in the order tenant, job, lane, request.
+//! The tables `authority`, `identity`, `pace`, `saved_keys` and `tallies` exist in every database that takes part. The
+//! others exist only in the control database. `tenant_table` is the exception: it reads a table of the application's.
+//!
+//! To avoid deadlocks, rows are always locked in this order: tenant, job, lane, request.
 
 pub mod authority;
 pub mod dead_letters;
 pub mod entries;
 pub mod events;
+pub mod gauges;
 pub mod identity;
 pub mod jobs;
 pub mod lanes;

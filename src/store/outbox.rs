@@ -1,4 +1,5 @@
-//! Messages that have committed and are yet to be sent. Retry delays are spent here.
+//! The transactional outbox: messages that have been committed and are not yet published. A message that is retried
+//! after a delay waits here until it is due.
 
 use sqlx::PgConnection;
 use uuid::Uuid;
@@ -7,6 +8,7 @@ use super::lanes::Lane;
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 
+/// The most messages that one call of `claim` returns.
 pub const CLAIM_LIMIT: usize = 200;
 
 #[derive(sqlx::FromRow)]
@@ -15,6 +17,7 @@ pub struct Outgoing {
     pub body: String,
 }
 
+/// Adds the lane's current message. If that is there already, it changes only by moving to the dead-letter queue.
 pub async fn put(connection: &mut PgConnection, queue: &Queue, lane: &Lane) -> Result<()> {
     let sql = "INSERT INTO tenant_purge.outbox (seq, job_id, queue, body, due_at) VALUES ($1, $2, $3, $4, $5)
                ON CONFLICT (seq) DO UPDATE SET queue = $3 WHERE $3 = 'dead-letter'";
@@ -23,8 +26,9 @@ pub async fn put(connection: &mut PgConnection, queue: &Queue, lane: &Lane) -> R
     Ok(())
 }
 
-/// Removes due messages, which come back unless the caller commits. It may limit itself to some
-/// `queues`, to all but some (`except`), and to the jobs of some requests (`only`).
+/// Deletes and returns messages that are due. They stay in the outbox unless the caller commits.
+///
+/// The caller may limit this to some `queues`, to all but those in `except`, and to the requests in `only`.
 pub async fn claim(
     connection: &mut PgConnection,
     queues: Option<&[String]>,
@@ -34,7 +38,8 @@ pub async fn claim(
     let sql = "WITH due AS MATERIALIZED (
                    SELECT seq FROM tenant_purge.outbox
                    WHERE due_at <= now() AND coalesce(queue = ANY ($1), true) AND queue <> ALL ($2)
-                     AND ($3::uuid[] IS NULL OR job_id IN (SELECT id FROM tenant_purge.jobs WHERE request_id = ANY ($3)))
+                     AND ($3::uuid[] IS NULL
+                          OR job_id IN (SELECT id FROM tenant_purge.jobs WHERE request_id = ANY ($3)))
                    ORDER BY seq LIMIT $4 FOR UPDATE SKIP LOCKED)
                DELETE FROM tenant_purge.outbox o USING due WHERE o.seq = due.seq RETURNING queue, body";
     Ok(sqlx::query_as(sql).bind(queues).bind(except).bind(only).bind(CLAIM_LIMIT as i64).fetch_all(connection).await?)

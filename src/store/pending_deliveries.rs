@@ -1,4 +1,7 @@
-//! Effects outside the database that a commit has made due.
+//! Pending deliveries: effects outside the control database, such as a ledger entry or a notice.
+//!
+//! Each is stored in the transaction that calls for it, and retried until it succeeds. The table is named `owed`, and
+//! its column `debt` holds the payload.
 
 use std::time::Duration;
 
@@ -11,6 +14,7 @@ use crate::domain::entry::Entry;
 use crate::domain::fault::Result;
 use crate::domain::request::Decision;
 
+/// What is to be delivered.
 #[derive(Clone, Serialize, Deserialize, strum::Display)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -18,7 +22,7 @@ pub enum Payload {
     LedgerEntry {
         entry: Box<Entry>,
     },
-    /// Each database closes the request's authority, and forgets its saved keys unless recounts still need them.
+    /// Each database must close the request's authority, and drop its saved keys unless recounts still need them.
     Cleanup,
     Notice {
         body: serde_json::Value,
@@ -26,13 +30,14 @@ pub enum Payload {
     Flush {
         body: serde_json::Value,
     },
-    /// The application has made a request in SQL, which still needs its ledger entry and its notice.
+    /// A request was made through a SQL function, and still needs its ledger entry and its notice.
     Announcement,
-    /// The same for a cancel.
+    /// A request was cancelled through a SQL function, and that still needs its ledger entry and its notice.
     Cancellation(Decision),
 }
 
 impl Payload {
+    /// Whether the ledger lacks an entry until this is delivered.
     pub fn is_for_the_ledger(&self) -> bool {
         matches!(self, Self::LedgerEntry { .. } | Self::Announcement | Self::Cancellation(_))
     }
@@ -50,27 +55,29 @@ pub struct PendingDelivery {
     pub last_fault: Option<String>,
 }
 
-pub async fn add(connection: &mut PgConnection, tenant: &str, request: Option<Uuid>, debt: &Payload) -> Result<()> {
+pub async fn add(connection: &mut PgConnection, tenant: &str, request: Option<Uuid>, payload: &Payload) -> Result<()> {
     let sql = "INSERT INTO tenant_purge.owed (id, tenant, request_id, debt) VALUES ($1, $2, $3, $4)";
-    sqlx::query(sql).bind(Uuid::now_v7()).bind(tenant).bind(request).bind(Json(debt)).execute(connection).await?;
+    sqlx::query(sql).bind(Uuid::now_v7()).bind(tenant).bind(request).bind(Json(payload)).execute(connection).await?;
     Ok(())
 }
 
-/// Takes due debts of the requests in `only`, or of all, and hides them from others for `lease`.
+/// Takes a few due deliveries of the requests in `only`, or of all requests, and hides them from other processes for
+/// the time of `lease`.
 pub async fn claim(
     connection: &mut PgConnection,
     only: Option<&[Uuid]>,
     lease: Duration,
 ) -> Result<Vec<PendingDelivery>> {
     let sql = "WITH due AS MATERIALIZED (
-                   SELECT id FROM tenant_purge.owed WHERE due_at <= now() AND ($1::uuid[] IS NULL OR request_id = ANY ($1))
+                   SELECT id FROM tenant_purge.owed
+                   WHERE due_at <= now() AND ($1::uuid[] IS NULL OR request_id = ANY ($1))
                    ORDER BY due_at, id LIMIT 8 FOR UPDATE SKIP LOCKED)
                UPDATE tenant_purge.owed o SET attempts = attempts + 1, due_at = now() + make_interval(secs => $2)
                FROM due WHERE o.id = due.id RETURNING o.*";
     Ok(sqlx::query_as(sql).bind(only).bind(lease.as_secs_f64()).fetch_all(connection).await?)
 }
 
-/// A tenant's debts to the ledger, due or not.
+/// Takes a tenant's pending ledger entries, whether or not they are due.
 pub async fn claim_for_ledger(
     connection: &mut PgConnection,
     tenant: &str,
@@ -87,17 +94,17 @@ pub async fn postpone(connection: &mut PgConnection, id: Uuid, fault: &str, dela
     Ok(())
 }
 
-/// Has the debts of these requests tried again at once.
+/// Makes the pending deliveries of these requests due at once.
 pub async fn retry_now(connection: &mut PgConnection, requests: &[Uuid]) -> Result<()> {
     let sql = "UPDATE tenant_purge.owed SET last_fault = NULL, due_at = now() WHERE request_id = ANY ($1)";
     sqlx::query(sql).bind(requests).execute(connection).await?;
     Ok(())
 }
 
-/// Returns whether it was still owed.
+/// Deletes a delivery that has succeeded. Returns false if another process has done so first.
 pub async fn remove(connection: &mut PgConnection, id: Uuid) -> Result<bool> {
-    Ok(sqlx::query("DELETE FROM tenant_purge.owed WHERE id = $1").bind(id).execute(connection).await?.rows_affected()
-        > 0)
+    let sql = "DELETE FROM tenant_purge.owed WHERE id = $1";
+    Ok(sqlx::query(sql).bind(id).execute(connection).await?.rows_affected() > 0)
 }
 
 pub async fn of_tenants(connection: &mut PgConnection, tenants: &[&str]) -> Result<Vec<PendingDelivery>> {

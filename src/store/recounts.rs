@@ -1,4 +1,4 @@
-//! When completed requests are counted again, and for how long their saved keys are kept for that.
+//! Schedules the recounts of completed requests, and the expiry of the saved keys that those recounts need.
 
 use std::time::Duration;
 
@@ -8,23 +8,27 @@ use uuid::Uuid;
 use super::requests::Request;
 use crate::domain::fault::Result;
 
-/// Sets the next of the times `after` completion that has not passed. The saved keys expire with the last recount,
-/// or a day after it was due if no watcher has done it.
+/// Schedules the next recount that is still in the future. `after` lists the recounts' times, measured from completion.
+/// The saved keys expire with the last recount, or a day after it was due if no watcher has done it.
 pub async fn plan_next(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests r SET (recount_at, keys_until) = (
-                   SELECT min(at), CASE WHEN r.keys_until IS NOT NULL THEN coalesce(max(at) + interval '1 day', now()) END
-                   FROM unnest($2::float8[]) seconds, LATERAL (SELECT finished_at + make_interval(secs => seconds)) due(at)
+                   SELECT min(at),
+                          CASE WHEN r.keys_until IS NOT NULL THEN coalesce(max(at) + interval '1 day', now()) END
+                   FROM unnest($2::float8[]) seconds,
+                        LATERAL (SELECT finished_at + make_interval(secs => seconds)) due(at)
                    WHERE at > now())
                WHERE id = $1 AND recount_at IS NOT NULL";
     sqlx::query(sql).bind(id).bind(seconds(after)).execute(connection).await?;
     Ok(())
 }
 
-/// The same for a request that completes in this transaction. With no recounts, no keys are kept.
+/// Schedules the first recount of a request that completes in this transaction. If `after` is empty, there is no
+/// recount, and the saved keys are not kept.
 pub async fn plan_first(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<Request> {
     let sql = "UPDATE tenant_purge.requests SET (recount_at, keys_until) = (
                    SELECT min(at), max(at) + interval '1 day'
-                   FROM unnest($2::float8[]) seconds, LATERAL (SELECT finished_at + make_interval(secs => seconds)) due(at))
+                   FROM unnest($2::float8[]) seconds,
+                        LATERAL (SELECT finished_at + make_interval(secs => seconds)) due(at))
                WHERE id = $1 RETURNING *";
     Ok(sqlx::query_as(sql).bind(id).bind(seconds(after)).fetch_one(connection).await?)
 }
@@ -33,7 +37,7 @@ fn seconds(spans: &[Duration]) -> Vec<f64> {
     spans.iter().map(Duration::as_secs_f64).collect()
 }
 
-/// Takes a due recount, and hides it from other watchers for `lease`.
+/// Takes a due recount, and hides it from other watchers for the time of `lease`.
 pub async fn claim(connection: &mut PgConnection, lease: Duration) -> Result<Option<Request>> {
     let sql = "UPDATE tenant_purge.requests SET recount_at = now() + make_interval(secs => $1)
                WHERE id = (SELECT id FROM tenant_purge.requests
@@ -43,8 +47,8 @@ pub async fn claim(connection: &mut PgConnection, lease: Duration) -> Result<Opt
     Ok(sqlx::query_as(sql).bind(lease.as_secs_f64()).fetch_optional(connection).await?)
 }
 
-/// Marks the saved keys that have expired as gone, and returns their requests. Keys that an open request is
-/// about to take over do not expire.
+/// Marks expired saved keys as gone, and returns their requests. Saved keys that an open request is about to take over
+/// do not expire.
 pub async fn expire_keys(connection: &mut PgConnection) -> Result<Vec<Request>> {
     let sql = "UPDATE tenant_purge.requests r SET keys_until = NULL
                WHERE keys_until <= now() AND NOT EXISTS (

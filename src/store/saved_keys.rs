@@ -1,14 +1,19 @@
-//! Keys that outlive their rows until the purge's last recount. The batches write them themselves.
+//! Saved keys: values that are copied out of rows before those are deleted, because nothing else would lead to what
+//! they name. Examples are an object key, and the primary key of a parent whose children have no foreign key.
+//!
+//! They are grouped into named lists, and kept until the purge's last recount. PostgreSQL batches insert theirs with
+//! their own SQL, not through this module.
 
 use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::domain::fault::Result;
 
-/// A saved key's list and value.
+/// The position of a saved key in the table's order: the name of its list, and its value.
 pub type Place = (String, Vec<String>);
 
-/// Returns whether the list is new. An empty key marks it as made, even with no values.
+/// Saves values in a list, and returns whether the list is new. An empty array is saved too, as a marker that the list
+/// exists even if it has no values.
 pub async fn add(connection: &mut PgConnection, request: Uuid, list: &str, values: &[String]) -> Result<bool> {
     let sql = "WITH added AS (
                    INSERT INTO tenant_purge.saved_keys (request_id, list, key)
@@ -18,7 +23,7 @@ pub async fn add(connection: &mut PgConnection, request: Uuid, list: &str, value
     Ok(sqlx::query_scalar(sql).bind(request).bind(list).bind(values).fetch_one(connection).await?)
 }
 
-/// Values of a list whose keys have one part, in the order of their bytes.
+/// Returns the next values after `after`, in byte order, from a list whose saved keys have one column.
 pub async fn page(
     connection: &mut PgConnection,
     request: Uuid,
@@ -26,24 +31,28 @@ pub async fn page(
     after: Option<&str>,
     limit: usize,
 ) -> Result<Vec<String>> {
-    let sql = "SELECT key[1] FROM tenant_purge.saved_keys WHERE request_id = $1 AND list = $2 AND key > $3 ORDER BY key LIMIT $4";
+    let sql = "SELECT key[1] FROM tenant_purge.saved_keys WHERE request_id = $1 AND list = $2 AND key > $3
+               ORDER BY key LIMIT $4";
     let query = sqlx::query_scalar(sql).bind(request).bind(list).bind(after.as_slice()).bind(limit as i64);
     Ok(query.persistent(false).fetch_all(connection).await?)
 }
 
+/// Returns those of `values` that are saved in the list.
 pub async fn among(connection: &mut PgConnection, request: Uuid, list: &str, values: &[&str]) -> Result<Vec<String>> {
     let sql = "SELECT value FROM unnest($3::text[]) value
-               WHERE EXISTS (SELECT FROM tenant_purge.saved_keys WHERE request_id = $1 AND list = $2 AND key = ARRAY[value])";
+               WHERE EXISTS (SELECT FROM tenant_purge.saved_keys
+                             WHERE request_id = $1 AND list = $2 AND key = ARRAY[value])";
     Ok(sqlx::query_scalar(sql).bind(request).bind(list).bind(values).fetch_all(connection).await?)
 }
 
+/// Whether the request has any saved keys in this database.
 pub async fn any(connection: &mut PgConnection, request: Uuid) -> Result<bool> {
     let sql = "SELECT FROM tenant_purge.saved_keys WHERE request_id = $1 ORDER BY list, key LIMIT 1";
     Ok(sqlx::query(sql).bind(request).fetch_optional(connection).await?.is_some())
 }
 
-/// Takes a bounded number of keys beyond `after` from a request, and returns the last of them. They are forgotten,
-/// unless there is an `heir`.
+/// Removes a batch of the request's saved keys that come after `after`, and returns the position of the last one. With
+/// an `heir`, they are moved to that request. Otherwise they are deleted.
 pub async fn take_some(
     connection: &mut PgConnection,
     request: Uuid,
@@ -57,16 +66,17 @@ pub async fn take_some(
                    RETURNING list, key),
                moved AS (
                    INSERT INTO tenant_purge.saved_keys (request_id, list, key)
-                   SELECT $4, list, key FROM gone WHERE $4::uuid IS NOT NULL AND list <> ALL ($5) ON CONFLICT DO NOTHING)
+                   SELECT $4, list, key FROM gone WHERE $4::uuid IS NOT NULL AND list <> ALL ($5)
+                   ON CONFLICT DO NOTHING)
                SELECT list, key FROM gone ORDER BY list DESC, key DESC LIMIT 1";
     let query = sqlx::query_as(sql).bind(request).bind(&after.0).bind(&after.1);
     let query = query.bind(heir.map(|heir| heir.request)).bind(heir.map(|heir| &heir.except));
     Ok(query.fetch_optional(connection).await?)
 }
 
-/// A later request that takes saved keys over.
+/// A later request that takes over an earlier one's saved keys.
 pub struct Heir {
     pub request: Uuid,
-    /// The lists that it does not take.
+    /// The lists that the later request does not take over.
     pub except: Vec<String>,
 }

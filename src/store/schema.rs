@@ -1,4 +1,4 @@
-//! Installs the schema, and refuses one that this release does not know.
+//! Installs and upgrades the `tenant_purge` schema, and refuses one that a newer release has installed.
 
 use sqlx::PgConnection;
 use sqlx::migrate::{MigrateError, Migrator};
@@ -6,16 +6,17 @@ use sqlx::migrate::{MigrateError, Migrator};
 use crate::database::{self, Database};
 use crate::domain::fault::{Fault, Result, Within};
 
+/// A part of the schema, with its own folder under `migrations/`.
 #[derive(Clone, Copy)]
 pub enum Part {
-    /// In every database that takes part.
+    /// The tables that every participating database has.
     Local,
-    /// Only beside the tenant table.
+    /// The tables that only the control database has.
     Control,
 }
 
 impl Part {
-    fn history(self) -> &'static str {
+    fn history_table(self) -> &'static str {
         match self {
             Self::Local => "tenant_purge.local_migrations",
             Self::Control => "tenant_purge.control_migrations",
@@ -27,13 +28,14 @@ impl Part {
             Self::Local => sqlx::migrate!("migrations/local"),
             Self::Control => sqlx::migrate!("migrations/control"),
         };
-        migrator.dangerous_set_table_name(self.history());
-        // Its own lock belongs to the session, which a pooler does not keep.
+        migrator.dangerous_set_table_name(self.history_table());
+        // sqlx would take a session-level lock, which does not work behind a pooler. `install` takes its own.
         migrator.set_locking(false);
         migrator
     }
 }
 
+/// How the installed schema compares with this release's.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Version {
     Missing,
@@ -42,7 +44,7 @@ pub enum Version {
 }
 
 pub async fn version(database: &Database, part: Part) -> Result<Version> {
-    let newest = sqlx::AssertSqlSafe(format!("SELECT max(version) FROM {}", part.history()));
+    let newest = sqlx::AssertSqlSafe(format!("SELECT max(version) FROM {}", part.history_table()));
     let installed: Option<i64> = match sqlx::query_scalar(newest).fetch_one(&mut *database.begin().await?).await {
         Err(error) if database::code(&error) == "42P01" => None,
         other => other.within(&database.address)?,
@@ -73,13 +75,13 @@ pub fn needs_migrating(database: &Database) -> Fault {
     ))
 }
 
-/// Returns whether there was anything to install.
+/// Runs the missing migrations, and returns whether there were any.
 pub async fn install(database: &Database, part: Part) -> Result<bool> {
     if version(database, part).await? == Version::Current {
         return Ok(false);
     }
     let place = format!("cannot install the tenant_purge schema in {}", database.address);
-    // `IF NOT EXISTS` would demand the right to create schemas even where one was made for us.
+    // `CREATE SCHEMA IF NOT EXISTS` would need the CREATE privilege even where the schema already exists.
     let create = "SELECT pg_advisory_xact_lock(hashtext('tenant_purge.migrate')); DO $$ BEGIN \
         IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'tenant_purge') THEN CREATE SCHEMA tenant_purge; \
         END IF; END $$";

@@ -1,11 +1,11 @@
-//! Each tenant's standing, and the row that decisions about it lock.
+//! Each tenant's standing. Every decision about a tenant locks its row in this table.
 
 use sqlx::PgConnection;
 
 use crate::domain::fault::Result;
 use crate::domain::request::Standing;
 
-/// Waits for every other decision about this tenant.
+/// Takes the lock that serializes decisions about this tenant. The row is created if it is missing.
 pub async fn lock(connection: &mut PgConnection, tenant: &str) -> Result<()> {
     let sql = "INSERT INTO tenant_purge.tenants (tenant) VALUES ($1) ON CONFLICT (tenant) DO UPDATE SET tenant = $1";
     sqlx::query(sql).bind(tenant).execute(connection).await?;

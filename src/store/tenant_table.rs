@@ -1,18 +1,22 @@
-//! The application's own tenant table, and the statements that it has us run on it.
+//! The application's tenant table. This file describes the table, `rows` reads it, and `statements` runs the
+//! configuration's own SQL about a tenant.
+
+mod rows;
+mod statements;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::json;
-use sqlx::{PgConnection, Row};
+use sqlx::PgConnection;
 
+pub use self::rows::Tenant;
 use super::requests::Request;
 use crate::config::{self, Tenants};
-use crate::database::{self, Database, keyed, quote, set_local, unkeyed};
+use crate::database::{self, Database, set_local};
 use crate::domain::fault::{Fault, Result, Within};
-use crate::domain::gate::FingerprintMatch;
-use crate::domain::tenant::{Fingerprint, KeyType, MAX_KEY_BYTES, TenantKey};
-use crate::domain::text::{list, nearest};
+use crate::domain::tenant::{KeyType, MAX_KEY_BYTES, TenantKey};
+use crate::domain::text::nearest;
 
 const TABLES: &str = "
     SELECT CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname AS name, c.oid::int8,
@@ -30,23 +34,19 @@ const COLUMNS: &str = "
 
 pub struct TenantTable {
     pub config: Tenants,
+    /// The table's name, qualified and quoted for SQL.
     sql: String,
     key_type: KeyType,
-    /// Without its length, since a cast to that would cut a long key down to a neighbour's.
+    /// The key column's type, without its length. A cast to `varchar(8)` would cut a long tenant key down to a
+    /// neighbour's.
     key_cast: String,
-    /// The same, for a function that has no search path.
+    /// The key column's type with its schema, for the SQL functions, which have no search path.
     qualified_key_cast: String,
     columns: Vec<String>,
+    /// Whether row security applies to this role on the table.
     filtered: bool,
     trusts_row_security: bool,
     settings: BTreeMap<String, String>,
-}
-
-pub struct Tenant {
-    /// As read back from the row.
-    pub key: TenantKey,
-    pub label: String,
-    pub fingerprint: Fingerprint,
 }
 
 impl TenantTable {
@@ -94,12 +94,14 @@ impl TenantTable {
         })
     }
 
-    /// The table with its key column, as requests record it. The SQL function `tenant_column` spells it alike.
+    /// Returns the table with its key column, such as `public.workspaces.id`, as requests record it. The SQL function
+    /// `tenant_column` spells it the same way.
     pub fn column(&self) -> String {
         format!("{}.{}", self.sql, self.config.key)
     }
 
-    /// Fails for a request that is about another table, whose key may name an unrelated tenant here.
+    /// Fails if the request is about another tenant table, since its tenant key may name an unrelated tenant in this
+    /// one.
     pub fn require_same_table(&self, request: &Request) -> Result<()> {
         match request.tenant_column.as_ref().filter(|column| **column != self.column()) {
             None => Ok(()),
@@ -110,16 +112,7 @@ impl TenantTable {
         }
     }
 
-    /// Whether the row with the request's key, if there is one, is certainly not the tenant that it is about.
-    pub async fn is_about_another(&self, connection: &mut PgConnection, request: &Request) -> Result<bool> {
-        if self.require_same_table(request).is_err() {
-            return Ok(true);
-        }
-        let key = self.parse(&request.tenant)?;
-        Ok(self.compare_fingerprint(connection, &key, &request.fingerprint).await? == FingerprintMatch::Different)
-    }
-
-    /// Whether row security shows this role only the row of the tenant that `settings` name.
+    /// Whether row security applies, so that this role sees only the row of the tenant that `settings` name.
     pub fn is_filtered(&self) -> bool {
         self.filtered
     }
@@ -128,45 +121,11 @@ impl TenantTable {
         Ok(sqlx::query_scalar("SELECT $1::regclass::oid::int8").bind(&self.sql).fetch_one(connection).await?)
     }
 
-    /// The keys that a deletion in the ledger names and that have a row; none if the table `is_filtered`. Each
-    /// comes with a text that changes whenever its row is written or it gets another entry.
-    pub async fn deleted_keys_in_use(&self, connection: &mut PgConnection) -> Result<Vec<(String, String)>> {
-        if self.filtered {
-            return Ok(Vec::new());
-        }
-        let sql = format!(
-            "SELECT tenant, concat(t.xmin, '/', entries)
-             FROM (SELECT tenant, count(*) FROM tenant_purge.entries GROUP BY tenant
-                   HAVING bool_or(kind IN ('intent', 'completed'))) deleted(tenant, entries)
-             JOIN (SELECT {}::text COLLATE \"default\", xmin FROM {}) t(key, xmin) ON t.key = tenant",
-            quote(&self.config.key),
-            self.sql
-        );
-        Ok(sqlx::query_as(sqlx::AssertSqlSafe(sql)).persistent(false).fetch_all(connection).await?)
-    }
-
-    /// The keys of up to `limit` other tenants, the highest first since new tenants are the likeliest to be in use.
-    pub async fn other_keys(
-        &self,
-        connection: &mut PgConnection,
-        key: &TenantKey,
-        limit: usize,
-    ) -> Result<Vec<TenantKey>> {
-        self.enter(connection, key).await?;
-        let (table, column) = (&self.sql, quote(&self.config.key));
-        let sql = format!(
-            "SELECT ARRAY(SELECT t.{column}::text FROM {table} t WHERE t.{column} <> $1::text::{}
-                          ORDER BY t.{column} DESC LIMIT {limit})",
-            self.key_cast
-        );
-        let keys: Vec<String> = keyed(sql, key).fetch_one(connection).await?.try_get(0)?;
-        Ok(keys.iter().filter_map(|key| self.parse(key).ok()).collect())
-    }
-
     pub fn key_type(&self) -> KeyType {
         self.key_type
     }
 
+    /// Parses a tenant key as a person typed it.
     pub fn parse(&self, typed: &str) -> Result<TenantKey> {
         if typed.len() > MAX_KEY_BYTES {
             return Err(Fault::blocked(format!("a tenant's key may be at most {MAX_KEY_BYTES} bytes long")));
@@ -174,40 +133,8 @@ impl TenantTable {
         self.key_type.parse(typed).ok_or_else(|| self.wrong_type(typed))
     }
 
-    pub async fn find(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<Option<Tenant>> {
-        self.read(connection, key, &self.config.fingerprint).await
-    }
-
-    /// Whether the row with this key has this fingerprint, if there is such a row.
-    pub async fn has_fingerprint(
-        &self,
-        connection: &mut PgConnection,
-        key: &TenantKey,
-        known: &Fingerprint,
-    ) -> Result<Option<bool>> {
-        Ok(self.read(connection, key, &known.columns).await?.map(|tenant| tenant.fingerprint == *known))
-    }
-
-    pub async fn compare_fingerprint(
-        &self,
-        connection: &mut PgConnection,
-        key: &TenantKey,
-        known: &Fingerprint,
-    ) -> Result<FingerprintMatch> {
-        let is_usable = known.columns.iter().all(|column| self.columns.contains(column));
-        let comparable = Fingerprint {
-            columns: if is_usable { known.columns.clone() } else { Vec::new() },
-            hash: known.hash.clone(),
-        };
-        Ok(match self.has_fingerprint(connection, key, &comparable).await? {
-            None => FingerprintMatch::NoRow,
-            Some(false) if is_usable || known.hash.is_empty() => FingerprintMatch::Different,
-            Some(_) if comparable.columns.is_empty() => FingerprintMatch::Unclear,
-            Some(_) => FingerprintMatch::Same,
-        })
-    }
-
-    /// A restore rewinds the sequence, which would then hand out deleted tenants' keys again.
+    /// Moves the key column's sequence past `key`. A restore rewinds the sequence, which would then hand out deleted
+    /// tenants' keys again.
     pub async fn move_sequence_past(&self, database: &Database, key: Option<i64>) -> Result<()> {
         let sql = "SELECT setval(seqrelid, $3) FROM pg_sequence
                    WHERE seqrelid = pg_get_serial_sequence($1, $2)::regclass AND seqincrement > 0
@@ -218,11 +145,13 @@ impl TenantTable {
         Ok(connection.commit().await?)
     }
 
-    /// Tells the SQL functions what they need of the configuration.
+    /// Stores the parts of the configuration that the SQL functions need.
     pub async fn publish(&self, connection: &mut PgConnection, grace_period: Duration) -> Result<()> {
         let Tenants { key, fingerprint, on_scheduled, on_cancelled, parent, .. } = &self.config;
         let mut settings = self.settings.clone();
-        settings.extend(self.trusts_row_security.then(|| ("row_security".to_owned(), "on".to_owned())));
+        if self.trusts_row_security {
+            settings.insert("row_security".to_owned(), "on".to_owned());
+        }
         let application = json!({
             "fingerprint": fingerprint, "on_scheduled": on_scheduled, "on_cancelled": on_cancelled,
             "has_parent": parent.is_some(), "settings": settings, "bound_type": self.key_type.sql(),
@@ -231,131 +160,23 @@ impl TenantTable {
         super::settings::publish(connection, [&self.sql, key, &self.qualified_key_cast], application).await
     }
 
-    /// Whether another tenant's key differs from this one only by case or trailing spaces.
-    pub async fn has_lookalike(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<bool> {
-        if self.key_type != KeyType::Text {
-            return Ok(false);
-        }
-        let (table, column) = (&self.sql, quote(&self.config.key));
-        let sql = format!(
-            "SELECT FROM {table} WHERE lower(rtrim({column}::text)) = lower(rtrim($1)) AND {column}::text <> $1 LIMIT 1"
-        );
-        Ok(keyed(sql, key).fetch_optional(connection).await?.is_some())
-    }
-
-    /// Every tenant's key, unless row security may hide some.
-    pub async fn all_keys(&self, database: &Database) -> Result<Option<Vec<String>>> {
-        if self.filtered {
-            return Ok(None);
-        }
-        let sql = format!("SELECT ARRAY(SELECT {}::text FROM {})", quote(&self.config.key), self.sql);
-        Ok(Some(unkeyed(sql).fetch_one(&mut *database.begin().await?).await?.try_get(0)?))
-    }
-
-    /// Returns whether the statement found a row.
-    async fn run(&self, connection: &mut PgConnection, name: &str, sql: &str, key: &TenantKey) -> Result<bool> {
-        self.enter(connection, key).await?;
-        Ok(keyed(sql.to_owned(), key).fetch_optional(connection).await.within(name)?.is_some())
-    }
-
-    /// Runs `on_deleting` or its like, which must leave the tenant recognisable.
-    pub async fn run_hook(
-        &self,
-        connection: &mut PgConnection,
-        name: &str,
-        sql: Option<&String>,
-        key: &TenantKey,
-        known: &Fingerprint,
-    ) -> Result<()> {
-        let Some(sql) = sql else { return Ok(()) };
-        self.run(connection, name, sql, key).await?;
-        match self.has_fingerprint(connection, key, known).await? {
-            Some(false) => Err(Fault::blocked(format!(
-                "{name} changes the fingerprint ({}), which must be of columns that never change",
-                list(&known.columns)
-            ))),
-            _ => Ok(()),
-        }
-    }
-
-    /// The distinct values that an `ids` query finds, as text.
-    pub async fn query_ids(
-        &self,
-        connection: &mut PgConnection,
-        query: &str,
-        key: &TenantKey,
-        limit: usize,
-    ) -> Result<Vec<String>> {
-        self.enter(connection, key).await?;
-        let query = query.trim_end().trim_end_matches(';');
-        let sql = format!(
-            "SELECT ARRAY(SELECT DISTINCT id::text COLLATE \"C\" FROM ({query}\n) AS ids(id) WHERE id::text <> '' ORDER BY 1 LIMIT {limit})"
-        );
-        Ok(keyed(sql, key).fetch_one(connection).await.within("ids")?.try_get(0)?)
-    }
-
-    /// A query that row security filters must fail, unless the rules rely on it.
-    async fn enter(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<()> {
+    /// Applies the participant's `settings` for this tenant to the transaction. Unless a rule trusts row security, it
+    /// is turned off, so that a query which it would filter fails rather than misses rows.
+    async fn apply_settings(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<()> {
         set_local(connection, &self.settings, Some(key)).await?;
         let unfiltered = if self.trusts_row_security { "" } else { "SET LOCAL row_security = off" };
         Ok(database::run(connection, format!("{}; {unfiltered}", database::PLANNED)).await?)
     }
 
-    /// A key of the right type, for trying a query out.
+    /// Returns a placeholder tenant key of the right type, for testing that a query can run.
     pub fn nobody(&self) -> TenantKey {
         let key = ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.key_type.parse(key));
         key.expect("every type of key reads one of these")
-    }
-
-    /// The first of the application's reasons not to delete this tenant that holds now.
-    pub async fn refusal(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<Option<String>> {
-        for (reason, sql) in &self.config.refuse_if {
-            if self.run(connection, "refuse_if", sql, key).await? {
-                return Ok(Some(format!("refused: {reason}")));
-            }
-        }
-        Ok(None)
-    }
-
-    pub fn unknown_tenant(&self, key: &TenantKey) -> Fault {
-        let Tenants { table, key: column, .. } = &self.config;
-        Fault::blocked(format!("unknown tenant: {table} has no row whose {column} is `{key}`")).not_found()
-    }
-
-    pub fn fingerprint_mismatch(&self, fingerprint: &Fingerprint) -> Fault {
-        Fault::blocked(format!(
-            "the row with this key in {} is not the tenant that was requested: its fingerprint ({}) differs. `cancel` closes that request",
-            self.config.table,
-            list(&fingerprint.columns)
-        ))
     }
 
     fn wrong_type(&self, typed: &str) -> Fault {
         let Tenants { table, key, .. } = &self.config;
         Fault::blocked(format!("`{typed}` cannot be a tenant's key: {table}.{key} has the type {}", self.key_cast))
             .not_found()
-    }
-
-    async fn read(&self, connection: &mut PgConnection, key: &TenantKey, columns: &[String]) -> Result<Option<Tenant>> {
-        if self.filtered {
-            set_local(connection, &self.settings, Some(key)).await?;
-        }
-        let column = quote(&self.config.key);
-        let label = self.config.label.as_deref().map_or(column.clone(), quote);
-        let values = columns.iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ");
-        // As JSON in UTC, a time reads the same in every session.
-        let sql = format!(
-            "SELECT {column}::text, coalesce(nullif(btrim({label}::text), ''), {column}::text),
-                    encode(sha256(convert_to(jsonb_build_array({values})::text, 'UTF8')), 'hex')
-             FROM {} WHERE {column} = $1::text::{}",
-            self.sql, self.key_cast
-        );
-        let row = match keyed(sql, key).persistent(true).fetch_optional(connection).await {
-            Err(error) if database::code(&error).starts_with("22") => return Err(self.wrong_type(&key.to_string())),
-            other => other.within(&self.config.table)?,
-        };
-        let Some(row) = row else { return Ok(None) };
-        let fingerprint = Fingerprint { columns: columns.to_vec(), hash: row.try_get(2)? };
-        Ok(Some(Tenant { key: self.parse(row.try_get(0)?)?, label: row.try_get(1)?, fingerprint }))
     }
 }

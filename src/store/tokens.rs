@@ -1,4 +1,4 @@
-//! Tokens and console sessions. Only their hashes are stored.
+//! API tokens and console sessions. Only their hashes are stored.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -32,9 +32,10 @@ pub struct Token {
     pub created_at: DateTime<Utc>,
 }
 
-/// Returns false if the name is taken.
+/// Stores a token, and returns true, unless its name is taken.
 pub async fn insert(connection: &mut PgConnection, hash: &str, name: &str, scopes: &[Scope], by: &str) -> Result<bool> {
-    let sql = "INSERT INTO tenant_purge.tokens (hash, name, scopes, created_by) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
+    let sql = "INSERT INTO tenant_purge.tokens (hash, name, scopes, created_by) VALUES ($1, $2, $3, $4)
+               ON CONFLICT DO NOTHING";
     Ok(sqlx::query(sql).bind(hash).bind(name).bind(scopes).bind(by).execute(connection).await?.rows_affected() > 0)
 }
 
@@ -48,7 +49,7 @@ pub async fn list(connection: &mut PgConnection, after: &str, limit: i64) -> Res
     Ok(sqlx::query_as(sql).bind(after).bind(limit).fetch_all(connection).await?)
 }
 
-/// Revokes one token, or all. Returns whether there was any.
+/// Revokes the named token, or all tokens if `name` is `None`. Returns whether any was revoked.
 pub async fn revoke(connection: &mut PgConnection, name: Option<&str>) -> Result<bool> {
     let sql =
         "UPDATE tenant_purge.tokens SET revoked_at = now() WHERE revoked_at IS NULL AND coalesce(name = $1, true)";
@@ -62,7 +63,7 @@ pub async fn open_session(connection: &mut PgConnection, hash: &str, token_hash:
     Ok(())
 }
 
-/// A session ends with its token.
+/// Returns the token with which a session was opened, unless the session has expired or the token is revoked.
 pub async fn of_session(connection: &mut PgConnection, hash: &str) -> Result<Option<Token>> {
     let sql = "SELECT t.* FROM tenant_purge.sessions s JOIN tenant_purge.tokens t ON t.hash = s.token
                WHERE s.hash = $1 AND s.expires_at > now() AND t.revoked_at IS NULL";

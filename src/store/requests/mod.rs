@@ -1,4 +1,6 @@
-//! Requests. Callers hold the tenant's lock for a decision, and the job's lock for progress.
+//! Requests, each of which is the decision to delete one tenant.
+//!
+//! A caller must hold the tenant's lock to record a decision, and the job's lock to record progress.
 
 mod scheduled;
 
@@ -24,7 +26,8 @@ pub struct Request {
     pub id: Uuid,
     pub number: i64,
     pub tenant: String,
-    /// The table and key column that it is about, unless nothing shows which that was.
+    /// The tenant table and key column that the request is about. It is `None` for a request from before this was
+    /// recorded, if the upgrade could not tell which table was meant.
     pub tenant_column: Option<String>,
     #[sqlx(json)]
     pub fingerprint: Fingerprint,
@@ -34,8 +37,9 @@ pub struct Request {
     pub requested_by: String,
     pub requested_at: DateTime<Utc>,
     pub due_at: DateTime<Utc>,
+    /// Why the request has not started although it is due.
     pub waiting: Option<String>,
-    /// Why it must not start until an operator has confirmed it.
+    /// Why the request must not start until an operator has confirmed it.
     pub unconfirmed: Option<String>,
     /// What the last preflight found.
     #[sqlx(json)]
@@ -44,33 +48,35 @@ pub struct Request {
     pub failed_preflights: u32,
     #[sqlx(json)]
     pub waivers: Vec<Waiver>,
-    /// The earlier purge of the same tenant. It is this request itself, if a restore has made it run twice.
+    /// The earlier purge of the same tenant. This is the request's own id if a restore has made it run twice.
     pub follows: Option<Uuid>,
     pub started_at: Option<DateTime<Utc>>,
     pub finished_at: Option<DateTime<Utc>>,
     pub job_id: Option<Uuid>,
+    /// What the request has removed so far, over all its jobs.
     #[sqlx(json)]
     pub totals: Totals,
+    /// What the last verification found must stay, because other tenants use it too.
     #[sqlx(json)]
     pub spared: Totals,
     #[sqlx(json(nullable))]
     pub failure: Option<Failure>,
-    /// Set where an earlier purge has retained records.
+    /// When retention began, if an earlier purge of this tenant has retained records.
     pub retained_since: Option<DateTime<Utc>>,
     #[sqlx(json(nullable))]
     pub retention: Option<Retention>,
-    /// Until a later request has completed.
+    /// When the earliest retention period ends. It is cleared once a later request for the tenant has completed.
     pub expires_at: Option<DateTime<Utc>>,
-    /// Set while a completed request's saved keys are kept.
+    /// Until when the completed request's saved keys are kept. It is cleared when they expire.
     pub keys_until: Option<DateTime<Utc>>,
     /// When the completed purge is next counted again.
     pub recount_at: Option<DateTime<Utc>>,
-    /// The tenant table's oid when the request completed.
+    /// The tenant table's oid when the request completed. Another oid means that the table has been restored since.
     pub tenant_table_oid: Option<i64>,
 }
 
 impl Request {
-    /// The tenant as this request's purge sees it, or would if it started now.
+    /// Returns the tenant as this request's purge sees it, or would see it if it started now.
     pub fn subject(&self, key: TenantKey) -> Subject {
         Subject {
             request: self.job_id.map(|_| self.id),
@@ -82,13 +88,13 @@ impl Request {
         }
     }
 
-    /// For how long the tenant's records will then have been retained.
+    /// Returns how long the tenant's records will have been retained at the time `at`.
     pub fn served_by(&self, at: DateTime<Utc>) -> Duration {
         let since = self.retention.as_ref().map(|retention| retention.since).or(self.retained_since);
         since.and_then(|since| (at - since).to_std().ok()).unwrap_or_default()
     }
 
-    /// It has left the tenant's row for retained records, and that is still so.
+    /// Whether this request has left the tenant's row in place for retained records, and they are still retained.
     pub fn keeps_row(&self) -> bool {
         self.expires_at.is_some() && self.retention.as_ref().is_some_and(|retention| retention.row_stays)
     }
@@ -110,7 +116,7 @@ pub async fn insert(
     Ok(query.fetch_one(connection).await?)
 }
 
-/// Puts back the scheduled request of a ledger entry, as it was made.
+/// Recreates a scheduled request from its ledger entry, after a restore has taken it away.
 pub async fn insert_from_ledger(connection: &mut PgConnection, entry: &Entry) -> Result<Request> {
     let sql = "INSERT INTO tenant_purge.requests
                    (id, tenant, fingerprint, reason, requested_by, requested_at, due_at, with_parent)
@@ -130,13 +136,15 @@ pub async fn with_standing(connection: &mut PgConnection, id: Uuid) -> Result<(R
     Ok((Request::from_row(&row)?, row.try_get("standing")?))
 }
 
+/// Returns the requests that exist among `ids`, in the same order.
 pub async fn get_all(connection: &mut PgConnection, ids: &[Uuid]) -> Result<Vec<Request>> {
     let sql =
         "SELECT r.* FROM unnest($1) WITH ORDINALITY given(id, at) JOIN tenant_purge.requests r USING (id) ORDER BY at";
     Ok(sqlx::query_as(sql).bind(ids).fetch_all(connection).await?)
 }
 
-/// The open request, if there is one, is always the latest. Closed ones about another table are left out.
+/// Returns the latest request for a tenant key, which is the open one if there is any. Closed requests about another
+/// tenant table are ignored.
 pub async fn latest(connection: &mut PgConnection, tenant: &str) -> Result<Option<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests
                WHERE tenant = $1 AND (state IN ('scheduled', 'executing', 'failed')
@@ -145,7 +153,7 @@ pub async fn latest(connection: &mut PgConnection, tenant: &str) -> Result<Optio
     Ok(sqlx::query_as(sql).bind(tenant).fetch_optional(connection).await?)
 }
 
-/// All open requests and the last `closed` others, oldest first.
+/// Returns all open requests and the last `closed` closed ones, oldest first.
 pub async fn recent(connection: &mut PgConnection, closed: i64) -> Result<Vec<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests WHERE state IN ('scheduled', 'executing', 'failed')
                UNION ALL (SELECT * FROM tenant_purge.requests WHERE state IN ('cancelled', 'completed')
@@ -154,19 +162,21 @@ pub async fn recent(connection: &mut PgConnection, closed: i64) -> Result<Vec<Re
     Ok(sqlx::query_as(sql).bind(closed).fetch_all(connection).await?)
 }
 
-/// The newest first.
+/// Returns the requests whose number is below `before`, newest first.
 pub async fn page(connection: &mut PgConnection, before: i64, limit: i64) -> Result<Vec<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests WHERE number < $1 ORDER BY number DESC LIMIT $2";
     Ok(sqlx::query_as(sql).bind(before).bind(limit).fetch_all(connection).await?)
 }
 
-/// Those past the boundary and not completed, the failed ones first.
+/// Returns the requests that have crossed the boundary and not completed, the failed ones first.
 pub async fn under_way(connection: &mut PgConnection, limit: i64) -> Result<Vec<Request>> {
-    let sql = "SELECT * FROM tenant_purge.requests WHERE state IN ('executing', 'failed') ORDER BY state DESC, number LIMIT $1";
+    let sql = "SELECT * FROM tenant_purge.requests WHERE state IN ('executing', 'failed')
+               ORDER BY state DESC, number LIMIT $1";
     Ok(sqlx::query_as(sql).bind(limit).fetch_all(connection).await?)
 }
 
-/// The later request takes over the earlier one's saved keys, and so its recounts too.
+/// Records that the request `id` follows the purge `earlier`. It takes over that purge's saved keys, so the earlier
+/// one's recounts are dropped.
 pub async fn set_follows(connection: &mut PgConnection, id: Uuid, earlier: Uuid) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET follows = CASE id WHEN $1 THEN $2 ELSE follows END, recount_at = NULL
                WHERE id IN ($1, $2)";
@@ -175,22 +185,24 @@ pub async fn set_follows(connection: &mut PgConnection, id: Uuid, earlier: Uuid)
 }
 
 pub async fn cancel(connection: &mut PgConnection, id: Uuid) -> Result<()> {
-    let sql =
-        "UPDATE tenant_purge.requests SET state = 'cancelled', waiting = NULL, failure = NULL, finished_at = now()
+    let sql = "UPDATE tenant_purge.requests
+               SET state = 'cancelled', waiting = NULL, failure = NULL, finished_at = now()
                WHERE id = $1 AND state IN ('scheduled', 'executing', 'failed')";
     sqlx::query(sql).bind(id).execute(connection).await?;
     Ok(())
 }
 
+/// Marks a scheduled or failed request as executing this job.
 pub async fn execute(connection: &mut PgConnection, id: Uuid, job: Uuid) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests
-               SET state = 'executing', job_id = $2, failure = NULL, waiting = NULL, blockers = '[]', finished_at = NULL,
-                   started_at = coalesce(started_at, now())
+               SET state = 'executing', job_id = $2, failure = NULL, waiting = NULL, blockers = '[]',
+                   finished_at = NULL, started_at = coalesce(started_at, now())
                WHERE id = $1 AND state IN ('scheduled', 'failed') RETURNING id";
     sqlx::query(sql).bind(id).bind(job).fetch_one(connection).await?;
     Ok(())
 }
 
+/// Adds a participant's removals to the request's totals, unless the request has completed.
 pub async fn record_removed(
     connection: &mut PgConnection,
     id: Uuid,
@@ -231,7 +243,8 @@ pub async fn complete(
     Ok(())
 }
 
-/// A new tenant has the key of this completed request, so no later row with that key is a sign of a restore.
+/// Records that a new tenant has the tenant key of this completed request. From then on, a row with that key is not
+/// taken as a sign of a restore.
 pub async fn note_successor(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET tenant_table_oid = NULL WHERE id = $1";
     sqlx::query(sql).bind(id).execute(connection).await?;
@@ -244,14 +257,14 @@ pub async fn set_retained_since(connection: &mut PgConnection, id: Uuid, since: 
     Ok(())
 }
 
-/// The watcher no longer waits for what this tenant's earlier purges have retained.
+/// Stops the watcher from waiting for the end of the retention periods of this tenant's earlier purges.
 pub async fn end_retention(connection: &mut PgConnection, tenant: &str) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET expires_at = NULL WHERE tenant = $1 AND expires_at IS NOT NULL";
     sqlx::query(sql).bind(tenant).execute(connection).await?;
     Ok(())
 }
 
-/// Whether the row with this key is one that a purge has left for retained records.
+/// Whether the row with this tenant key is one that a purge has left in place for retained records.
 pub async fn keeps_row(connection: &mut PgConnection, tenant: &str) -> Result<bool> {
     let sql = "SELECT * FROM tenant_purge.requests
                WHERE tenant = $1 AND expires_at IS NOT NULL AND tenant_column = tenant_purge.tenant_column()";
@@ -259,16 +272,17 @@ pub async fn keeps_row(connection: &mut PgConnection, tenant: &str) -> Result<bo
     Ok(retaining.iter().any(Request::keeps_row))
 }
 
-/// A completed request whose records are due, and whose key has no open one.
+/// Returns a completed request whose retention period has ended, and whose tenant key has no open request.
 pub async fn expired(connection: &mut PgConnection, tenant: Option<&str>) -> Result<Option<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests r WHERE expires_at <= now() AND coalesce(tenant = $1, true)
                  AND tenant_column = tenant_purge.tenant_column()
-                 AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE tenant = r.tenant AND state IN ('scheduled', 'executing', 'failed'))
+                 AND NOT EXISTS (SELECT FROM tenant_purge.requests
+                                 WHERE tenant = r.tenant AND state IN ('scheduled', 'executing', 'failed'))
                ORDER BY expires_at LIMIT 1";
     Ok(sqlx::query_as(sql).bind(tenant).fetch_optional(connection).await?)
 }
 
-/// Fails the request only if it is executing this very job, and the job has failed.
+/// Marks the job's request as failed, but only if the job has failed and the request is still executing that job.
 pub async fn fail(connection: &mut PgConnection, job: Uuid) -> Result<Option<Request>> {
     let sql = "UPDATE tenant_purge.requests r SET state = 'failed', failure = j.failure, finished_at = now()
                FROM tenant_purge.jobs j
@@ -278,14 +292,16 @@ pub async fn fail(connection: &mut PgConnection, job: Uuid) -> Result<Option<Req
     Ok(sqlx::query_as(sql).bind(job).fetch_optional(connection).await?)
 }
 
-/// For a copy: ends all that it inherited. Returns the requests that were open.
+/// Ends all the work that a copy has inherited from its original. Returns the requests that were open.
 pub async fn void_all(connection: &mut PgConnection) -> Result<Vec<Request>> {
-    let clear = "DELETE FROM tenant_purge.tenants; UPDATE tenant_purge.requests SET recount_at = NULL, expires_at = NULL, keys_until = NULL WHERE coalesce(recount_at, expires_at, keys_until) IS NOT NULL;
+    let clear = "DELETE FROM tenant_purge.tenants;
+                 UPDATE tenant_purge.requests SET recount_at = NULL, expires_at = NULL, keys_until = NULL
+                 WHERE coalesce(recount_at, expires_at, keys_until) IS NOT NULL;
                  UPDATE tenant_purge.jobs SET state = 'void', ended_at = now() WHERE state = 'running';
                  DELETE FROM tenant_purge.lanes; DELETE FROM tenant_purge.outbox; DELETE FROM tenant_purge.owed";
     crate::database::run(connection, clear).await?;
-    let sql =
-        "UPDATE tenant_purge.requests SET state = 'cancelled', failure = NULL, waiting = NULL, finished_at = now()
+    let sql = "UPDATE tenant_purge.requests
+               SET state = 'cancelled', failure = NULL, waiting = NULL, finished_at = now()
                WHERE state IN ('scheduled', 'executing', 'failed') RETURNING *";
     Ok(sqlx::query_as(sql).fetch_all(connection).await?)
 }

@@ -12,28 +12,30 @@ use crate::domain::blocker::{Blocker, Waiver};
 use crate::domain::fault::Result;
 use crate::store::tenant_table::TenantTable;
 
-/// The due requests among `only`, or among all.
+/// Returns the due requests among those in `only`, or among all requests.
 pub async fn due(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result<Vec<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests
-               WHERE state = 'scheduled' AND due_at <= now() AND coalesce(recheck_at <= now(), true) AND unconfirmed IS NULL
-                 AND ($1::uuid[] IS NULL OR id = ANY ($1))
+               WHERE state = 'scheduled' AND due_at <= now() AND coalesce(recheck_at <= now(), true)
+                 AND unconfirmed IS NULL AND ($1::uuid[] IS NULL OR id = ANY ($1))
                ORDER BY recheck_at NULLS FIRST, due_at, number LIMIT 100";
     Ok(sqlx::query_as(sql).bind(only).fetch_all(connection).await?)
 }
 
-/// Holds the brake's lock until the transaction ends, so that watchers cannot overshoot together.
+/// Counts the starts toward the rate limit `purges_per_hour`. It takes a lock until the transaction ends, so that two
+/// watchers cannot exceed the limit together.
 pub async fn started_in_the_last_hour(connection: &mut PgConnection) -> Result<u32> {
     sqlx::query("SELECT pg_advisory_xact_lock(hashtext('tenant_purge.brake'))").execute(&mut *connection).await?;
     let sql = "SELECT count(*) FROM tenant_purge.requests WHERE braked AND started_at > now() - interval '1 hour'";
     Ok(sqlx::query_scalar::<_, i64>(sql).fetch_one(connection).await? as u32)
 }
 
+/// Keeps the request's start from counting toward `purges_per_hour`. The column `braked` says whether it counts.
 pub async fn exempt_from_rate_limit(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     sqlx::query("UPDATE tenant_purge.requests SET braked = false WHERE id = $1").bind(id).execute(connection).await?;
     Ok(())
 }
 
-/// Has the watcher look at once at one tenant's waiting request, or at all.
+/// Makes the watcher check one tenant's waiting request at once, or all waiting requests if `tenant` is `None`.
 pub async fn recheck_now(connection: &mut PgConnection, tenant: Option<&str>) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET waiting = NULL, recheck_at = NULL
                WHERE state = 'scheduled' AND recheck_at IS NOT NULL AND coalesce(tenant = $1, true)";
@@ -48,8 +50,9 @@ pub async fn make_due(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     Ok(())
 }
 
-/// Records why a due request has not started. `blockers` are the preflight's, if that is the reason. Returns the
-/// reason that it had before, or nothing if it is no longer scheduled.
+/// Records why a due request has not started, with the preflight's `blockers` if they are the reason.
+///
+/// Returns `None` if the request is no longer scheduled. Otherwise it returns the previous reason, if there was one.
 pub async fn set_waiting(
     connection: &mut PgConnection,
     id: Uuid,
@@ -58,11 +61,13 @@ pub async fn set_waiting(
     recheck: Duration,
 ) -> Result<Option<Option<String>>> {
     let sql = "UPDATE tenant_purge.requests r
-               SET waiting = $2, recheck_at = now() + make_interval(secs => $3), failed_preflights = failed_preflights + $4
+               SET waiting = $2, recheck_at = now() + make_interval(secs => $3),
+                   failed_preflights = failed_preflights + $4
                FROM (SELECT waiting FROM tenant_purge.requests WHERE id = $1 FOR NO KEY UPDATE) earlier
                WHERE id = $1 AND state = 'scheduled' RETURNING earlier.waiting";
     let query = sqlx::query_scalar(sql).bind(id).bind(why).bind(recheck.as_secs_f64());
-    let earlier = query.bind(i32::from(!blockers.is_empty())).fetch_optional(&mut *connection).await?;
+    let has_failed_preflight = !blockers.is_empty();
+    let earlier = query.bind(i32::from(has_failed_preflight)).fetch_optional(&mut *connection).await?;
     set_blockers(connection, id, blockers).await?;
     Ok(earlier)
 }
@@ -74,10 +79,10 @@ pub async fn set_blockers(connection: &mut PgConnection, id: Uuid, blockers: &[B
     Ok(())
 }
 
-/// Returns whether that was not waived before.
+/// Adds a waiver, and returns true, unless the same participant or rule is waived already.
 pub async fn add_waiver(connection: &mut PgConnection, id: Uuid, waiver: &Waiver) -> Result<bool> {
-    let sql =
-        "UPDATE tenant_purge.requests SET waivers = waivers || $2, recheck_at = NULL WHERE id = $1 AND NOT EXISTS (
+    let sql = "UPDATE tenant_purge.requests SET waivers = waivers || $2, recheck_at = NULL
+               WHERE id = $1 AND NOT EXISTS (
                    SELECT FROM jsonb_array_elements(waivers) w WHERE w - 'by' - 'reason' = $2 - 'by' - 'reason')";
     Ok(sqlx::query(sql).bind(id).bind(Json(waiver)).execute(connection).await?.rows_affected() > 0)
 }
@@ -89,7 +94,7 @@ pub async fn set_unconfirmed(connection: &mut PgConnection, id: Uuid, why: &str)
     Ok(())
 }
 
-/// An operator has said that the request stands, and is about this tenant table.
+/// Records that an operator has confirmed the request, and that it is about this tenant table.
 pub async fn confirm(connection: &mut PgConnection, tenants: &TenantTable, id: Uuid) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests
                SET unconfirmed = NULL, recheck_at = NULL, tenant_column = coalesce(tenant_column, $2) WHERE id = $1";
@@ -109,16 +114,16 @@ pub async fn unconfirmed(connection: &mut PgConnection) -> Result<Vec<Request>> 
     Ok(sqlx::query_as(sql).fetch_all(connection).await?)
 }
 
-/// The ids of all requests but those that wait for an operator.
+/// Returns the ids of all requests, except those that wait for an operator's confirmation.
 pub async fn confirmed_ids(connection: &mut PgConnection) -> Result<HashSet<Uuid>> {
     let sql = "SELECT id FROM tenant_purge.requests WHERE state <> 'scheduled' OR unconfirmed IS NULL";
     Ok(sqlx::query_scalar(sql).fetch_all(connection).await?.into_iter().collect())
 }
 
-/// The scheduled requests that the ledger should know of and does not.
+/// Returns the scheduled requests that should have a ledger entry and have none.
 pub async fn without_an_entry(connection: &mut PgConnection) -> Result<Vec<Request>> {
-    let sql =
-        "SELECT * FROM tenant_purge.requests r WHERE state = 'scheduled' AND unconfirmed IS NULL AND follows IS NULL
-               AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE tenant = r.tenant AND request_id = r.id)";
+    let sql = "SELECT * FROM tenant_purge.requests r
+               WHERE state = 'scheduled' AND unconfirmed IS NULL AND follows IS NULL
+                 AND NOT EXISTS (SELECT FROM tenant_purge.entries WHERE tenant = r.tenant AND request_id = r.id)";
     Ok(sqlx::query_as(sql).fetch_all(connection).await?)
 }
