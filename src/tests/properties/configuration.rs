@@ -1,4 +1,4 @@
-//! `purge.toml`, and `${NAME}` in its values.
+//! Properties of reading `purge.toml`, and of expanding `${NAME}` in its values.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use super::{awkward, for_seeds, garble, one_of, text_of};
 use crate::config::{Config, Expanded, Kind, Source};
 use crate::domain::fault::Result;
 
-const SOUND: &str = r#"deployment = "test"
+const VALID: &str = r#"deployment = "test"
 [tenants]
 table = "workspaces"
 key = "id"
@@ -72,9 +72,10 @@ fn parse(text: &str) -> Result<Config> {
 }
 
 fn mutate(rng: &mut Rng) -> String {
-    let mut lines: Vec<String> = SOUND.lines().map(String::from).collect();
+    let mut lines: Vec<String> = VALID.lines().map(String::from).collect();
     for _ in 0..rng.usize(1..=2) {
-        let (at, other) = (rng.usize(..lines.len()), rng.usize(..lines.len()));
+        let at = rng.usize(..lines.len());
+        let other = rng.usize(..lines.len());
         match rng.u8(..6) {
             0 => drop(lines.remove(at)),
             1 => lines.swap(at, other),
@@ -88,8 +89,9 @@ fn mutate(rng: &mut Rng) -> String {
 
 #[test]
 fn a_mutated_file_is_refused_by_name_or_keeps_the_rules_that_protect_neighbours() {
-    assert!(parse(SOUND).is_ok());
-    let (mut accepted, mut refused) = (0, 0);
+    assert!(parse(VALID).is_ok());
+    let mut accepted = 0;
+    let mut refused = 0;
     for_seeds(2000, |rng| match parse(&mutate(rng)) {
         Err(fault) => {
             let why = fault.to_string();
@@ -116,7 +118,7 @@ fn expand(text: &str) -> Result<String, String> {
     Expanded::try_from(text.to_owned()).map(|expanded| expanded.expose().to_owned())
 }
 
-/// With `PATH`, since a test cannot safely set a variable in its own process.
+/// This test uses `PATH`, because a test cannot safely set an environment variable in its own process.
 #[test]
 fn variables_are_filled_in_and_all_else_stays() {
     let path = std::env::var("PATH").unwrap();

@@ -1,4 +1,4 @@
-//! A tenant's key, as it is typed and as it is printed.
+//! Properties of parsing and printing a tenant key.
 
 use uuid::Uuid;
 
@@ -45,8 +45,8 @@ fn a_text_key_is_never_altered() {
 fn a_printed_key_reads_back_also_through_a_shell() {
     for_seeds(5000, |rng| {
         let key_type = one_of(rng, &[KeyType::Int2, KeyType::Int8, KeyType::Uuid, KeyType::Text]);
-        let sound = if key_type == KeyType::Uuid { Uuid::from_u128(rng.u128(..)).to_string() } else { "-120".into() };
-        let Some(key) = key_type.parse(&garble(rng, &sound)) else { return };
+        let valid = if key_type == KeyType::Uuid { Uuid::from_u128(rng.u128(..)).to_string() } else { "-120".into() };
+        let Some(key) = key_type.parse(&garble(rng, &valid)) else { return };
         assert_eq!(key.key_type(), key_type);
         assert_eq!(key_type.parse(&key.to_string()).as_ref(), Some(&key));
         assert_eq!(shlex::split(&argument(&key.to_string())), Some(vec![key.to_string()]));

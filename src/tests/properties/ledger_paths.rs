@@ -1,4 +1,4 @@
-//! Where a tenant's entries lie in the ledger.
+//! Properties of the paths of ledger entries.
 
 use std::collections::HashMap;
 
@@ -32,7 +32,7 @@ fn a_number_or_a_uuid_can_be_read_from_its_path() {
     });
 }
 
-/// The ledger refuses an entry that does not lie where its own content says.
+/// The ledger refuses an entry whose path differs from the one that its content gives.
 #[test]
 fn an_entry_reads_back_with_the_path_that_it_was_written_to() {
     let kinds = [

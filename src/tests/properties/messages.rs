@@ -1,4 +1,4 @@
-//! Messages, and the steps that they name.
+//! Properties of parsing messages, and the steps that they name.
 
 use fastrand::Rng;
 use serde_json::json;
@@ -33,8 +33,9 @@ fn a_message_reads_back_up_to_4096_bytes_and_no_further() {
 }
 
 #[test]
-fn a_garbled_message_is_read_as_a_sound_one_or_refused_without_being_quoted() {
-    let (mut read, mut refused) = (0, 0);
+fn a_garbled_message_is_read_as_a_valid_one_or_refused_without_being_quoted() {
+    let mut read = 0;
+    let mut refused = 0;
     for_seeds(5000, |rng| {
         let text = Message { step: Step::Remove("hunter2".into()), ..message(rng) }.write();
         let mut bytes = garble(rng, &text).into_bytes();

@@ -1,4 +1,4 @@
-//! Properties of the parsers that are our own, each tried on a fixed range of seeds.
+//! Property tests of the parsers that this project writes itself. Each runs on a fixed range of seeds.
 
 mod configuration;
 mod keys;
@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use fastrand::Rng;
 
-/// What quoting, splitting and slicing go wrong on.
+/// Pieces of text that tend to break quoting, splitting and slicing.
 const AWKWARD: [&str; 28] = [
     "a", "B", "7", "0", "-", "_", ".", "..", "/", "\\", ":", "@", " ", "\n", "\t", "\0", "\u{1b}", "\u{85}", "'", "\"",
     "$", "{", "}", "%", "é", "ß", "\u{202e}", "🦀",
@@ -30,7 +30,7 @@ fn one_of<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
     items[rng.usize(..items.len())]
 }
 
-/// Up to `most` of the pieces, in a row.
+/// Joins up to `most` pieces, picked at random.
 fn text_of(rng: &mut Rng, pieces: &[&str], most: usize) -> String {
     (0..rng.usize(..=most)).map(|_| one_of(rng, pieces)).collect()
 }

@@ -1,4 +1,5 @@
-//! Prefixes in a bucket. Layouts and keys are made of the same few words, so that they often collide.
+//! Properties of tenants' prefixes in a bucket. Layouts and tenant keys are made of the same few words, so that they
+//! often collide.
 
 use fastrand::Rng;
 
@@ -25,7 +26,7 @@ fn layout(rng: &mut Rng) -> (Layout, KeyType) {
     (Layout { templates, all_templates, delimiter, ledger }, one_of(rng, &[KeyType::Int8, KeyType::Text]))
 }
 
-/// Those that can have a prefix.
+/// Returns the tenant keys that are valid for this type and can have a prefix in this layout.
 fn keys(key_type: KeyType, layout: &Layout) -> Vec<TenantKey> {
     WORDS.iter().filter(|word| !word.contains(layout.delimiter)).filter_map(|word| key_type.parse(word)).collect()
 }
@@ -36,7 +37,8 @@ fn fill(template: &str, key: &impl ToString) -> String {
 
 #[test]
 fn a_tenants_prefixes_cover_all_its_own_objects_once_and_no_neighbours_nor_the_ledger() {
-    let (mut granted, mut blocked) = (0, 0);
+    let mut granted = 0;
+    let mut blocked = 0;
     for_seeds(1500, |rng| {
         let (layout, key_type) = layout(rng);
         let keys = keys(key_type, &layout);

@@ -1,4 +1,4 @@
-//! What is printed for people.
+//! Properties of the filter for text that is printed to a terminal.
 
 use super::{awkward, for_seeds, one_of, text_of};
 use crate::cli::output::printable;
@@ -15,7 +15,7 @@ fn a_line_has_no_control_characters_and_is_otherwise_unchanged() {
     });
 }
 
-/// People forget to percent-encode a password. With a space in it, it would be no URL any more.
+/// People forget to percent-encode passwords. Spaces are not tried, since a text with one is no longer a URL.
 #[test]
 fn no_part_of_a_password_in_a_url_is_shown() {
     let pieces = ["hunter2", "@", ":", "/", "?", "#", "%", "$", "é"];

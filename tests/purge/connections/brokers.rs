@@ -1,5 +1,5 @@
-//! Several addresses in `AMQP_URL`, and the broker's version. `./dev cluster` and `./dev outdated`
-//! do the same with a real cluster and a real old release.
+//! Tests of several addresses in `AMQP_URL`, and of the check of RabbitMQ's version. `./dev cluster` and `./dev
+//! outdated` test the same with a real cluster and a real old release.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -11,14 +11,16 @@ use crate::support::{Queue, server};
 use crate::workflow::crm;
 
 async fn two_routes() -> (Proxy, Proxy, (&'static str, String)) {
-    let (first, second) = (Proxy::to(&server("AMQP_URL")).await, Proxy::to(&server("AMQP_URL")).await);
+    let first = Proxy::to(&server("AMQP_URL")).await;
+    let second = Proxy::to(&server("AMQP_URL")).await;
     let list = format!("{},{}", first.url, second.url);
     (first, second, ("AMQP_URL", list))
 }
 
 #[tokio::test]
 async fn one_address_that_answers_is_enough_and_with_none_all_are_named() {
-    let (mut world, (first, second, list)) = (crm(Queue::RabbitMq).await, two_routes().await);
+    let mut world = crm(Queue::RabbitMq).await;
+    let (first, second, list) = two_routes().await;
     world.env = vec![list];
     first.cut();
     second.cut();
@@ -32,7 +34,8 @@ async fn one_address_that_answers_is_enough_and_with_none_all_are_named() {
 
 #[tokio::test]
 async fn a_purge_moves_to_the_next_address_when_its_own_is_lost() {
-    let (mut world, (first, second, list)) = (crm(Queue::RabbitMq).await, two_routes().await);
+    let mut world = crm(Queue::RabbitMq).await;
+    let (first, second, list) = two_routes().await;
     world.env = vec![list];
     second.cut();
     let gate = world.db.close_gate().await;

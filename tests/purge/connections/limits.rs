@@ -1,4 +1,4 @@
-//! A server that has few connections to spare, or drops them.
+//! Tests with a PostgreSQL server that allows few connections, or terminates them.
 
 use crate::support::{Queue, Role};
 use crate::workflow::{crm, until_listening};

@@ -1,5 +1,5 @@
-//! PgBouncer in transaction mode. Ours forgets the session after each transaction, so whatever
-//! relies on one fails every time, and not only under load.
+//! Tests through PgBouncer in transaction mode. It is set to reset the session after each transaction, so code that
+//! relies on session state fails every time, and not only under load.
 
 use super::{rerouted, until_at_the_gate};
 use crate::support::{QUEUES, Queue, ROLES, World};
@@ -41,9 +41,9 @@ async fn a_lease_is_renewed_through_a_pooler() {
 }
 
 #[tokio::test]
-async fn a_pooler_that_loses_prepared_statements_is_named_with_the_cure() {
+async fn a_pooler_that_loses_prepared_statements_is_named_with_the_fix() {
     let world = crm(Queue::InProcess).await;
-    // The statement that is mixed up first may be one of the preflight's, or an earlier one.
+    // The first statement to fail may be in the preflight or before it, so the advice may be on either stream.
     let world = through_pooler(world, "");
     let run = world.delete().await;
     assert!(

@@ -1,4 +1,5 @@
-//! TLS under a private authority. The servers' certificate is for `localhost`, and not for 127.0.0.1.
+//! Tests of TLS with a private certificate authority. The servers' certificate is valid for `localhost`, and not for
+//! 127.0.0.1.
 
 use url::Url;
 
@@ -6,7 +7,7 @@ use super::{AT_THE_GATE, rerouted, until_at_the_gate};
 use crate::support::{Queue, Role, World, server};
 use crate::workflow::crm;
 
-/// A host to ask for, and an authority to trust.
+/// The host name to connect to, and the certificate authority to trust.
 type Route = (&'static str, &'static str);
 
 const RIGHT: Route = ("localhost", "ca");
@@ -35,7 +36,7 @@ fn s3((host, authority): Route) -> Vec<(&'static str, String)> {
     vec![("AWS_ENDPOINT_URL", url), ("SSL_CERT_FILE", certificate(authority))]
 }
 
-/// By curl, since the SDK learns of an authority only from the environment, which all tests share.
+/// Calls S3 with curl. The SDK takes a certificate authority only from the environment, which all tests share.
 async fn call_s3(method: &str, path: &str) -> String {
     let user = format!("{}:{}", server("AWS_ACCESS_KEY_ID"), server("AWS_SECRET_ACCESS_KEY"));
     let mut curl = tokio::process::Command::new("curl");
@@ -52,7 +53,7 @@ async fn keys(bucket: &str) -> Vec<String> {
     listing.split("<Key>").skip(1).map(|rest| rest.split_once('<').unwrap().0.to_owned()).collect()
 }
 
-/// Returns the bucket's name too.
+/// Sets up a bucket with one file for each tenant, and returns the world and the bucket's name.
 async fn with_files() -> (World, String) {
     let mut world = crm(Queue::RabbitMq).await;
     let bucket = world.db.name.replace('_', "-");

@@ -1,4 +1,4 @@
-//! Services behind the `http` protocol, good and bad.
+//! Tests of the `http` participant, with services that follow its protocol and services that break it.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -20,7 +20,8 @@ fn reply(value: Value) -> Option<Response> {
 
 type Answer = fn(usize) -> Option<Response>;
 
-/// A service with nothing of tenant 1 to remove, except in how it answers `operation`.
+/// Starts a stub service that has nothing of tenant 1's. `answer` replaces its reply to `operation`, and is given the
+/// number of earlier calls.
 async fn service(
     operation: &'static str,
     answer: impl Fn(usize) -> Option<Response> + Send + Sync + 'static,

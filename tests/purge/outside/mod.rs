@@ -1,4 +1,4 @@
-//! All that a tenant has outside the database.
+//! Tests of what a tenant has outside the database: objects, AWS resources, and data in other services.
 
 mod http;
 mod named;

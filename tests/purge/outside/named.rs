@@ -1,4 +1,4 @@
-//! Objects that rows name.
+//! Tests of the objects that rows name through an `objects` rule.
 
 use serde_json::json;
 
@@ -50,7 +50,8 @@ async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_nam
 async fn many_named_objects_go_whole_though_a_worker_is_killed() {
     for queue in QUEUES {
         let rows = "INSERT INTO uploads SELECT :w, 'k' || CASE WHEN n > 1 OR :w = 2 THEN md5(:w || '/' || n) ELSE '' END FROM generate_series(1, CASE :w WHEN 1 THEN 1100 ELSE 300 END) n";
-        let (mut world, bucket) = (World::new(UPLOADS, rows, RULE).await.on(queue), Bucket::with(&[]).await);
+        let mut world = World::new(UPLOADS, rows, RULE).await.on(queue);
+        let bucket = Bucket::with(&[]).await;
         bucket.put_all(world.db.texts("SELECT key FROM uploads WHERE workspace_id = 2").await).await;
         let expected = bucket.contents().await;
         bucket.put_all(world.db.texts("SELECT key FROM uploads WHERE workspace_id = 1").await).await;
@@ -67,8 +68,8 @@ async fn many_named_objects_go_whole_though_a_worker_is_killed() {
 
 #[tokio::test]
 async fn a_named_object_that_is_written_again_is_found_by_verification() {
-    let (mut world, bucket) =
-        (World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'own-:w')", RULE).await, Bucket::with(&["own-2"]).await);
+    let mut world = World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'own-:w')", RULE).await;
+    let bucket = Bucket::with(&["own-2"]).await;
     let expected = bucket.contents().await;
     world.config.others = bucket.section();
     world.cross_boundary().await;
@@ -121,7 +122,8 @@ async fn a_store_is_uncounted_once_the_keys_of_its_named_objects_are_forgotten()
         let expected = bucket.contents().await;
         bucket.put("own-1").await;
         let mut world = World::new(UPLOADS, "INSERT INTO uploads VALUES (:w, 'own-:w')", RULE).await;
-        (world.config.others, world.config.limits) = (bucket.section(), format!("recounts = {recounts}"));
+        world.config.others = bucket.section();
+        world.config.limits = format!("recounts = {recounts}");
         world.purges_cleanly().await;
         let report = world.run(&["reapply"]).await.succeeded();
         assert_eq!(report["uncounted"].as_array().map_or(json!([]), |names| json!(names)), uncounted, "{report}");

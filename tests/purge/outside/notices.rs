@@ -1,4 +1,4 @@
-//! Notices, and the flush of caches.
+//! Tests of notices, and of the flush of the application's caches.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,7 +18,8 @@ async fn notices_and_the_flush_are_retried_under_one_id_and_hold_nothing_up() {
         let is_up = Arc::new(AtomicBool::new(false));
         let shared = is_up.clone();
         let status = move || if shared.load(Ordering::SeqCst) { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND };
-        let (mut world, stub) = (crm(queue).await, Stub::new(move |_, _| Some(status().into_response())).await);
+        let mut world = crm(queue).await;
+        let stub = Stub::new(move |_, _| Some(status().into_response())).await;
         world.config.others = format!(
             "[notices]\nurl = '{0}/notices'\nsecret = '{SECRET}'\n[flush]\nurl = '{0}/flush'\nsecret = '{SECRET}'",
             stub.url

@@ -1,4 +1,4 @@
-//! The customer goes with its last tenant, if the request asks for that.
+//! Tests of `--with-parent`, which removes a customer along with its last tenant.
 
 use crate::support::World;
 use crate::workflow::PATIENT;

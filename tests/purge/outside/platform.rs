@@ -1,4 +1,4 @@
-//! The whole of `examples/platform`.
+//! Runs `examples/platform` from end to end, with every kind of participant.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -35,7 +35,8 @@ async fn shell(world: &World, script: &str) {
 
 #[tokio::test]
 async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
-    let (mut world, mut crm) = (World::bare("", "", "").await.on(Queue::RabbitMq), World::bare("", "", "").await.db);
+    let mut world = World::bare("", "", "").await.on(Queue::RabbitMq);
+    let mut crm = World::bare("", "", "").await.db;
     let name = world.db.name.replace('_', "-");
     std::fs::create_dir(world.path("subscriptions")).unwrap();
     world.env = vec![
@@ -58,21 +59,23 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
     let [files, bodies] = ["files", "ai"].map(|kind| Bucket { name: format!("{name}-{kind}"), client: client.clone() });
 
     shell(&world, "create_stores; add_workspace 2 1 'Acme Support'; add_workspace 10 2 Tenth").await;
-    (world.db.neighbour, crm.neighbour) = (world.db.dump().await, crm.dump().await);
+    world.db.neighbour = world.db.dump().await;
+    crm.neighbour = crm.dump().await;
     let neighbours_objects = (files.contents().await, bodies.contents().await);
     shell(&world, "add_workspace 1 1 'Acme Sales'; tenant-purge migrate >/dev/null; tenant-purge sql guards | sql \"$CRM_DATABASE_URL\"").await;
     let all_objects = (files.contents().await, bodies.contents().await);
     let pools = world.db.texts("SELECT pool_id FROM portals ORDER BY workspace_id").await;
     let senders = world.db.texts("SELECT identity FROM senders ORDER BY workspace_id").await;
 
-    // Each gate holds up a removal: the first of all, and then the last of the rows that name objects.
+    // Two triggers pause the purge: at its very first removal, and at the last of the rows that name objects.
     let gate = |table: &str| {
         format!("CREATE TRIGGER gate BEFORE DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION harness.wait();")
     };
     crm.run(&gate("contacts")).await;
     let last_row = "WHEN (OLD.id IN (100, 105))";
     world.db.run(&(gate("ai_requests") + &gate("uploads")).replace("EXECUTE", &format!("{last_row} EXECUTE"))).await;
-    let (first_gate, second_gate) = (crm.close_gate().await, world.db.close_gate().await);
+    let first_gate = crm.close_gate().await;
+    let second_gate = world.db.close_gate().await;
     let config = std::fs::read_to_string(format!("{EXAMPLE}/purge.toml")).unwrap();
     std::fs::write(world.path("purge.toml"), config.replace("\"30d\"", "\"0s\"")).unwrap();
     let run = |args: &[&str]| world.start_raw(&[args, &["--json"]].concat());

@@ -1,4 +1,4 @@
-//! Objects under a prefix, and the ledger in a bucket.
+//! Tests of the objects under a tenant's prefix, and of a ledger in a bucket.
 
 use aws_sdk_s3::types::{ObjectLockLegalHold, ObjectLockLegalHoldStatus};
 use axum::http::StatusCode;
@@ -92,7 +92,8 @@ async fn a_missing_bucket_blocks_before_anything_is_removed() {
 #[tokio::test]
 async fn a_prefix_that_is_meant_as_a_pattern_is_refused() {
     let bucket = Bucket::with(&["raw/2026/1/a", "raw/2026/2/a"]).await;
-    let (mut world, before) = (with_files(&bucket).await, bucket.contents().await);
+    let mut world = with_files(&bucket).await;
+    let before = bucket.contents().await;
     for (prefix, words) in [("raw/{date}/", "has a placeholder other than {tenant}"), ("raw/*/", "has a `*`")] {
         world.config.others = bucket.section().replace("'w/", &format!("'{prefix}"));
         world.refuses(words).await;
@@ -102,7 +103,8 @@ async fn a_prefix_that_is_meant_as_a_pattern_is_refused() {
 
 #[tokio::test]
 async fn the_ledger_can_live_in_a_bucket() {
-    let (mut world, bucket) = (crm(Queue::RabbitMq).await, Bucket::new(false).await);
+    let mut world = crm(Queue::RabbitMq).await;
+    let bucket = Bucket::new(false).await;
     world.config.ledger = format!("s3://{}/purges", bucket.name);
     world.purges_cleanly().await;
     let names = bucket.contents().await.join("\n");
@@ -114,7 +116,7 @@ async fn the_ledger_can_live_in_a_bucket() {
 }
 
 #[tokio::test]
-async fn slow_down_is_a_passing_fault_and_a_store_that_only_claims_to_delete_is_caught() {
+async fn slow_down_is_a_transient_fault_and_a_store_that_only_claims_to_delete_is_caught() {
     let version = "<Version><Key>w/1/a</Key><VersionId>v</VersionId></Version>";
     let per_key =
         "<DeleteResult><Error><Key>w/1/a</Key><VersionId>v</VersionId><Code>SlowDown</Code></Error></DeleteResult>";

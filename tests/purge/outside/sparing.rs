@@ -1,4 +1,4 @@
-//! Objects that stay for another tenant's sake, and go with the last tenant that needs them.
+//! Tests that an object stays while another tenant needs it, and goes with the last tenant that does.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ use crate::support::bucket::Bucket;
 const INVOICES: &str = "CREATE TABLE invoices (workspace_id bigint NOT NULL REFERENCES workspaces, key text);";
 const RETAINED: &str = "invoices = { column = 'workspace_id', retain = 'tax law', for = '10y', objects = { store = 'files', key = 'key' } }\n";
 
-/// Tenant 3 has one upload. It is purged too, while tenant 2 stays.
+/// Adds tenant 3, with one upload that has this object key. Tests purge tenants 1 and 3, while tenant 2 stays.
 async fn add_third_tenant(world: &World, key: &str) {
     world.db.run(&format!("INSERT INTO workspaces (id) VALUES (3); INSERT INTO uploads VALUES (3, '{key}')")).await;
 }
@@ -67,7 +67,7 @@ async fn two_purges_at_once_do_not_leave_an_object_under_a_prefix_to_each_other(
     world.config.others = bucket.section();
     add_third_tenant(&world, "w/1/a").await;
     world.run(&["migrate"]).await.succeeded();
-    // Tenant 1's purge stands still between its verification, which has spared the object, and its completion.
+    // Tenant 1's purge is paused between its verification, which has spared the object, and its completion.
     world
         .db
         .run(

@@ -1,4 +1,4 @@
-//! How an S3 store is found, and stores that answer unlike Amazon's.
+//! Tests of how the S3 endpoint is configured, and of stores whose answers differ from Amazon's.
 
 use percent_encoding::percent_decode_str;
 
@@ -25,7 +25,8 @@ async fn delete_with_profile(world: &World, profile: &str) {
 
 #[tokio::test]
 async fn an_endpoint_in_the_profile_works_like_one_in_the_environment() {
-    let (store, elsewhere) = (server("AWS_ENDPOINT_URL"), Stub::new(|_, _| Some(Default::default())).await.url);
+    let store = server("AWS_ENDPOINT_URL");
+    let elsewhere = Stub::new(|_, _| Some(Default::default())).await.url;
     for profile in [
         format!("[default]\nendpoint_url = {store}\n"),
         format!(
@@ -45,15 +46,16 @@ async fn an_endpoint_in_the_profile_works_like_one_in_the_environment() {
     }
 }
 
-/// Has a listing claim URL encoding, and carry raw keys.
+/// Rewrites a listing so that it claims URL encoding, but carries object keys that are not encoded.
 fn with_raw_keys(target: &str, body: String) -> String {
     const CLAIM: &str = "<EncodingType>url</EncodingType>";
     if !target.contains("encoding-type=url") {
         return body;
     }
-    match body.contains(CLAIM) {
-        true => percent_decode_str(&body.replace('+', " ")).decode_utf8().unwrap().into_owned(),
-        false => body.replace("</List", &format!("{CLAIM}</List")),
+    if body.contains(CLAIM) {
+        percent_decode_str(&body.replace('+', " ")).decode_utf8().unwrap().into_owned()
+    } else {
+        body.replace("</List", &format!("{CLAIM}</List"))
     }
 }
 

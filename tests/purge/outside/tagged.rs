@@ -1,4 +1,4 @@
-//! Sign-in pools and sender identities, on moto.
+//! Tests of the `cognito` and `ses` participants, against the AWS emulator moto.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -25,7 +25,7 @@ pub async fn ses() -> aws_sdk_sesv2::Client {
     aws_sdk_sesv2::Client::new(&aws("AWS_ENDPOINT_URL_SESV2").await)
 }
 
-/// Tenant 1's rows name `ids`.
+/// Sets up a participant of this kind, and rows of tenant 1 that name `ids`.
 async fn owning(kind: &str, ids: &[&str]) -> World {
     let rows = format!(
         "INSERT INTO owned SELECT :w, CASE :w WHEN 1 THEN id END FROM unnest(ARRAY['{}']) id",
@@ -55,8 +55,8 @@ async fn a_pool_without_the_tenants_tag_is_left_alone_and_fails_the_request() {
         (Some("10"), DeletionProtectionType::Inactive, "has another tenant's tag"),
         (Some("1"), DeletionProtectionType::Active, "has deletion protection"),
     ] {
-        let (own, doubtful) =
-            (create(Some("1"), DeletionProtectionType::Inactive).await, create(tag, protection).await);
+        let own = create(Some("1"), DeletionProtectionType::Inactive).await;
+        let doubtful = create(tag, protection).await;
         let world = owning("cognito", &[&own, &doubtful, "us-east-1_gone"]).await;
         assert!(world.run(&["plan", "1"]).await.exited(1).to_string().contains(&doubtful));
         assert!(!world.blocks(words).await.to_string().contains(&doubtful), "an id is a row's value");
@@ -85,9 +85,9 @@ async fn a_sender_identity_goes_only_with_the_tenants_tag() {
     assert!(client.get_email_identity().email_identity(&shared).send().await.is_ok());
 }
 
-/// moto deletes a pool whatever its domains, and never throttles.
+/// This test uses a stub, because moto never throttles, and deletes a pool even while it has a domain.
 #[tokio::test]
-async fn throttling_and_a_domain_that_is_still_going_are_passing_faults() {
+async fn throttling_and_a_domain_that_is_still_going_are_transient_faults() {
     let deletes = AtomicUsize::new(0);
     let stub = Stub::new(move |call, earlier| {
         let refuse = |kind: &str, message: &str| {

@@ -1,4 +1,4 @@
-//! `objects` rules whose values are not the keys of their objects.
+//! Tests of `objects` rules whose values are not the exact keys of their objects.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,20 +12,20 @@ use crate::support::World;
 use crate::support::bucket::Bucket;
 use crate::support::stub::Stub;
 
-/// Fails a purge at its last step, when all else is gone.
+/// A trigger that fails a purge at its last step, when everything else is gone.
 const REFUSE_AT_THE_END: &str = "
     CREATE FUNCTION harness.refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'not yet'; END $$;
     CREATE TRIGGER refuse BEFORE DELETE ON workspaces FOR EACH ROW EXECUTE FUNCTION harness.refuse();";
 
-/// `value` is SQL, with `:w` for the tenant.
+/// Gives each tenant uploads whose object key is the SQL expression `value`, in which `:w` stands for the tenant.
 async fn with_values(value: &str, bucket: &Bucket) -> World {
     let mut world = World::new(UPLOADS, &format!("INSERT INTO uploads SELECT :w, {value}"), RULE).await;
     world.config.others = bucket.section();
     world
 }
 
-/// The purge must not begin. Returns the blocker.
-async fn blocker(world: &World, bucket: &Bucket, words: &str) -> Value {
+/// Asserts that the preflight blocks the purge with these words and that no object goes. Returns the blocker.
+async fn expect_blocker(world: &World, bucket: &Bucket, words: &str) -> Value {
     let before = bucket.contents().await;
     let blocker = world.is_blocked_first(words).await;
     assert_eq!(bucket.contents().await, before);
@@ -46,7 +46,7 @@ async fn a_rule_whose_values_name_no_object_blocks_and_says_why() {
         ("'up/../:w/secret'", "no value"),
     ] {
         let world = with_values(value, &bucket).await;
-        let blocker = blocker(&world, &bucket, cause).await;
+        let blocker = expect_blocker(&world, &bucket, cause).await;
         let summary = blocker["summary"].as_str().unwrap();
         assert!(
             summary.contains("`key` of uploads names an object in files") && !summary.contains("secret"),
@@ -82,8 +82,9 @@ async fn one_object_among_many_lost_ones_shows_that_the_rule_is_right() {
 #[tokio::test]
 async fn a_rule_whose_files_are_all_gone_can_be_waived() {
     let bucket = Bucket::with(&["w/2/a"]).await;
-    let (world, expected) = (with_values("'lost-:w'", &bucket).await, bucket.contents().await);
-    blocker(&world, &bucket, "no value").await;
+    let world = with_values("'lost-:w'", &bucket).await;
+    let expected = bucket.contents().await;
+    expect_blocker(&world, &bucket, "no value").await;
     let status = world.decide(&["delete", "1", "--yes", "--waive", "files/uploads"]).await.succeeded();
     world.assert_purged(&status).await;
     assert_eq!(bucket.contents().await, expected);
@@ -145,7 +146,8 @@ async fn after_a_restore_only_other_tenants_values_can_show_a_rule_to_be_wrong()
 #[tokio::test]
 async fn an_empty_column_behind_a_constant_is_no_value() {
     let bucket = Bucket::with(&["media/other"]).await;
-    let (mut world, expected) = (with_values("''", &bucket).await, bucket.contents().await);
+    let mut world = with_values("''", &bucket).await;
+    let expected = bucket.contents().await;
     world.config.tables = RULE.replace("key = 'key'", "key = \"'media/' || key\"");
     world.purges_cleanly().await;
     assert_eq!(bucket.contents().await, expected);
@@ -171,7 +173,7 @@ async fn a_misspelled_key_among_right_ones_blocks_until_it_is_corrected() {
     for value in ["/up/:w/a b", "up/:w/a%20b", &url, "[\"up/:w/a b\"]", "up/:w/"] {
         bucket.put_all(["own-1", "up/1/a b"].map(String::from)).await;
         let world = with_values(&format!("unnest(ARRAY['own-:w', '{value}'])"), &bucket).await;
-        let blocker = blocker(&world, &bucket, "are not the exact keys").await;
+        let blocker = expect_blocker(&world, &bucket, "are not the exact keys").await;
         assert_eq!(
             (&blocker["keys"], &blocker["waiver"]),
             (&json!([value.replace(":w", "1")]), &json!("files/uploads"))
@@ -198,7 +200,7 @@ async fn a_retained_row_that_misspells_its_object_blocks() {
     let bucket = Bucket::with(&["own-1", "w/1/invoice", "w/2/invoice"]).await;
     let mut world = with_values("unnest(ARRAY['own-:w', '/w/:w/invoice'])", &bucket).await;
     world.config.tables = RULE.replace("objects", "retain = 'tax law', for = '10y', objects");
-    blocker(&world, &bucket, "retained rows need them").await;
+    expect_blocker(&world, &bucket, "retained rows need them").await;
 }
 
 #[tokio::test]
@@ -206,7 +208,7 @@ async fn a_prefix_that_misses_its_objects_by_a_leading_slash_blocks() {
     let bucket = Bucket::with(&["w/1/a", "w/2/a"]).await;
     let mut world = with_values("NULL", &bucket).await;
     world.config.others = bucket.section().replace("'w/", "'/w/");
-    blocker(&world, &bucket, "leading slash").await;
+    expect_blocker(&world, &bucket, "leading slash").await;
 }
 
 #[tokio::test]
@@ -230,9 +232,11 @@ async fn check_reports_a_rule_that_names_no_object_and_a_key_that_is_an_array_or
     }
 }
 
-/// A store that has every key under `up/`, and lets nobody list those under `closed/`.
+/// Starts a stub store that has every object key under `up/`, and refuses to list those under `closed/`. The counter
+/// says how many listings under `up/` it has answered.
 async fn with_stub_store(value: &str) -> (World, Arc<AtomicUsize>) {
-    let (mut world, lookups) = (with_values(value, &Bucket::new(false).await).await, Arc::<AtomicUsize>::default());
+    let mut world = with_values(value, &Bucket::new(false).await).await;
+    let lookups = Arc::<AtomicUsize>::default();
     let counter = lookups.clone();
     let stub = Stub::new(move |call, _| {
         let prefix = call.target.split(['?', '&']).find_map(|pair| pair.strip_prefix("prefix=")).unwrap_or_default();
