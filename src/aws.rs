@@ -1,4 +1,4 @@
-//! The AWS SDK: its configuration, and its errors.
+//! Configures the AWS SDK, and turns its errors into faults.
 
 use std::time::Duration;
 
@@ -10,7 +10,8 @@ use tokio::sync::OnceCell;
 
 use crate::domain::fault::{Fault, root_cause};
 
-/// Loaded on first use, so that a process which needs no AWS never looks for credentials.
+/// Returns the SDK's configuration. It is loaded on first use, so that a process which needs no AWS never looks for
+/// credentials.
 pub async fn config() -> &'static SdkConfig {
     static CONFIG: OnceCell<SdkConfig> = OnceCell::const_new();
     let timeouts = TimeoutConfig::builder().operation_attempt_timeout(Duration::from_secs(60)).build();
@@ -20,7 +21,7 @@ pub async fn config() -> &'static SdkConfig {
 pub async fn s3() -> &'static aws_sdk_s3::Client {
     static CLIENT: OnceCell<aws_sdk_s3::Client> = OnceCell::const_new();
     let build = || async {
-        // Other stores seldom have a host name for each bucket.
+        // S3-compatible stores seldom have a host name for each bucket, as Amazon has.
         let path_style = custom_s3_address().await.is_some();
         let builder = aws_sdk_s3::config::Builder::from(config().await).force_path_style(path_style);
         aws_sdk_s3::Client::from_conf(builder.build())
@@ -28,7 +29,7 @@ pub async fn s3() -> &'static aws_sdk_s3::Client {
     CLIENT.get_or_init(build).await
 }
 
-/// The host and port of the S3 endpoint, unless it is Amazon's own.
+/// Returns the host and port of an S3-compatible store such as MinIO, or `None` if the endpoint is Amazon's.
 pub async fn custom_s3_address() -> Option<&'static str> {
     static ADDRESS: OnceCell<Option<String>> = OnceCell::const_new();
     let resolve = || async {
@@ -39,8 +40,8 @@ pub async fn custom_s3_address() -> Option<&'static str> {
     ADDRESS.get_or_init(resolve).await.as_deref()
 }
 
-/// The endpoint that the variables or the profile give to S3. The client does not tell which one it uses, so this
-/// makes the same lookup in the SDK's configuration as the client's builder does.
+/// Returns the S3 endpoint that the environment or the profile sets. The client does not expose the endpoint that it
+/// uses, so this repeats the lookup that the client's builder makes.
 async fn s3_endpoint(loader: ConfigLoader) -> Option<String> {
     // Every command needs the endpoint, for its plan. With a region given, the loader reads only variables and
     // files, and does not wait for the instance metadata service.
@@ -50,35 +51,32 @@ async fn s3_endpoint(loader: ConfigLoader) -> Option<String> {
     for_s3.or_else(|| config.endpoint_url().map(str::to_owned))
 }
 
+/// Whether an AWS error code stands for a condition that may go away by itself.
 pub fn is_transient(code: &str) -> bool {
-    code.contains("Throttl")
-        || ["SlowDown", "TooManyRequests", "Concurrent", "UserImportInProgress"]
-            .iter()
-            .any(|start| code.starts_with(start))
-        || [
-            "InternalError",
-            "ServiceUnavailable",
-            "RequestTimeout",
-            "ExpiredToken",
-            "OperationAborted",
-            "ConditionalRequestConflict",
-        ]
-        .contains(&code)
+    const PREFIXES: [&str; 4] = ["SlowDown", "TooManyRequests", "Concurrent", "UserImportInProgress"];
+    const CODES: [&str; 6] = [
+        "InternalError",
+        "ServiceUnavailable",
+        "RequestTimeout",
+        "ExpiredToken",
+        "OperationAborted",
+        "ConditionalRequestConflict",
+    ];
+    code.contains("Throttl") || PREFIXES.iter().any(|prefix| code.starts_with(prefix)) || CODES.contains(&code)
 }
 
-/// A service's own message may quote an object's key, so only its code goes into the summary.
+/// Converts the error of a call into a fault that reads "cannot {doing}: …". The service's own message may quote an
+/// object key, so only the error code goes into the summary.
 pub fn fault<E: ProvideErrorMetadata + std::error::Error + 'static>(doing: &str, error: SdkError<E>) -> Fault {
-    let Some(status) = error.raw_response().map(|response| response.status().as_u16()).filter(|status| *status >= 300)
-    else {
+    let status = error.raw_response().map(|response| response.status().as_u16());
+    let Some(status @ 300..) = status else {
         tracing::debug!(error = %DisplayErrorContext(&error), "no answer from AWS");
         return Fault::transient(format!("cannot {doing}: {}", root_cause(&error)));
     };
     let code = error.code().unwrap_or("no error code");
     let summary = format!("cannot {doing}: {code} (HTTP {status})");
-    let fault = match status >= 500 || status == 429 || is_transient(code) {
-        true => Fault::transient(summary),
-        false => Fault::blocked(summary),
-    };
+    let may_recover = status >= 500 || status == 429 || is_transient(code);
+    let fault = if may_recover { Fault::transient(summary) } else { Fault::blocked(summary) };
     match error.message() {
         Some(message) => fault.because(message),
         None => fault,

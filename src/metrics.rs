@@ -1,4 +1,5 @@
-//! Prometheus metrics. None has a tenant as a label: that would leak keys, and never stop growing.
+//! Prometheus metrics. No metric has a tenant as a label, since that would expose tenant keys, and the number of time
+//! series would never stop growing.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -8,6 +9,7 @@ use prometheus::{
     register_histogram_vec, register_int_counter, register_int_counter_vec,
 };
 
+/// The name and help text of each gauge. The exported name begins with `tenant_purge_`.
 const GAUGES: [(&str, &str); 11] = [
     ("database_up", "Whether the last scrape could read the control schema, and found no copy."),
     ("oldest_running_seconds", "Age of the oldest purge that is executing."),
@@ -37,6 +39,7 @@ pub struct Metrics {
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| register().expect("metric names are valid and distinct"));
 
 impl Metrics {
+    /// Sets the gauge that has this name in `GAUGES`.
     pub fn set(&self, gauge: &str, value: f64) {
         self.gauges[gauge].set(value);
     }
@@ -61,22 +64,24 @@ fn register() -> prometheus::Result<Metrics> {
             "Purges started, completed and failed.",
             &["event"]
         )?,
-        retries: register_int_counter!("tenant_purge_retries_total", "Passing faults that were retried.")?,
+        retries: register_int_counter!("tenant_purge_retries_total", "Transient faults that were retried.")?,
         revivals: register_int_counter!("tenant_purge_revivals_total", "Overdue lanes that were queued again.")?,
         dead_letters: register_int_counter!("tenant_purge_dead_letters_total", "Dead letters stored.")?,
         gauges: GAUGES.into_iter().map(gauge).collect::<prometheus::Result<_>>()?,
     })
 }
 
-/// A counter that first appears at 1 shows no increase, so each label is there from the start.
+/// Returns all metrics in Prometheus's text format.
 pub fn render<'a>(participants: impl IntoIterator<Item = &'a str>) -> String {
-    let labels = [
-        (&METRICS.purges, ["started", "completed", "failed"]),
-        (&METRICS.messages, ["handled", "ignored", "unreadable"]),
-    ];
-    let labels = labels.into_iter().flat_map(|(counter, labels)| labels.map(|label| (counter, label)));
-    for (counter, label) in labels.chain(participants.into_iter().map(|name| (&METRICS.removed, name))) {
-        counter.with_label_values(&[label]);
+    // Prometheus sees no increase in a counter that first appears at 1, so every label is created at 0.
+    for event in ["started", "completed", "failed"] {
+        METRICS.purges.with_label_values(&[event]);
+    }
+    for outcome in ["handled", "ignored", "unreadable"] {
+        METRICS.messages.with_label_values(&[outcome]);
+    }
+    for participant in participants {
+        METRICS.removed.with_label_values(&[participant]);
     }
     prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default()
 }

@@ -1,8 +1,10 @@
-//! RabbitMQ.
+//! The broker that uses RabbitMQ's quorum queues.
 //!
-//! Publishing and consuming have a connection each, because under an alarm the broker stops
-//! reading from a publisher, acks included. A broken connection is simply replaced on next use, at
-//! any node; lapin's own recovery would not bring back a channel that the broker closed.
+//! Publishing and consuming each have their own connection. During a memory or disk alarm, RabbitMQ stops reading from
+//! any connection that publishes, which would also hold up a consumer's acks.
+//!
+//! A broken connection is replaced on its next use, at any node. lapin's own recovery is not used, because it does not
+//! reopen a channel that RabbitMQ has closed.
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -30,17 +32,30 @@ pub struct RabbitMq {
     deployment: Name,
     settings: Queues,
     queues: Vec<Queue>,
-    publisher: Mutex<Option<(Node, (Connection, Channel))>>,
+    publisher: Mutex<Option<Publisher>>,
     consumer: Mutex<Option<(Node, Connection)>>,
+}
+
+/// The open connection on which messages are published.
+struct Publisher {
+    node: Node,
+    connection: Connection,
+    channel: Channel,
 }
 
 impl RabbitMq {
     pub async fn connect(url: &str, deployment: &Name, settings: &Queues, queues: &[Queue]) -> Result<Self> {
         let nodes = Nodes::parse(url)?;
         version::require(&nodes).await?;
-        let (deployment, settings, queues) = (deployment.clone(), settings.clone(), queues.to_vec());
-        let broker =
-            Self { nodes, deployment, settings, queues, publisher: Mutex::default(), consumer: Mutex::default() };
+        let broker = Self {
+            nodes,
+            deployment: deployment.clone(),
+            settings: settings.clone(),
+            queues: queues.to_vec(),
+            publisher: Mutex::default(),
+            consumer: Mutex::default(),
+        };
+        // Publishing nothing opens the connection and declares the queues.
         broker.publish(&[]).await?;
         Ok(broker)
     }
@@ -49,19 +64,21 @@ impl RabbitMq {
         self.settings.name(&self.deployment, queue)
     }
 
-    async fn dial(&self, uri: AMQPUri, purpose: &str) -> lapin::Result<Connection> {
+    async fn open_connection(&self, uri: AMQPUri, purpose: &str) -> lapin::Result<Connection> {
         let name = format!("tenant-purge {} {purpose}", self.deployment);
         Connection::connect_uri(uri, ConnectionProperties::default().with_connection_name(name.into())).await
     }
 
     async fn declare(&self, channel: &Channel, queue: &Queue) -> lapin::Result<()> {
         let mut arguments = FieldTable::default();
-        let mut set = |name: &str, value: &str| _ = arguments.insert(name.into(), AMQPValue::LongString(value.into()));
+        let mut set = |name: &str, value: &str| {
+            arguments.insert(name.into(), AMQPValue::LongString(value.into()));
+        };
         set("x-queue-type", "quorum");
         if *queue != Queue::DeadLetter {
             set("x-dead-letter-exchange", "");
             set("x-dead-letter-routing-key", &self.name(&Queue::DeadLetter));
-            // At-least-once silently falls back to at-most-once under the default overflow.
+            // Under the default `x-overflow`, RabbitMQ would silently fall back to at-most-once dead-lettering.
             set("x-dead-letter-strategy", "at-least-once");
             set("x-overflow", "reject-publish");
         }
@@ -72,7 +89,7 @@ impl RabbitMq {
     }
 
     async fn open_publisher(&self, uri: AMQPUri) -> lapin::Result<(Connection, Channel)> {
-        let connection = self.dial(uri, "publisher").await?;
+        let connection = self.open_connection(uri, "publisher").await?;
         let channel = connection.create_channel().await?;
         for queue in &self.queues {
             self.declare(&channel, queue).await?;
@@ -88,13 +105,10 @@ impl RabbitMq {
         for (queue, body) in messages {
             let properties =
                 BasicProperties::default().with_delivery_mode(PERSISTENT).with_content_type("application/json".into());
-            confirms.push(
-                channel
-                    .basic_publish("".into(), self.name(queue).into(), mandatory, body.as_bytes(), properties)
-                    .await?,
-            );
+            let routing_key = self.name(queue).into();
+            confirms.push(channel.basic_publish("".into(), routing_key, mandatory, body.as_bytes(), properties).await?);
         }
-        // A message that no queue took is acknowledged too, but comes back with the ack.
+        // RabbitMQ also acknowledges a message that reached no queue, but then returns it with the ack.
         let confirmed = futures_util::future::try_join_all(confirms).await?;
         Ok(confirmed.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None))))
     }
@@ -103,8 +117,9 @@ impl RabbitMq {
         let channel = connection.create_channel().await?;
         self.declare(&channel, queue).await?;
         channel.basic_qos(self.settings.settings(queue).concurrency.get(), BasicQosOptions::default()).await?;
-        let (name, options) = (self.name(queue).into(), BasicConsumeOptions::default());
-        let consumer = channel.basic_consume(name, "".into(), options, FieldTable::default()).await?;
+        let name = self.name(queue).into();
+        let consumer =
+            channel.basic_consume(name, "".into(), BasicConsumeOptions::default(), FieldTable::default()).await?;
         Ok((channel, consumer))
     }
 }
@@ -117,53 +132,59 @@ impl Broker for RabbitMq {
 
     async fn publish(&self, messages: &[(Queue, String)]) -> Result<()> {
         let mut slot = self.publisher.lock().await;
-        // It goes back into the slot only after a success. A new one declares the queues again.
-        let (node, (connection, channel)) = match slot.take().filter(|(_, (_, channel))| channel.status().connected()) {
+        // The publisher is put back only after a success. So a failure leads to a new connection, which declares the
+        // queues again.
+        let publisher = match slot.take().filter(|publisher| publisher.channel.status().connected()) {
             Some(open) => open,
-            None => self.nodes.first(|uri| self.open_publisher(uri)).await?,
+            None => {
+                let (node, (connection, channel)) = self.nodes.first_available(|uri| self.open_publisher(uri)).await?;
+                Publisher { node, connection, channel }
+            }
         };
-        if !self.nodes.bounded(node, self.send(&channel, messages)).await? {
+        if !self.nodes.with_timeout(publisher.node, self.send(&publisher.channel, messages)).await? {
             return Err(Fault::transient("RabbitMQ refused a message, or its queue is gone"));
         }
-        *slot = Some((node, (connection, channel)));
+        *slot = Some(publisher);
         Ok(())
     }
 
     async fn subscribe(&self, queue: &Queue) -> Result<BoxStream<'static, Delivery>> {
         let mut slot = self.consumer.lock().await;
-        // Other subscriptions keep their connection open, even if it does not go back into the slot.
+        // If this call fails and drops the connection, the other subscriptions that use it keep it open.
         let (node, connection) = match slot.take().filter(|(_, connection)| connection.status().connected()) {
             Some(open) => open,
-            None => self.nodes.first(|uri| self.dial(uri, "consumer")).await?,
+            None => self.nodes.first_available(|uri| self.open_connection(uri, "consumer")).await?,
         };
         let (channel, consumer) =
-            self.nodes.bounded(node, self.consume(&connection, queue)).await.within(self.name(queue))?;
+            self.nodes.with_timeout(node, self.consume(&connection, queue)).await.within(self.name(queue))?;
         *slot = Some((node, connection));
-        let deliver = move |lapin::message::Delivery { data, acker, .. }| {
-            // The channel must stay open until its last delivery is settled.
-            let channel = channel.clone();
-            let settle = move |verdict| {
-                let settled = async move {
-                    let settled = match verdict {
-                        Verdict::Handled => acker.ack(BasicAckOptions::default()).await,
-                        Verdict::Unreadable => acker.reject(BasicRejectOptions { requeue: false }).await,
-                    };
-                    if !settled.unwrap_or(false) {
-                        tracing::debug!(channel = channel.id(), "the channel closed; the message will come again");
-                    }
-                };
-                settled.boxed()
-            };
-            Delivery { body: data, settle: Box::new(settle) }
-        };
-        let until_broken = consumer.scan((), |(), delivery| std::future::ready(delivery.ok()));
-        Ok(until_broken.map(deliver).boxed())
+        let until_disconnected = consumer.scan((), |(), delivery| std::future::ready(delivery.ok()));
+        Ok(until_disconnected.map(move |received| delivery(received, channel.clone())).boxed())
     }
 
     async fn close(&self) {
-        let publisher = self.publisher.lock().await.take().map(|(node, (connection, _))| (node, connection));
-        for (node, connection) in publisher.into_iter().chain(self.consumer.lock().await.take()) {
-            self.nodes.bounded(node, connection.close(NORMAL_CLOSE, "stopping".into())).await.ok();
+        let publisher = self.publisher.lock().await.take().map(|publisher| (publisher.node, publisher.connection));
+        let consumer = self.consumer.lock().await.take();
+        for (node, connection) in publisher.into_iter().chain(consumer) {
+            self.nodes.with_timeout(node, connection.close(NORMAL_CLOSE, "stopping".into())).await.ok();
         }
     }
+}
+
+/// Wraps a received message. It holds on to its `channel`, which must stay open until the message is settled.
+fn delivery(received: lapin::message::Delivery, channel: Channel) -> Delivery {
+    let lapin::message::Delivery { data, acker, .. } = received;
+    let settle = move |verdict| {
+        async move {
+            let was_sent = match verdict {
+                Verdict::Handled => acker.ack(BasicAckOptions::default()).await,
+                Verdict::Unreadable => acker.reject(BasicRejectOptions { requeue: false }).await,
+            };
+            if !was_sent.unwrap_or(false) {
+                tracing::debug!(channel = channel.id(), "the channel closed; the message will come again");
+            }
+        }
+        .boxed()
+    };
+    Delivery { body: data, settle: Box::new(settle) }
 }

@@ -1,4 +1,4 @@
-//! Queues in memory, for those who run no RabbitMQ.
+//! The broker that keeps its queues in memory, for deployments without RabbitMQ.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::{Broker, Delivery, Verdict};
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 
-/// Needs no bound: a lane has one message at a time.
+/// One queue. It needs no limit on its length, because each lane has one message at a time.
 struct Channel {
     sender: UnboundedSender<Vec<u8>>,
     receiver: Arc<Mutex<UnboundedReceiver<Vec<u8>>>>,
@@ -51,7 +51,8 @@ impl Broker for InProcess {
             Some((body, receiver))
         });
         let deliver = move |body: Vec<u8>| {
-            let (dead_letters, copy) = (dead_letters.clone(), body.clone());
+            let dead_letters = dead_letters.clone();
+            let copy = body.clone();
             let settle = move |verdict| {
                 if verdict == Verdict::Unreadable {
                     dead_letters.send(copy).ok();

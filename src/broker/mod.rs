@@ -1,4 +1,7 @@
-//! Carries messages. It may lose, repeat or reorder them: PostgreSQL holds the truth.
+//! The message broker: RabbitMQ, or queues inside this process.
+//!
+//! A broker may lose, repeat or reorder messages. That is safe, because a message only wakes a lane whose state is in
+//! the control database.
 
 mod amqp;
 mod in_process;
@@ -15,16 +18,19 @@ use crate::config::{Name, Queues};
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 
+/// What a consumer tells the broker about a message that it has received.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verdict {
+    /// The message is acknowledged.
     Handled,
-    /// Goes to the dead-letter queue.
+    /// The message is rejected, and goes to the dead-letter queue.
     Unreadable,
 }
 
+/// A message that a consumer has received.
 pub struct Delivery {
     pub body: Vec<u8>,
-    /// If this is never called, RabbitMQ delivers the message again.
+    /// Acknowledges or rejects the message. If this is never called, RabbitMQ delivers the message again.
     pub settle: Box<dyn FnOnce(Verdict) -> BoxFuture<'static, ()> + Send>,
 }
 
@@ -33,16 +39,16 @@ pub trait Broker: Send + Sync {
     /// Whether other processes can receive what this one publishes.
     fn is_shared(&self) -> bool;
 
-    /// Returns once the broker has taken charge of every message.
+    /// Publishes the messages, and returns once the broker has confirmed every one.
     async fn publish(&self, messages: &[(Queue, String)]) -> Result<()>;
 
-    /// The stream ends when the connection is lost. Subscribe again then.
+    /// Returns the queue's messages. The stream ends when the connection is lost, and the caller must subscribe again.
     async fn subscribe(&self, queue: &Queue) -> Result<BoxStream<'static, Delivery>>;
 
     async fn close(&self);
 }
 
-/// RabbitMQ if `AMQP_URL` is set, and otherwise queues inside this process.
+/// Connects to RabbitMQ if `AMQP_URL` is set, and otherwise makes queues inside this process.
 pub async fn open(deployment: &Name, settings: &Queues, queues: &[Queue]) -> Result<Arc<dyn Broker>> {
     Ok(match std::env::var("AMQP_URL").ok().filter(|url| !url.trim().is_empty()) {
         Some(url) => Arc::new(amqp::RabbitMq::connect(url.trim(), deployment, settings, queues).await?),

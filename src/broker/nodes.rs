@@ -1,4 +1,4 @@
-//! The nodes that `AMQP_URL` lists, and which of them to try first.
+//! The RabbitMQ nodes that `AMQP_URL` lists, and the failover between them.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -9,19 +9,24 @@ use crate::domain::fault::{Fault, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A place in the list.
+/// A node's index in `Nodes`.
 #[derive(Clone, Copy)]
 pub struct Node(usize);
 
 pub struct Nodes {
     uris: Vec<AMQPUri>,
+    /// The index of the node to try first.
     preferred: AtomicUsize,
 }
 
 impl Nodes {
     pub fn parse(list: &str) -> Result<Self> {
         let parse = |url: &String| {
-            let mut uri: AMQPUri = url.trim().parse().ok().filter(|uri: &AMQPUri| !uri.authority.host.contains(','))?;
+            let mut uri: AMQPUri = url.trim().parse().ok()?;
+            // `amqp://one,two` parses, but as a single host.
+            if uri.authority.host.contains(',') {
+                return None;
+            }
             if uri.vhost.is_empty() {
                 uri.vhost = "/".to_owned();
             }
@@ -32,7 +37,7 @@ impl Nodes {
                 "AMQP_URL is not a URL like amqp://user:password@host:5672/%2f, or several with commas between them",
             )
         })?;
-        // Workers would be split between two sets of queues, but only once a node had failed.
+        // Otherwise a failover would leave the workers split between two sets of queues.
         if uris.iter().any(|uri| uri.vhost != uris[0].vhost) {
             return Err(Fault::blocked("the URLs in AMQP_URL name different virtual hosts"));
         }
@@ -44,26 +49,31 @@ impl Nodes {
         format!("{}:{}", authority.host, authority.port)
     }
 
-    /// Tries each node once, from the preferred one on. If none will do, the fault names them all.
-    pub async fn first<T, F>(&self, open: impl Fn(AMQPUri) -> F) -> Result<(Node, T)>
+    /// Calls `open` on each node in turn, starting at the preferred one, and returns the first success. If all fail,
+    /// the fault names them all.
+    pub async fn first_available<T, F>(&self, open: impl Fn(AMQPUri) -> F) -> Result<(Node, T)>
     where
         F: Future<Output = lapin::Result<T>>,
     {
-        let (start, mut causes) = (self.preferred.load(Ordering::Relaxed), Vec::new());
+        let start = self.preferred.load(Ordering::Relaxed);
+        let mut failures = Vec::new();
         for node in (start..self.uris.len()).chain(0..start).map(Node) {
-            match self.bounded(node, open(self.uris[node.0].clone())).await {
+            match self.with_timeout(node, open(self.uris[node.0].clone())).await {
                 Ok(opened) => {
-                    causes.iter().for_each(|fault| tracing::warn!(fault, "using {} instead", self.address(node)));
+                    for fault in &failures {
+                        tracing::warn!(fault, "using {} instead", self.address(node));
+                    }
                     return Ok((node, opened));
                 }
-                Err(fault) => causes.push(fault.summary),
+                Err(fault) => failures.push(fault.summary),
             }
         }
-        Err(Fault::transient(causes.join("; ")))
+        Err(Fault::transient(failures.join("; ")))
     }
 
-    /// After a failure the next node is preferred, so that a silent one is not waited for twice.
-    pub async fn bounded<T>(&self, node: Node, call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
+    /// Runs a call to `node` with a timeout. If it fails, the next node becomes the preferred one, so that the next
+    /// connection does not wait for the same silent node.
+    pub async fn with_timeout<T>(&self, node: Node, call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
         let cause = match tokio::time::timeout(TIMEOUT, call).await {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => error.to_string(),
@@ -75,13 +85,14 @@ impl Nodes {
     }
 }
 
-/// A password or a virtual host may hold a comma, so only one before a scheme parts two URLs.
+/// Splits a list of URLs. A password or a virtual host may contain a comma, so only a comma that is followed by a
+/// scheme separates two URLs.
 fn split(list: &str) -> Vec<String> {
     let mut urls: Vec<String> = Vec::new();
     for piece in list.split(',') {
-        match urls.last_mut().filter(|_| !piece.contains("://")) {
-            Some(url) => url.extend([",", piece]),
-            None => urls.push(piece.to_owned()),
+        match urls.last_mut() {
+            Some(url) if !piece.contains("://") => url.extend([",", piece]),
+            _ => urls.push(piece.to_owned()),
         }
     }
     urls
@@ -92,9 +103,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_comma_before_a_scheme_parts_two_urls() {
+    fn only_a_comma_before_a_scheme_separates_two_urls() {
         let nodes = Nodes::parse("amqp://app:a,b@one/x,y, amqps://app:c@two/x,y?heartbeat=5").unwrap();
-        assert_eq!([0, 1].map(|place| nodes.address(Node(place))), ["one:5672", "two:5671"]);
+        assert_eq!([0, 1].map(|index| nodes.address(Node(index))), ["one:5672", "two:5671"]);
         assert_eq!(nodes.uris[0].authority.userinfo.password, "a,b");
         assert_eq!(nodes.uris[1].vhost, "x,y");
     }

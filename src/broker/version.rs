@@ -1,7 +1,7 @@
-//! Refuses a RabbitMQ before 3.10, which accepts our queues but may lose their dead letters.
+//! Refuses a RabbitMQ older than 3.10, which would accept our queues but could lose their dead letters.
 //!
-//! A broker states its version in its greeting, which lapin reads and does not keep. So we ask for
-//! one on a connection of our own.
+//! RabbitMQ states its version in its first frame, `connection.start`, which lapin reads but does not expose. So this
+//! module opens a connection of its own, just to read that frame.
 
 use futures_util::{AsyncReadExt, AsyncWriteExt};
 use lapin::protocol::connection::AMQPMethod;
@@ -15,11 +15,11 @@ use crate::domain::fault::{Fault, Result};
 const OLDEST: [u32; 2] = [3, 10];
 const PROTOCOL_HEADER: &[u8] = b"AMQP\x00\x00\x09\x01";
 const METHOD_ON_CHANNEL_0: [u8; 3] = [1, 0, 0];
-/// Until both sides have agreed on more.
+/// The largest frame that may be sent before both sides have negotiated a size.
 const LARGEST_FRAME: u32 = 8192;
 
 pub async fn require(nodes: &Nodes) -> Result<()> {
-    match nodes.first(stated).await? {
+    match nodes.first_available(stated_version).await? {
         (node, Some(version)) if is_too_old(&version) => Err(Fault::blocked(format!(
             "RabbitMQ at {} is {version}, older than 3.10, the oldest supported",
             nodes.address(node)
@@ -28,16 +28,18 @@ pub async fn require(nodes: &Nodes) -> Result<()> {
     }
 }
 
-/// Nothing, if what answers does not call itself RabbitMQ. The real connection then judges it.
-async fn stated(uri: AMQPUri) -> lapin::Result<Option<String>> {
+/// Returns the version that the server states, or `None` if the server does not call itself RabbitMQ. Such a server is
+/// left for the real connection to accept or refuse.
+async fn stated_version(uri: AMQPUri) -> lapin::Result<Option<String>> {
     let mut stream = uri.connect_async(&lapin::runtime::default_runtime()?).await?;
     stream.write_all(PROTOCOL_HEADER).await?;
     stream.flush().await?;
     let mut header = [0; 7];
     stream.read_exact(&mut header).await?;
-    let [kind @ .., a, b, c, d] = header;
+    // A frame's header has its type (1 byte), its channel (2 bytes) and its size (4 bytes).
+    let [type_and_channel @ .., a, b, c, d] = header;
     let size = u32::from_be_bytes([a, b, c, d]);
-    if kind != METHOD_ON_CHANNEL_0 || size > LARGEST_FRAME {
+    if type_and_channel != METHOD_ON_CHANNEL_0 || size > LARGEST_FRAME {
         return Ok(None);
     }
     let mut frame = vec![0; size as usize];

@@ -1,9 +1,9 @@
-//! A ledger in an S3 bucket.
+//! The backend that keeps the ledger in an S3 bucket.
 
 use async_trait::async_trait;
 use aws_sdk_s3::error::ProvideErrorMetadata;
 
-use super::Shelf;
+use super::Backend;
 use crate::aws;
 use crate::domain::fault::{Fault, Result};
 
@@ -13,7 +13,7 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// From `bucket/prefix`, with or without a slash at the end.
+    /// Parses `bucket/prefix`, with or without a slash at the end.
     pub fn new(location: &str) -> Self {
         match location.trim_end_matches('/').split_once('/') {
             Some((name, prefix)) => Self { name: name.to_owned(), prefix: format!("{prefix}/") },
@@ -23,7 +23,7 @@ impl Bucket {
 }
 
 #[async_trait]
-impl Shelf for Bucket {
+impl Backend for Bucket {
     async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
         match aws::s3().await.get_object().bucket(&self.name).key(format!("{}{path}", self.prefix)).send().await {
             Ok(object) => match object.body.collect().await {
@@ -37,7 +37,8 @@ impl Shelf for Bucket {
 
     async fn list(&self, folder: &str) -> Result<Vec<String>> {
         let call = aws::s3().await.list_objects_v2().bucket(&self.name).prefix(format!("{}{folder}", self.prefix));
-        let (mut pages, mut paths) = (call.into_paginator().send(), Vec::new());
+        let mut pages = call.into_paginator().send();
+        let mut paths = Vec::new();
         while let Some(page) = pages.try_next().await.map_err(|error| aws::fault(&format!("list {folder}"), error))? {
             paths.extend(
                 page.contents().iter().filter_map(|object| object.key()?.strip_prefix(&self.prefix)).map(String::from),
@@ -49,10 +50,10 @@ impl Shelf for Bucket {
     async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()> {
         let put = aws::s3().await.put_object().bucket(&self.name).key(format!("{}{path}", self.prefix));
         match put.if_none_match("*").content_type("application/json").body(bytes.into()).send().await {
-            Err(error) if error.code() != Some("PreconditionFailed") => {
-                Err(aws::fault(&format!("write {path}"), error))
-            }
-            _ => Ok(()),
+            Ok(_) => Ok(()),
+            // The file exists already.
+            Err(error) if error.code() == Some("PreconditionFailed") => Ok(()),
+            Err(error) => Err(aws::fault(&format!("write {path}"), error)),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The record of deletions that lives outside the database. Files are only ever added.
+//! The ledger: the record of deletions, and of decisions against them. It lives outside the database, so that a restore
+//! cannot undo it. Files are only ever added, never changed or removed.
 
 mod bucket;
 mod folder;
@@ -13,15 +14,18 @@ use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::gate::History;
 use crate::domain::text::digest;
 
+/// The file that says which deployment the ledger belongs to.
 const MARK: &str = "deployment.json";
+/// The folder that has a file for each `KnownDatabase`.
 const DATABASES: &str = "databases/";
 
+/// Where the ledger's files are kept. Paths are relative to the ledger's root.
 #[async_trait]
-trait Shelf: Send + Sync {
+trait Backend: Send + Sync {
     async fn get(&self, path: &str) -> Result<Option<Vec<u8>>>;
-    /// The files whose paths begin with this folder, in any order.
+    /// Returns the paths of all files under this folder, in any order.
     async fn list(&self, folder: &str) -> Result<Vec<String>>;
-    /// Durably, whole or not at all, and never over a file that is there.
+    /// Writes a file durably and atomically. If the file exists, it is left as it is, and that is no error.
     async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()>;
 }
 
@@ -45,77 +49,78 @@ impl KnownDatabase {
 }
 
 pub struct Ledger {
-    shelf: Box<dyn Shelf>,
+    backend: Box<dyn Backend>,
     deployment: String,
-    /// As the configuration has it.
+    /// The ledger's location, as the configuration gives it.
     pub url: String,
-    /// The bucket and prefix, which no tenant's prefix may overlap.
+    /// The bucket and prefix, if the ledger is in S3. No tenant's prefix may overlap them.
     pub in_bucket: Option<(String, String)>,
 }
 
 impl Ledger {
-    /// A relative folder starts at `base`.
+    /// Opens the ledger at `url` without reading it. A relative path starts at `base`.
     pub fn new(url: &str, base: &Path, deployment: &str) -> Result<Self> {
-        let (shelf, in_bucket): (Box<dyn Shelf>, _) = match url.split_once("://") {
+        let (backend, in_bucket): (Box<dyn Backend>, _) = match url.split_once("://") {
             None => (Box::new(folder::Folder(base.join(url))), None),
             Some(("file", path)) => (Box::new(folder::Folder(base.join(path))), None),
             Some(("s3", rest)) if !rest.contains('@') => {
                 let bucket = bucket::Bucket::new(rest);
-                let place = (bucket.name.clone(), bucket.prefix.clone());
-                (Box::new(bucket), Some(place))
+                let name_and_prefix = (bucket.name.clone(), bucket.prefix.clone());
+                (Box::new(bucket), Some(name_and_prefix))
             }
             Some(_) => return Err(Fault::blocked("[ledger]: `url` must be a folder or s3://bucket/prefix/")),
         };
-        Ok(Self { shelf, deployment: deployment.to_owned(), url: url.to_owned(), in_bucket })
+        Ok(Self { backend, deployment: deployment.to_owned(), url: url.to_owned(), in_bucket })
     }
 
-    /// Marks the ledger as this deployment's, unless it is another's.
+    /// Marks the ledger as this deployment's. Fails if it is already another deployment's.
     pub async fn claim(&self) -> Result<()> {
         if !self.is_marked().await? {
             let mark = Mark { version: entry::VERSION, deployment: self.deployment.clone() };
-            self.shelf.add(MARK, to_file(&mark)).await.within(self.name())?;
+            self.backend.add(MARK, to_file(&mark)).await.within(self.name())?;
         }
         self.require().await
     }
 
-    /// A wrong path or an unmounted volume must never pass for an empty ledger.
+    /// Fails unless the ledger is marked as this deployment's. A wrong path or an unmounted volume must never be taken
+    /// for an empty ledger.
     pub async fn require(&self) -> Result<()> {
-        match self.is_marked().await? {
-            true => Ok(()),
-            false => Err(Fault::blocked(format!(
-                "{} has no {MARK}, so it is not the one that `migrate` marked; correct `url` under [ledger], or put \
-                 the ledger back",
-                self.name()
-            ))),
+        if self.is_marked().await? {
+            return Ok(());
         }
+        Err(Fault::blocked(format!(
+            "{} has no {MARK}, so it is not the one that `migrate` marked; correct `url` under [ledger], or put the \
+             ledger back",
+            self.name()
+        )))
     }
 
     pub async fn add_database(&self, database: &KnownDatabase) -> Result<()> {
-        self.shelf.add(&database.path(), to_file(database)).await.within(self.name())
+        self.backend.add(&database.path(), to_file(database)).await.within(self.name())
     }
 
-    /// Whether the ledger knows of control databases, and this is none of them.
+    /// Whether the ledger knows at least one control database, but not this one.
     pub async fn belongs_to_other_databases(&self, database: &KnownDatabase) -> Result<bool> {
         let known = self.list(DATABASES).await?;
         Ok(!known.is_empty() && !known.contains(&database.path()))
     }
 
-    /// Appending an entry again changes nothing.
+    /// Adds an entry. Adding the same entry again changes nothing.
     pub async fn append(&self, entry: &Entry) -> Result<()> {
         self.require().await?;
-        self.shelf.add(&entry.path(), to_file(entry)).await.within(self.name())
+        self.backend.add(&entry.path(), to_file(entry)).await.within(self.name())
     }
 
-    /// The paths of the entries under a folder, sorted.
+    /// Returns the sorted paths of the entries under a folder.
     pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
         self.require().await?;
-        let mut paths = self.shelf.list(folder).await.within(self.name())?;
+        let mut paths = self.backend.list(folder).await.within(self.name())?;
         paths.retain(|path| path.ends_with(".json"));
         paths.sort_unstable();
         Ok(paths)
     }
 
-    /// The paths of all entries: the tenants', and then the pauses'.
+    /// Returns the paths of all entries: first the tenants', then the pauses'.
     pub async fn list_all(&self) -> Result<Vec<String>> {
         Ok([self.list(entry::TENANTS).await?, self.list(entry::PAUSES).await?].concat())
     }
@@ -125,21 +130,21 @@ impl Ledger {
         struct Versioned {
             version: u32,
         }
-        let bytes = self.shelf.get(path).await.within(self.name())?.unwrap_or_default();
-        let problem = match (serde_json::from_slice(&bytes), serde_json::from_slice::<Entry>(&bytes)) {
-            (Ok(Versioned { version }), _) if version > entry::VERSION => {
-                format!("has format {version}, from a newer release")
-            }
-            (_, Err(_)) => "cannot be read".to_owned(),
-            (_, Ok(entry)) if entry.deployment != self.deployment || entry.path() != path => {
-                "belongs to another tenant or deployment".to_owned()
-            }
-            (_, Ok(entry)) => return Ok(entry),
-        };
-        Err(Fault::blocked(format!("{}: the entry {path} {problem}", self.name())))
+        let bytes = self.backend.get(path).await.within(self.name())?.unwrap_or_default();
+        let refuse = |problem: &str| Fault::blocked(format!("{}: the entry {path} {problem}", self.name()));
+        if let Ok(Versioned { version }) = serde_json::from_slice(&bytes)
+            && version > entry::VERSION
+        {
+            return Err(refuse(&format!("has format {version}, from a newer release")));
+        }
+        let entry: Entry = serde_json::from_slice(&bytes).map_err(|_| refuse("cannot be read"))?;
+        if entry.deployment != self.deployment || entry.path() != path {
+            return Err(refuse("belongs to another tenant or deployment"));
+        }
+        Ok(entry)
     }
 
-    /// Fails if any of the tenant's entries cannot be read, since that one might say "do not".
+    /// Reads all entries under a tenant key. Fails if any cannot be read, since it might be a hold or a cancel.
     pub async fn history(&self, tenant: &str) -> Result<History> {
         let paths = self.list(&entry::folder_of(tenant)).await?;
         let mut entries = futures_util::future::try_join_all(paths.iter().map(|path| self.read(path))).await?;
@@ -147,9 +152,9 @@ impl Ledger {
         Ok(History(entries))
     }
 
-    /// Fails if the mark is another deployment's.
+    /// Whether the ledger is marked as this deployment's. Another deployment's mark is an error.
     pub async fn is_marked(&self) -> Result<bool> {
-        let Some(bytes) = self.shelf.get(MARK).await.within(self.name())? else { return Ok(false) };
+        let Some(bytes) = self.backend.get(MARK).await.within(self.name())? else { return Ok(false) };
         let problem = match serde_json::from_slice::<Mark>(&bytes) {
             Err(_) => format!("has a {MARK} that cannot be read"),
             Ok(mark) if mark.version > entry::VERSION => format!("has format {}, from a newer release", mark.version),
