@@ -1,6 +1,6 @@
--- What the application's own role needs, beside the tenant table. Run it after `tenant-purge migrate`:
+-- Lets the application's role call the SQL functions. Run it in the control database, after `tenant-purge migrate`:
 --   psql -v role=app -f deploy/application-grants.sql
--- Each function is granted on its own: leave out those that the role should not have.
+-- Each function is granted separately: leave out those that the role should not have.
 
 GRANT USAGE ON SCHEMA tenant_purge TO :"role";
 GRANT EXECUTE ON FUNCTION tenant_purge.standing TO :"role";

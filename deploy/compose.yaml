@@ -8,12 +8,12 @@ x-confined: &confined
 x-process: &process
   <<: *confined
   image: tenant-purge
-  # The name is in no registry, so whatever a pull found would be someone else's.
+  # This image is not published, so a pull could only find someone else's image of the same name.
   pull_policy: never
   init: true
   read_only: true
   env_file: .env
-  # Only the worker needs the broker. Without it, the standing gate can start while RabbitMQ is away.
+  # Only the worker needs the broker. The API gets no AMQP_URL, so that it can start while RabbitMQ is down.
   environment:
     AMQP_URL: ""
   volumes:
@@ -27,10 +27,10 @@ x-process: &process
 x-server: &server
   <<: *process
   restart: unless-stopped
-  # Batches in hand get 20 seconds to commit.
+  # On SIGTERM, running batches get 20 seconds to commit.
   stop_grace_period: 30s
   healthcheck:
-    # The image has no HTTP client.
+    # The image has no HTTP client, so bash makes the request.
     test:
       - CMD
       - bash
@@ -69,9 +69,9 @@ services:
   rabbitmq:
     <<: *confined
     image: rabbitmq:4.2
-    # Its data is filed under its host's name.
+    # RabbitMQ stores its data under its host name, so that name must not change.
     hostname: rabbitmq
-    # As root it would need capabilities, to change user.
+    # If it started as root, it would need capabilities to switch to this user.
     user: rabbitmq
     restart: unless-stopped
     environment:

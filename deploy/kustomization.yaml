@@ -1,4 +1,4 @@
-# kubectl apply --kustomize deploy. The secrets are made apart; see docs/deploying.md.
+# Apply with `kubectl apply --kustomize deploy`. Create the secrets separately; see docs/deploying.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: tenant-purge
@@ -6,7 +6,7 @@ namespace: tenant-purge
 resources:
   - kubernetes/base
 
-# Each needs its operator in the cluster. Leave out what you lack.
+# Each component needs its operator in the cluster. Remove a component if you do not have its operator.
 components:
   - kubernetes/keda
   - kubernetes/pod-monitor
@@ -16,7 +16,7 @@ images:
     newName: registry.example.com/tenant-purge
     newTag: 0.3.0
 
-# Its name ends in a hash of the files, so an edit restarts every role.
+# The ConfigMap's name ends in a hash of the files, so an edit restarts every role.
 configMapGenerator:
   - name: tenant-purge
     files: [purge.toml]

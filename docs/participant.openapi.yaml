@@ -43,7 +43,7 @@ paths:
             schema: { $ref: "#/components/schemas/TenantCall" }
       responses:
         "200":
-          description: What this batch did. With the status more, Retry-After puts the next call off.
+          description: What this batch did. With the status more, Retry-After delays the next call.
           content:
             application/json:
               schema:
@@ -58,7 +58,7 @@ paths:
   /inventory:
     post:
       operationId: inventory
-      summary: Count afresh what is left
+      summary: Count the tenant's resources that exist now
       requestBody:
         required: true
         content:
@@ -66,7 +66,7 @@ paths:
             schema: { $ref: "#/components/schemas/TenantCall" }
       responses:
         "200":
-          description: A count for every resource of the manifest, or why there can be none.
+          description: A count for every resource of the manifest, or the reason why the service cannot count.
           content:
             application/json:
               schema:
@@ -102,7 +102,7 @@ components:
           required: [tenant, request, ids, cursor]
           properties:
             tenant: { type: string }
-            request: { type: [string, "null"], format: uuid, description: Null where no purge is under way. }
+            request: { type: [string, "null"], format: uuid, description: Null if no purge is running. }
             ids: { type: array, items: { type: string } }
             cursor: { type: [string, "null"] }
     Counts:

@@ -1,5 +1,5 @@
-// Reads all.yaml in the given folder. Checks its custom resources, and what no schema can; leaves the
-// built-in kinds in built-in.yaml for kubernetes-validate, and everything in manifests.json.
+// Reads all.yaml in the given folder. Validates its custom resources, and checks what a schema cannot.
+// Writes the built-in kinds to built-in.yaml for kubernetes-validate, and all manifests to manifests.json.
 import assert from "node:assert/strict";
 import fs from "node:fs";
 import { ScaledObject, TriggerAuthentication } from "@kubernetes-models/keda/keda.sh/v1alpha1";
@@ -17,7 +17,7 @@ for (const resource of all) {
   if (kind in custom) new custom[kind](resource).validate();
   if (kind === "ScaledObject") assert(named("Deployment", spec.scaleTargetRef.name), `${metadata.name} scales nothing`);
 
-  // A patch that matches nothing is no error to kustomize.
+  // kustomize reports no error for a patch that matches nothing, so check that the patches were applied.
   if (kind === "Deployment" || kind === "Job") {
     const { containers, securityContext, volumes } = spec.template.spec;
     assert.equal(containers.length, 1, `${metadata.name} has a container of another name`);

@@ -1,4 +1,4 @@
-# Most tests list every alert that fires, so that they also show the others to be quiet.
+# Most tests list every alert that fires, so that they also prove that the other alerts do not.
 rule_files: [alerts.yaml]
 evaluation_interval: 1m
 
@@ -17,7 +17,7 @@ tests:
           - exp_labels: { job: tenant-purge, severity: warning }
             exp_annotations:
               summary: "Failed purges: 1."
-              description: "Read the cause with `tenant-purge status`, put it right, and `retry`."
+              description: "Read the cause with `tenant-purge status`, fix it, and run `retry`."
       - alertname: TenantPurgeFailed
         eval_time: 7m
         exp_alerts: []

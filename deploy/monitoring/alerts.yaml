@@ -1,4 +1,4 @@
-# docs/runbook.md has the longer answers.
+# docs/runbook.md says in more detail what to do about each alert.
 groups:
   - name: tenant-purge
     rules:
@@ -24,7 +24,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} cannot read the control schema."
-          description: "Bring the database back. Until then this process reports its last known gauges."
+          description: "Make the control database reachable again. Until then this process reports its last known gauges."
 
       # Every process reports the same gauges, so these take the maximum and never the sum.
       - alert: TenantPurgeFailed
@@ -33,7 +33,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Failed purges: {{ $value }}."
-          description: "Read the cause with `tenant-purge status`, put it right, and `retry`."
+          description: "Read the cause with `tenant-purge status`, fix it, and run `retry`."
 
       # An erasure has a legal deadline. A request that waits for a hold or a pause is not counted.
       - alert: TenantPurgeWaiting
@@ -73,8 +73,8 @@ groups:
         for: 15m
         labels: { severity: critical }
         annotations:
-          summary: "Entries that a restore would lose: {{ $value }}."
-          description: "Bring the ledger back, and have a watcher or verifier running."
+          summary: "Ledger entries that are not written yet, and that a restore would lose: {{ $value }}."
+          description: "Make the ledger reachable again, and have a watcher or verifier running."
 
       - alert: TenantPurgeNoticesOwed
         expr: max by (job) (tenant_purge_owed_notices) > 0
@@ -82,9 +82,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Notices and flushes that are not delivered: {{ $value }}."
-          description: "Bring the receiver back. `tenant-purge status` shows what is owed."
+          description: "Make the receiver reachable again. `tenant-purge status` shows the pending deliveries."
 
-      # The age starts again whenever a message is sent again, so look at its peaks. The window is
+      # The age restarts from 0 whenever a message is sent again, so use its peaks. The window is
       # shorter than `for`, so that one peak is not enough.
       - alert: TenantPurgeQueueStalled
         expr: max by (job) (max_over_time(tenant_purge_oldest_queued_seconds[10m])) > 60
@@ -115,8 +115,8 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations:
-          summary: "Steps have met passing faults for half an hour."
-          description: "The workers' logs name the store."
+          summary: "Steps have met transient errors for half an hour."
+          description: "The workers' logs name the participant that fails."
 
       - alert: TenantPurgeDeadLetters
         expr: sum by (job) (increase(tenant_purge_dead_letters_total[30m])) > 0

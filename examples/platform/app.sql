@@ -17,7 +17,7 @@ CREATE TABLE security.roles (id bigint PRIMARY KEY, workspace_id bigint NOT NULL
 CREATE TABLE security.assignments (
     role_id bigint REFERENCES security.roles, user_id bigint REFERENCES security.users, PRIMARY KEY (role_id, user_id));
 
--- Committees, meetings and decisions refer to each other in a circle.
+-- Committees, meetings and decisions refer to each other in a cycle of foreign keys.
 CREATE TABLE committees (
     id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces,
     parent_id bigint REFERENCES committees, founding_decision_id bigint);
@@ -25,11 +25,11 @@ CREATE TABLE meetings (id bigint PRIMARY KEY, committee_id bigint NOT NULL REFER
 CREATE TABLE decisions (id bigint PRIMARY KEY, meeting_id bigint NOT NULL REFERENCES meetings, text text NOT NULL);
 ALTER TABLE committees ADD FOREIGN KEY (founding_decision_id) REFERENCES decisions;
 
--- A captured body is stored once, however many requests have it.
+-- The body of an AI request is stored in S3 once, so rows of several workspaces can name the same object.
 CREATE TABLE ai_requests (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, body_key text NOT NULL);
 CREATE TABLE uploads (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, storage_key text NOT NULL);
 
--- The law wants issued invoices kept, but not whom they were sent to.
+-- Tax law requires issued invoices to be kept, but not their recipients' details.
 CREATE TABLE invoices (
     id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, status text NOT NULL,
     payer text NOT NULL, email text, approved_by bigint REFERENCES security.users, file_key text);

@@ -1,4 +1,4 @@
--- The CRM has a database of its own. Its history cannot be changed, and its changes are published.
+-- The CRM has a database of its own. One trigger protects its history, and another captures changes to contacts.
 CREATE TABLE contacts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL, email text NOT NULL);
 CREATE TABLE record_history (id bigint PRIMARY KEY, workspace_id bigint NOT NULL, was jsonb NOT NULL);
 CREATE TABLE change_events (at timestamptz NOT NULL DEFAULT now(), change jsonb NOT NULL);

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Builds the example in the stores that the environment names: DATABASE_URL, CRM_DATABASE_URL,
-# buckets that begin with $PLATFORM, and the folder $SUBSCRIPTIONS.
+# Builds the example in the stores that the environment names: the databases DATABASE_URL and CRM_DATABASE_URL,
+# buckets whose names begin with $PLATFORM, and the folder $SUBSCRIPTIONS.
 
 aws() {
   curl --silent --show-error --fail --noproxy '*' --aws-sigv4 "aws:amz:$AWS_REGION:$1" \
@@ -32,7 +32,7 @@ create_stores() {
   s3 ai/body-common -X PUT --data 'a prompt that every workspace has sent'
 } >/dev/null
 
-# Takes the workspace's key, its customer's, and its name.
+# Adds a workspace to every store. Arguments: the workspace's id, its customer's id, and its name.
 add_workspace() {
   local pool version identity=w$1.$PLATFORM.example.com
   pool=$(cognito CreateUserPool "{\"PoolName\": \"portal\", \"UserPoolTags\": {\"workspace\": \"$1\"}}" |

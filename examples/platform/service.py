@@ -1,6 +1,6 @@
 """A billing service that takes part in purges, and receives the flush and the notices.
 
-Usage: service.py SUBSCRIPTIONS_FOLDER. Each file there is a subscription. It prints its URL, and
+Usage: service.py SUBSCRIPTIONS_FOLDER. Each file there is a subscription. The service prints its URL, and
 then each event that it receives. SERVICE_SECRET is the secret that it shares with tenant-purge.
 """
 
@@ -21,7 +21,7 @@ BATCH = 100
 
 
 def standing(tenant: str) -> str:
-    """Asks for itself, so that a leaked secret alone deletes nothing."""
+    """Asks tenant-purge for the tenant's standing, so that a leaked secret is not enough to delete anything."""
     command = ["tenant-purge", "standing", "--", tenant]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
@@ -41,7 +41,7 @@ def answer(call: dict[str, Any]) -> dict[str, Any]:
 
 class Handler(BaseHTTPRequestHandler):
     def is_signed(self, body: bytes) -> bool:
-        """As Standard Webhooks describes it. Its libraries do the same in one call."""
+        """Checks the signature as Standard Webhooks describes. A Standard Webhooks library does this in one call."""
         sent_at = self.headers.get("webhook-timestamp", "")
         signed = f"{self.headers.get('webhook-id')}.{sent_at}.".encode() + body
         expected = b"v1," + base64.b64encode(hmac.digest(SECRET, signed, "sha256"))

@@ -1,4 +1,4 @@
-# It has no rights in the cluster. It is here for an AWS role to be bound to.
+# This account has no rights in the cluster. It exists so that you can bind an AWS IAM role to it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

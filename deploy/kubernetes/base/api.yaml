@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: tenant-purge-api
 spec:
-  # The application may ask the standing gate at every sign-in.
+  # Two replicas, because the application may ask for a tenant's standing at every sign-in.
   replicas: 2
   selector:
     matchLabels: { app.kubernetes.io/component: api }
@@ -20,12 +20,12 @@ spec:
       containers:
         - name: tenant-purge
           args: [serve, --roles=api]
-          # So that it can start while RabbitMQ is away. The workers relay what it puts in the outbox.
+          # The API uses no broker, so that it can start while RabbitMQ is down. Workers publish its messages.
           env:
             - { name: AMQP_URL, value: "" }
           ports:
             - { name: api, containerPort: 8780 }
-          # It stops at once, so the service must forget it first.
+          # The API stops at once on SIGTERM, so give the Service time to stop sending it traffic.
           lifecycle:
             preStop:
               exec: { command: [sleep, "5"] }

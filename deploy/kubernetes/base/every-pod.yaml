@@ -1,4 +1,4 @@
-# A patch: kustomization.yaml picks its targets, and the kind and name here are ignored.
+# This is a patch. kustomization.yaml picks its targets, and the kind and name here are ignored.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -22,7 +22,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
-            # Also keeps a ledger from being made in a folder that would go with its pod.
+            # This also prevents a ledger in a local folder, which would be lost with its pod.
             readOnlyRootFilesystem: true
           resources:
             requests: { cpu: 100m, memory: 128Mi }

@@ -1,4 +1,4 @@
-# A patch: kustomization.yaml picks its targets, and the name here is ignored.
+# This is a patch. kustomization.yaml picks its targets, and the name here is ignored.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -9,7 +9,7 @@ spec:
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
   template:
     spec:
-      # Batches in hand get 20 seconds to commit.
+      # On SIGTERM, running batches get 20 seconds to commit.
       terminationGracePeriodSeconds: 40
       containers:
         - name: tenant-purge
@@ -20,7 +20,7 @@ spec:
             httpGet: { path: /healthz, port: metrics }
             periodSeconds: 2
             failureThreshold: 60
-          # Not /readyz: a restart does not bring a database back.
+          # This does not use /readyz, because restarting the pod would not help when the database is down.
           livenessProbe:
             httpGet: { path: /healthz, port: metrics }
             timeoutSeconds: 5

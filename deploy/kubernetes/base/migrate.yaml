@@ -5,7 +5,7 @@ metadata:
 spec:
   backoffLimit: 4
   activeDeadlineSeconds: 900
-  # A job cannot be changed, so it must be gone before the next release is applied.
+  # A Job is immutable, so it must be deleted before the next release is applied.
   ttlSecondsAfterFinished: 600
   template:
     metadata:

@@ -1,4 +1,4 @@
-# None sets `replicas`: each starts with one, and applying this again does not undo KEDA's scaling.
+# No Deployment here sets `replicas`, so each starts with one pod, and a new apply does not undo KEDA's scaling.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

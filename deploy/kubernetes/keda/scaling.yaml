@@ -1,5 +1,5 @@
-# A lane has one message at a time, so a queue's depth is about the number of runnable lanes, most
-# of them in a worker's hands. Only the management API counts those: over AMQP, a busy queue looks empty.
+# A lane has one message at a time, so a queue's depth is about the number of lanes that can run. Most of
+# those messages are unacknowledged, and only the management API counts them: over AMQP, a busy queue looks empty.
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
 metadata:
@@ -14,7 +14,7 @@ metadata:
   name: tenant-purge-participant
 spec:
   scaleTargetRef: { name: tenant-purge-participant }
-  # Not zero: a message that waits 15 seconds for a pod is taken for lost, and sent again.
+  # Do not scale to zero: a message that waits 15 seconds for a pod is assumed to be lost, and is sent again.
   minReplicaCount: 1
   # Each pod adds load and connections to the application's databases.
   maxReplicaCount: 4
@@ -25,10 +25,10 @@ spec:
         protocol: http
         useRegex: "true"
         queueName: \.participant\.
-        # A pod has slots for each queue, so the deepest decides.
+        # A pod works on every queue at once, so the deepest queue decides how many pods are needed.
         operation: max
         mode: QueueLength
-        # `concurrency` in queues.toml.
+        # Keep this equal to `concurrency` in queues.toml.
         value: "4"
 ---
 apiVersion: keda.sh/v1alpha1

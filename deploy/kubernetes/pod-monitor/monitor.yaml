@@ -3,7 +3,7 @@ kind: PodMonitor
 metadata:
   name: tenant-purge
 spec:
-  # Gives job="tenant-purge", which the alerts expect.
+  # This gives the metrics the label job="tenant-purge", which the alerts expect.
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels: { app.kubernetes.io/name: tenant-purge }
