@@ -6,4 +6,5 @@ mod operators;
 mod outside;
 mod postgres;
 mod support;
+mod tutorial;
 mod workflow;
