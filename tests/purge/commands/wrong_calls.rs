@@ -1,4 +1,4 @@
-//! Wrong calls: each gets one clear line, and removes nothing.
+//! Wrong arguments, configurations and environments. Each is refused in one line, and nothing is removed.
 
 use crate::support::proxy::Proxy;
 use crate::support::{Queue, Role, server};
@@ -101,7 +101,7 @@ async fn commands_that_only_read_write_nothing_and_the_others_ask_for_migrate() 
 #[tokio::test]
 async fn queues_are_declared_from_a_file_beside_the_configuration() {
     let world = crm(Queue::RabbitMq).await;
-    let queues = include_str!("../../queues.toml");
+    let queues = include_str!("../../../queues.toml");
     std::fs::write(world.path("queues.toml"), queues.replace("concurrency = 1", "concurency = 1")).unwrap();
     world.refuses("did you mean `concurrency`?").await;
     std::fs::write(world.path("queues.toml"), queues.replace("name = \"verifier\"", "name = \"checks\"")).unwrap();

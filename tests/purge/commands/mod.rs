@@ -1,0 +1,4 @@
+//! The command line itself: what its commands print, and how they refuse a wrong call.
+
+mod snapshots;
+mod wrong_calls;
