@@ -1,12 +1,16 @@
+//! `cancel`: withdraws a scheduled purge.
+
 use anyhow::Result;
 
-use super::hold::warn_if_owed;
+use super::decision::{Reason, warn_if_not_in_ledger};
 use super::output::{Output, note};
-use super::{Exit, Reason, follow};
+use super::{Exit, follow};
 use crate::operator::request::{Lookup, cancel, require_cancelled};
 use crate::purge::Deployment;
 
-/// Take back a scheduled purge. Once it has started this fails, unless a new tenant has taken its key
+/// Cancel a scheduled purge
+///
+/// A purge that has started cannot be cancelled, unless a new tenant now has the same key.
 #[derive(clap::Args)]
 pub struct Args {
     /// The tenant's key
@@ -16,11 +20,18 @@ pub struct Args {
     reason: Reason,
 }
 
-pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
     deployment.require_ready().await?;
     let key = Lookup::of(deployment, &args.tenant).await?.key;
-    let request = cancel(deployment, &key, &args.reason.decision(deployment).await?).await?;
-    follow::read(deployment, &[request.id]).await?.iter().for_each(|status| out.status(status));
-    warn_if_owed(deployment, &request.tenant).await?;
-    Ok(Exit::of(require_cancelled(&request).inspect_err(|fault| note(format!("error: {fault}"))).is_ok()))
+    let decision = args.reason.decision(deployment).await?;
+    let request = cancel(deployment, &key, &decision).await?;
+    for status in follow::read_statuses(deployment, &[request.id]).await? {
+        out.print_status(&status);
+    }
+    warn_if_not_in_ledger(deployment, &request.tenant).await?;
+    if let Err(fault) = require_cancelled(&request) {
+        note(format!("error: {fault}"));
+        return Ok(Exit::Failure);
+    }
+    Ok(Exit::Success)
 }

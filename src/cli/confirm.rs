@@ -1,4 +1,4 @@
-//! Has a person type a tenant's label before a decision that is hard to take back.
+//! Asks the user to type a tenant's label before a decision that is hard to undo.
 
 use std::io::IsTerminal;
 
@@ -8,22 +8,27 @@ use super::output::{note, printable};
 use crate::domain::tenant::TenantKey;
 use crate::store::tenant_table::Tenant;
 
-pub fn confirm(tenant: &Tenant, when: &str) -> Result<()> {
-    note(format!("Tenant {} is \"{}\". All its data will be removed for good, {when}.", tenant.key, tenant.label));
+/// Asks for confirmation of a purge. `when` ends the sentence that announces it, such as "starting now".
+pub fn confirm_purge(tenant: &Tenant, when: &str) -> Result<()> {
+    note(format!("Tenant {} is \"{}\". All its data will be removed permanently, {when}.", tenant.key, tenant.label));
     ask_for_label(&tenant.key, &tenant.label, "nothing was requested")
 }
 
-/// `otherwise` says what follows from a wrong answer.
-pub fn ask_for_label(key: &TenantKey, label: &str, otherwise: &str) -> Result<()> {
+/// Fails unless the user types `label`. The error ends with `consequence`, such as "nothing was requested".
+pub fn ask_for_label(key: &TenantKey, label: &str, consequence: &str) -> Result<()> {
     eprint!("Type its label to confirm: ");
     let mut typed = String::new();
-    let length = tokio::task::block_in_place(|| std::io::stdin().read_line(&mut typed))?;
-    if length == 0 || !std::io::stdin().is_terminal() {
+    tokio::task::block_in_place(|| std::io::stdin().read_line(&mut typed))?;
+    // In these cases no terminal has echoed a line break after the prompt.
+    if typed.is_empty() || !std::io::stdin().is_terminal() {
         eprintln!();
     }
-    match typed.trim() {
-        _ if length == 0 => bail!("nothing was typed, so {otherwise}; --yes skips the question"),
-        typed if typed == printable(label) => Ok(()),
-        _ => bail!("that is not the label of tenant {key}, so {otherwise}"),
+    if typed.is_empty() {
+        bail!("nothing was typed, so {consequence}; --yes skips the question");
     }
+    // The user can only type the label as it was shown.
+    if typed.trim() != printable(label) {
+        bail!("that is not the label of tenant {key}, so {consequence}");
+    }
+    Ok(())
 }

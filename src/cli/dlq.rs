@@ -1,56 +1,71 @@
+//! `dlq`: lists, shows and discards dead letters.
+
 use anyhow::Result;
 
+use super::Exit;
+use super::decision::Reason;
 use super::output::{Output, note};
-use super::{Exit, Reason};
 use crate::domain::text::time;
 use crate::operator::dead_letters::{discard, get};
 use crate::purge::Deployment;
 use crate::store::dead_letters::{self, DeadLetter};
 use crate::store::schema::{self, Part};
 
-/// Dead letters: jobs that have failed, and messages that could not be read
+/// Inspect the dead-letter queue, which has failed jobs and unreadable messages
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List dead letters, the newest first. Looking consumes none
+    /// List dead letters, the newest first. They stay on the list
     List {
-        /// The most to show
+        /// Show at most this many
         #[arg(long, default_value_t = 100, value_name = "COUNT")]
         limit: u32,
     },
     /// Show one dead letter
     Show {
-        /// Its number, from `dlq list`
+        /// The dead letter's number, from `dlq list`
         id: i64,
     },
-    /// Take a dead letter off the list. A failed purge stays failed
+    /// Remove a dead letter from the list. A failed purge stays failed
     Discard {
-        /// Its number, from `dlq list`
+        /// The dead letter's number, from `dlq list`
         id: i64,
         #[command(flatten)]
         reason: Reason,
     },
 }
 
-pub async fn run(command: Command, deployment: &Deployment, out: &Output) -> Result<Exit> {
+pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Result<Exit> {
     schema::require(&deployment.control, Part::Control).await?;
     match command {
         Command::List { limit } => {
             let letters = dead_letters::list(&mut *deployment.control.begin().await?, i64::MAX, limit.into()).await?;
-            letters.iter().for_each(|letter| print(letter, out));
-            letters.is_empty().then(|| note("There are no dead letters."));
+            for letter in &letters {
+                print(letter, out);
+            }
+            if letters.is_empty() {
+                note("There are no dead letters.");
+            }
         }
         Command::Show { id } => print(&get(deployment, id).await?, out),
         Command::Discard { id, reason } => {
             let letter = discard(deployment, id, &reason.decision(deployment).await?).await?;
-            let still = letter.open.then(|| format!("Its purge is still failed: {}", letter.next));
-            out.print(&letter, [format!("Dead letter {id} is discarded.")].into_iter().chain(still));
+            let mut lines = vec![format!("Dead letter {id} is discarded.")];
+            if letter.open {
+                lines.push(format!("Its purge is still failed. To retry it: {}", letter.next));
+            }
+            out.print(&letter, lines);
         }
     }
     Ok(Exit::Success)
 }
 
-fn print(letter: &DeadLetter, out: &Output) {
-    let first = format!("{}  {}  {}", letter.id, time(&letter.at), letter.headline());
-    let next = if letter.open { "once that is put right" } else { "nothing is to be done; to take it off the list" };
-    out.print(letter, [first, format!("  why: {}", letter.failure.summary), format!("  {next}: {}", letter.next)]);
+fn print(letter: &DeadLetter, out: Output) {
+    let purpose =
+        if letter.open { "after fixing the cause" } else { "no action is needed; to remove it from the list" };
+    let lines = [
+        format!("{}  {}  {}", letter.id, time(&letter.at), letter.headline()),
+        format!("  why: {}", letter.failure.summary),
+        format!("  {purpose}: {}", letter.next),
+    ];
+    out.print(letter, lines);
 }

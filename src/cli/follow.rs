@@ -1,7 +1,8 @@
-//! Waits for purges to settle, with a progress bar on a terminal.
+//! Runs purges in this process and follows them, with a progress bar if standard error is a terminal.
+//!
+//! A purge has *settled* when it has ended, or when it cannot start without an operator.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -17,12 +18,17 @@ use crate::purge::Deployment;
 use crate::store::{pending_deliveries, requests};
 use crate::worker::Worker;
 
-/// So many purges may be read again whenever one of them ends.
-const FEW: usize = 8;
+/// With up to this many purges left, their statuses are cheap enough to read again whenever one may have ended.
+const MAX_PURGES_TO_READ_EAGERLY: usize = 8;
+/// How long the progress bar may spend on counting what there is to remove.
+const COUNT_TIMEOUT: Duration = Duration::from_secs(3);
+const INTERRUPTED: &str = "Stopped between batches. A tenant whose purge has started stays locked; \
+                           `tenant-purge delete` resumes the purge.";
 
-/// Resolves on SIGINT or SIGTERM. The signals are caught from this call on.
+/// Returns a future that resolves on SIGINT or SIGTERM. The signals are caught from this call on.
 pub fn interruption() -> Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -31,68 +37,93 @@ pub fn interruption() -> Result<impl Future<Output = ()>> {
     })
 }
 
-pub async fn read(deployment: &Deployment, ids: &[Uuid]) -> Result<Vec<Status>> {
+/// Reads the status of each request in `ids`.
+pub async fn read_statuses(deployment: &Deployment, ids: &[Uuid]) -> Result<Vec<Status>> {
     let mut tx = deployment.control.begin().await?;
     let requests = requests::get_all(&mut tx, ids).await?;
     Ok(status::of(&mut tx, requests).await?)
 }
 
-/// Works in this process until these requests settle, and prints how each ended.
-pub async fn work(worker: Worker, deployment: &Arc<Deployment>, ids: Vec<Uuid>, out: &Output) -> Result<Exit> {
+/// Runs `worker` until the requests in `ids` have settled, and prints their statuses. Succeeds if all have completed.
+pub async fn run_until_settled(worker: Worker, deployment: &Deployment, ids: Vec<Uuid>, out: Output) -> Result<Exit> {
     let interrupted = interruption()?;
     let mut tx = deployment.begin().await?;
     pending_deliveries::retry_now(&mut tx, &ids).await?;
     tx.commit().await?;
-    let bar = progress_bar(deployment, &read(deployment, &ids).await?).await;
+    let bar = progress_bar(deployment, &read_statuses(deployment, &ids).await?).await;
     let mut running = worker.start(Some(ids.clone())).await?;
-    let ended = tokio::select! {
-        () = settle(deployment, ids.clone(), &bar) => None,
-        () = interrupted => Some("Stopped between batches. A tenant whose purge has started stays locked; `tenant-purge delete` resumes the purge.".to_owned()),
+    let why_stopped_early = tokio::select! {
+        () = wait_until_settled(deployment, &ids, &bar) => None,
+        () = interrupted => Some(INTERRUPTED.to_owned()),
         fault = running.crashed() => Some(fault.summary),
     };
     running.stop().await;
     bar.finish_and_clear();
-    let statuses = read(deployment, &ids).await?;
-    statuses.iter().for_each(|status| out.status(status));
-    ended.into_iter().for_each(note);
-    Ok(Exit::of(statuses.iter().all(|status| status.state == State::Completed)))
+    let statuses = read_statuses(deployment, &ids).await?;
+    for status in &statuses {
+        out.print_status(status);
+    }
+    if let Some(why) = why_stopped_early {
+        note(why);
+    }
+    Ok(Exit::success_if(statuses.iter().all(|status| status.state == State::Completed)))
 }
 
-async fn settle(deployment: &Deployment, mut open: Vec<Uuid>, bar: &ProgressBar) {
-    let (all, mut removed_by_settled, mut told) = (open.len(), 0, None);
-    let began = std::time::Instant::now();
-    while !open.is_empty() {
-        let started = std::time::Instant::now();
-        // While PostgreSQL is away the workers say so, and the purge goes on once it is back.
-        if let Ok(statuses) = read(deployment, &open).await {
+/// Polls the requests in `ids`, and reports their progress, until all have settled.
+async fn wait_until_settled(deployment: &Deployment, ids: &[Uuid], bar: &ProgressBar) {
+    let started = Instant::now();
+    let mut unsettled = ids.to_vec();
+    let mut removed_by_settled = 0;
+    let mut last_reason_to_wait = None;
+    while !unsettled.is_empty() {
+        let read_started = Instant::now();
+        // A failed read is ignored: the workers log that PostgreSQL is unreachable, and continue once it is back.
+        if let Ok(statuses) = read_statuses(deployment, &unsettled).await {
             let (settled, running): (Vec<Status>, Vec<Status>) = statuses.into_iter().partition(Status::is_settled);
-            removed_by_settled += settled.iter().map(|status| status.removed.sum()).sum::<u64>();
-            bar.set_position(removed_by_settled + running.iter().map(|status| status.removed.sum()).sum::<u64>());
-            let waiting = running.iter().find_map(|status| status.waiting.clone());
-            if let Some(why) = waiting.as_ref().filter(|_| bar.is_hidden() && waiting != told) {
+            removed_by_settled += total_removed(&settled);
+            bar.set_position(removed_by_settled + total_removed(&running));
+            bar.set_message(printable(&progress_message(&running, ids.len())));
+            let reason_to_wait = running.iter().find_map(|status| status.waiting.clone());
+            if let Some(why) = &reason_to_wait
+                && bar.is_hidden()
+                && reason_to_wait != last_reason_to_wait
+            {
                 note(format!("waiting: {why}"));
             }
-            told = waiting;
-            let doing = running
-                .first()
-                .and_then(|status| status.waiting.clone().or(status.step.as_ref().map(ToString::to_string)));
-            let done = if all > 1 { format!("{} of {all} tenants, ", all - running.len()) } else { String::new() };
-            bar.set_message(printable(&format!("{done}{}", doing.unwrap_or_default())));
-            open = running.iter().map(|status| status.request).collect();
+            last_reason_to_wait = reason_to_wait;
+            unsettled = running.iter().map(|status| status.request).collect();
         }
-        // Often enough to add little to the wait for another process, and no more.
-        let rest = (started.elapsed() * 20)
-            .max(began.elapsed() / 8)
-            .clamp(Duration::from_millis(20), Duration::from_millis(500));
-        match open.len() {
-            0 => {}
-            1..=FEW => _ = tokio::time::timeout(rest, deployment.debt_tried.notified()).await,
-            _ => tokio::time::sleep(rest).await,
+        let interval = poll_interval(read_started.elapsed(), started.elapsed());
+        if unsettled.len() > MAX_PURGES_TO_READ_EAGERLY {
+            tokio::time::sleep(interval).await;
+        } else if !unsettled.is_empty() {
+            // A purge ends with a delivery, so an attempt at one in this process cuts the wait short.
+            tokio::time::timeout(interval, deployment.debt_tried.notified()).await.ok();
         }
     }
 }
 
-/// Counts what there is to remove only if someone is looking.
+/// Chooses the wait between two polls. Reading should take a twentieth of the time at most, and a purge that ends in
+/// another process should be noticed within an eighth of the time that it has run.
+fn poll_interval(last_read: Duration, since_start: Duration) -> Duration {
+    (last_read * 20).max(since_start / 8).clamp(Duration::from_millis(20), Duration::from_millis(500))
+}
+
+fn total_removed(statuses: &[Status]) -> u64 {
+    statuses.iter().map(|status| status.removed.sum()).sum()
+}
+
+/// Says how many of all `tenants` have settled, and what the first of the `running` purges is doing.
+fn progress_message(running: &[Status], tenants: usize) -> String {
+    let activity = match running.first() {
+        Some(Status { waiting: Some(why), .. }) => why.clone(),
+        Some(Status { step: Some(step), .. }) => step.to_string(),
+        _ => String::new(),
+    };
+    if tenants > 1 { format!("{} of {tenants} tenants, {activity}", tenants - running.len()) } else { activity }
+}
+
+/// Makes a progress bar, or a spinner if the total cannot be counted quickly. Without a terminal it counts nothing.
 async fn progress_bar(deployment: &Deployment, statuses: &[Status]) -> ProgressBar {
     let style = |template| ProgressStyle::with_template(template).expect("the templates are valid");
     let bar = ProgressBar::no_length().with_style(style("{spinner} {elapsed} {human_pos} removed  {wide_msg}"));
@@ -101,20 +132,21 @@ async fn progress_bar(deployment: &Deployment, statuses: &[Status]) -> ProgressB
     }
     bar.enable_steady_tick(Duration::from_millis(100));
     bar.set_message("counting");
-    let count = async {
-        let mut total = 0;
-        for status in statuses {
-            let subject = Subject::of(deployment.tenants.parse(&status.tenant).ok()?);
-            total += status.removed.sum();
-            for (_, participant) in &deployment.participants {
-                total += participant.inventory(&subject).await.ok()?.left.sum();
-            }
-        }
-        Some(total)
-    };
-    if let Ok(Some(total)) = tokio::time::timeout(Duration::from_secs(3), count).await {
-        bar.set_length(total);
+    if let Ok(Ok(left)) = tokio::time::timeout(COUNT_TIMEOUT, count_left(deployment, statuses)).await {
+        bar.set_length(total_removed(statuses) + left);
         bar.set_style(style("{elapsed} [{bar:30}] {human_pos}/{human_len}  {wide_msg}").progress_chars("=> "));
     }
     bar
+}
+
+/// Counts what these purges have yet to remove, in all participants.
+async fn count_left(deployment: &Deployment, statuses: &[Status]) -> Result<u64> {
+    let mut left = 0;
+    for status in statuses {
+        let subject = Subject::of(deployment.tenants.parse(&status.tenant)?);
+        for (_, participant) in &deployment.participants {
+            left += participant.inventory(&subject).await?.left.sum();
+        }
+    }
+    Ok(left)
 }

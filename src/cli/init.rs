@@ -1,3 +1,5 @@
+//! `init`: drafts `purge.toml` from the database's catalog, or adds rules for new tables to it.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::Path;
@@ -16,117 +18,134 @@ use crate::purge::{Located, control_database, locate};
 
 /// Write purge.toml from the database's catalog, and change nothing else
 ///
-/// Tables that the catalog leaves in doubt are marked `review`, and nothing runs until you have
-/// given each of those a rule.
+/// If the catalog does not show whether a table has tenant data, the table is marked `review`. No purge runs until
+/// you have given each such table a rule.
 #[derive(clap::Args)]
 pub struct Args {
     /// The table with one row for each tenant
     #[arg(long, value_name = "TABLE", required_unless_present = "update", value_parser = table_name)]
     tenant_table: Option<String>,
-    /// A column name that holds the tenant's key without a foreign key. May be repeated
+    /// The name of a column that holds the tenant's key but has no foreign key. May be repeated
     #[arg(long, value_name = "COLUMN")]
     tenant_column: Vec<String>,
-    /// Keep the tables that have no tenant column and no reference to tenant data
+    /// Mark a table `keep` instead of `review` if it has no tenant column and does not refer to tenant data
     #[arg(long)]
     keep_unrelated: bool,
-    /// Add rules for new tables to an existing file, and keep its edits and comments
+    /// Add rules for new tables to an existing file, preserving your edits and comments
     #[arg(long)]
     update: bool,
 }
 
-pub async fn run(args: Args, path: &Path, out: &Output) -> Result<Exit> {
+/// Spells the `--tenant-table` argument as the configuration spells a table's name.
+fn table_name(typed: &str) -> Result<String, std::convert::Infallible> {
+    Ok(canonical_table_name(typed))
+}
+
+/// A configuration file, and the rules to add to it.
+struct Draft {
+    source: Source,
+    /// The new rules of each PostgreSQL participant, which is identified by its position in the file.
+    additions: Vec<(usize, Vec<Suggestion>)>,
+    /// The names of the columns that were found to hold the tenant's key.
+    tenant_columns: BTreeSet<String>,
+}
+
+pub async fn run(args: Args, path: &Path, out: Output) -> Result<Exit> {
     if path.exists() && !args.update {
         bail!("{} exists already; --update adds new tables to it", path.display());
     }
     let control = control_database().await?;
-    let (source, additions, columns) = match args.tenant_table.as_ref().filter(|_| !path.exists()) {
-        Some(table) => {
-            let catalog = Catalog::read(&control).await?;
-            let tenants = describe_tenants(&catalog, table)?;
-            let hints = Hints {
-                tenants: &tenants,
-                is_home: true,
-                tenant_columns: &args.tenant_column,
-                keep_unrelated: args.keep_unrelated,
-                rules: &BTreeMap::new(),
-            };
-            let (suggestions, columns) = suggest(&catalog, &hints);
-            (
-                Source::new(path, draft::skeleton(&deployment_name(&control).await?, &tenants)),
-                vec![(0, suggestions)],
-                columns,
-            )
-        }
-        None => update(&args, Source::read(path)?, &control).await?,
+    let Draft { source, additions, tenant_columns } = match &args.tenant_table {
+        Some(table) if !path.exists() => draft_new_file(&args, table, path, &control).await?,
+        _ => draft_update(&args, Source::read(path)?, &control).await?,
     };
-    if let Some(unknown) = args.tenant_column.iter().find(|name| !columns.contains(*name)) {
+    if let Some(unknown) = args.tenant_column.iter().find(|name| !tenant_columns.contains(*name)) {
         bail!("--tenant-column: no table has a column `{unknown}`");
     }
     let suggestions: Vec<&Suggestion> = additions.iter().flat_map(|(_, suggestions)| suggestions).collect();
     if !suggestions.is_empty() || !path.exists() {
-        save(path, &draft::extend(&source, &additions)?)
-            .map_err(|error| anyhow!("cannot write {}: {error}", path.display()))?;
+        let text = draft::extend(&source, &additions)?;
+        save(path, &text).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))?;
     }
     report(path, &suggestions, out);
     Ok(Exit::Success)
 }
 
-fn table_name(typed: &str) -> Result<String, std::convert::Infallible> {
-    Ok(canonical_table_name(typed))
+/// Drafts a file whose only participant is the control database.
+async fn draft_new_file(args: &Args, tenant_table: &str, path: &Path, control: &Database) -> Result<Draft> {
+    let catalog = Catalog::read(control).await?;
+    let tenants = describe_tenants(&catalog, tenant_table)?;
+    let hints = Hints {
+        tenants: &tenants,
+        is_home: true,
+        tenant_columns: &args.tenant_column,
+        keep_unrelated: args.keep_unrelated,
+        rules: &BTreeMap::new(),
+    };
+    let (suggestions, tenant_columns) = suggest(&catalog, &hints);
+    let skeleton = draft::skeleton(&deployment_name(control).await?, &tenants);
+    Ok(Draft { source: Source::new(path, skeleton), additions: vec![(0, suggestions)], tenant_columns })
 }
 
-type Additions = Vec<(usize, Vec<Suggestion>)>;
-
-async fn update(args: &Args, source: Source, control: &Database) -> Result<(Source, Additions, BTreeSet<String>)> {
+/// Drafts rules for the tables that have none, in every database of an existing file.
+async fn draft_update(args: &Args, source: Source, control: &Database) -> Result<Draft> {
     let config = Config::parse(&source)?;
-    if args.tenant_table.as_ref().is_some_and(|table| *table != config.tenants.table) {
+    if let Some(table) = &args.tenant_table
+        && *table != config.tenants.table
+    {
         bail!("the file's tenant table is {}; leave out --tenant-table", config.tenants.table);
     }
     let mut databases = locate(&config, control).await?;
-    // The tenant table's database first: the others have no foreign key to learn a column's name from.
+    // The control database comes first. Its foreign keys show what tenant columns are called, and the other
+    // databases can have no foreign key to the tenant table.
     databases.sort_by_key(|located| !located.is_home);
-    let (mut additions, mut columns, mut known) = (Vec::new(), BTreeSet::new(), args.tenant_column.clone());
+    let mut known_columns = args.tenant_column.clone();
+    let mut draft = Draft { source, additions: Vec::new(), tenant_columns: BTreeSet::new() };
     for Located { position, config: postgres, database, is_home } in databases {
         database.probe().await?;
         let hints = Hints {
             tenants: &config.tenants,
             is_home,
-            tenant_columns: &known,
+            tenant_columns: &known_columns,
             keep_unrelated: args.keep_unrelated,
             rules: &postgres.tables,
         };
-        let (suggestions, found) = suggest(&Catalog::read(&database).await?, &hints);
-        known.extend(found.iter().cloned());
-        columns.extend(found);
-        additions.push((position, suggestions));
+        let (suggestions, found_columns) = suggest(&Catalog::read(&database).await?, &hints);
+        known_columns.extend(found_columns.iter().cloned());
+        draft.tenant_columns.extend(found_columns);
+        draft.additions.push((position, suggestions));
     }
-    Ok((source, additions, columns))
+    Ok(draft)
 }
 
-/// Deployments that share a broker must differ in name, and databases on two servers often do not.
+/// Names the deployment after its database, and adds a hash that depends on the server. Deployments that share a
+/// broker need different names, and databases on two servers often have the same name.
 async fn deployment_name(control: &Database) -> Result<String> {
     let sql = "SELECT current_database()::text, system_identifier::text FROM pg_control_system()";
     let (name, server): (String, String) = sqlx::query_as(sql).fetch_one(&mut *control.begin().await?).await?;
-    let plain: String =
+    let sanitized: String =
         name.chars().take(50).map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).collect();
-    Ok(format!("{plain}-{}", &digest(server + &name)[..4]))
+    Ok(format!("{sanitized}-{}", &digest(server + &name)[..4]))
 }
 
-/// An update replaces the file whole or not at all.
+/// Writes the file. An existing one is replaced atomically, and keeps its permissions.
 fn save(path: &Path, text: &str) -> Result<()> {
     if !path.exists() {
         return Ok(std::fs::File::create_new(path)?.write_all(text.as_bytes())?);
     }
     let path = path.canonicalize()?;
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().set_permissions(path.metadata()?.permissions())?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(path).map(drop)?)
+    let mut temporary = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
+    temporary.write_all(text.as_bytes())?;
+    temporary.as_file().set_permissions(path.metadata()?.permissions())?;
+    temporary.as_file().sync_all()?;
+    temporary.persist(path)?;
+    Ok(())
 }
 
-fn report(path: &Path, suggestions: &[&Suggestion], out: &Output) {
-    let (mut purged, mut kept, mut review) = (Vec::new(), Vec::new(), Vec::new());
+fn report(path: &Path, suggestions: &[&Suggestion], out: Output) {
+    let mut purged = Vec::new();
+    let mut kept = Vec::new();
+    let mut review = Vec::new();
     for suggestion in suggestions {
         match &suggestion.verdict {
             Verdict::Purge(_) | Verdict::Refresh => purged.push(&suggestion.table),
@@ -134,6 +153,7 @@ fn report(path: &Path, suggestions: &[&Suggestion], out: &Output) {
             Verdict::Review(why) => review.push((&suggestion.table, why)),
         }
     }
+    // The tables most likely to hide tenant data come first: those with JSON columns, then those with a comment.
     kept.sort_by_key(|suggestion| (!suggestion.has_json, suggestion.comment.is_empty()));
     let mut lines = vec![format!(
         "{}: new rules for {} tables to purge, {} to keep and {} to review.",
@@ -142,19 +162,19 @@ fn report(path: &Path, suggestions: &[&Suggestion], out: &Output) {
         kept.len(),
         review.len()
     )];
-    lines.extend((!kept.is_empty()).then(|| "Kept. Make sure that they hold no tenant data:".to_owned()));
-    lines.extend(kept.iter().map(|kept| {
-        if kept.comment.is_empty() {
-            format!("  {}", kept.table)
-        } else {
-            format!("  {} ({})", kept.table, kept.comment)
-        }
-    }));
-    lines.extend((!review.is_empty()).then(|| "To review. Nothing runs until each has a rule:".to_owned()));
+    if !kept.is_empty() {
+        lines.push("These tables are kept. Make sure that they hold no tenant data:".to_owned());
+    }
+    for Suggestion { table, comment, .. } in &kept {
+        lines.push(if comment.is_empty() { format!("  {table}") } else { format!("  {table} ({comment})") });
+    }
+    if !review.is_empty() {
+        lines.push("These tables need your review. No purge runs until each has a rule:".to_owned());
+    }
     lines.extend(review.iter().map(|(table, why)| format!("  {table}: {why}")));
     if purged.is_empty() && !kept.is_empty() {
-        lines
-            .push("If a column holds the tenant's key without a foreign key, name it with --tenant-column.".to_owned());
+        let hint = "If a column holds the tenant's key without a foreign key, name it with --tenant-column.";
+        lines.push(hint.to_owned());
     }
     lines.push("Next: tenant-purge check, then tenant-purge plan TENANT".to_owned());
     let kept: Vec<&String> = kept.iter().map(|suggestion| &suggestion.table).collect();

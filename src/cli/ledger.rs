@@ -1,11 +1,13 @@
+//! `ledger`: reads the ledger, and revokes a deletion that it records.
+
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
+use super::Exit;
 use super::confirm::ask_for_label;
-use super::hold::warn_if_owed;
+use super::decision::{Reason, warn_if_not_in_ledger};
 use super::output::{Output, note};
-use super::{Exit, Reason};
 use crate::domain::entry::{self, Entry};
 use crate::domain::text::time;
 use crate::operator::install;
@@ -13,10 +15,16 @@ use crate::operator::revoke::Revocation;
 use crate::operator::standing::spell;
 use crate::purge::Deployment;
 
-/// The record of deletions, and of decisions against them, that a restore cannot undo
+/// How many entries are read from the ledger at the same time.
+const CONCURRENT_READS: usize = 16;
+
+/// Read the ledger, or revoke a deletion in it
+///
+/// The ledger records requests, deletions, cancellations, holds and pauses. It is kept outside the database, so that a
+/// restore cannot undo them.
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List every entry, by tenant, as the ledger itself has it
+    /// List all entries, by tenant. Reads the ledger itself, not the database's copy
     List,
     /// Show one tenant's entries
     Show {
@@ -24,28 +32,29 @@ pub enum Command {
         #[arg(allow_negative_numbers = true)]
         tenant: String,
     },
-    /// Let a tenant live again that was deleted by mistake, and is restored on purpose
+    /// Revoke a mistaken deletion, so that the tenant can be restored and is not purged again
     Revoke {
         /// The tenant's key
         #[arg(allow_negative_numbers = true)]
         tenant: String,
         #[command(flatten)]
         reason: Reason,
-        /// Do not ask for the tenant's label
+        /// Do not ask to confirm by typing the tenant's label
         #[arg(long, short)]
         yes: bool,
     },
 }
 
-pub async fn run(command: Command, deployment: &Deployment, out: &Output) -> Result<Exit> {
+pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Result<Exit> {
     match command {
         Command::List => list(deployment, deployment.ledger.list_all().await?, out).await,
         Command::Show { tenant } => {
             let key = spell(deployment, &mut *deployment.control.begin().await?, &tenant).await?;
-            match deployment.ledger.list(&entry::folder_of(&key.to_string())).await? {
-                paths if paths.is_empty() => bail!("the ledger has no entry for tenant {key}"),
-                paths => list(deployment, paths, out).await,
+            let paths = deployment.ledger.list(&entry::folder_of(&key.to_string())).await?;
+            if paths.is_empty() {
+                bail!("the ledger has no entry for tenant {key}");
             }
+            list(deployment, paths, out).await
         }
         Command::Revoke { tenant, reason, yes } => {
             let decision = reason.decision(deployment).await?;
@@ -58,45 +67,50 @@ pub async fn run(command: Command, deployment: &Deployment, out: &Output) -> Res
                 ask_for_label(&revocation.key, &revocation.label, "nothing was revoked")?;
             }
             let revoked = revocation.apply(deployment, &decision).await?;
-            revoked.iter().for_each(|entry| print(entry, out));
-            warn_if_owed(deployment, &revoked[0].tenant).await?;
+            for entry in &revoked {
+                print(entry, out);
+            }
+            warn_if_not_in_ledger(deployment, &revoked[0].tenant).await?;
             Ok(Exit::Success)
         }
     }
 }
 
-async fn list(deployment: &Deployment, paths: Vec<String>, out: &Output) -> Result<Exit> {
+/// Prints the entries at `paths`, in which each tenant's entries are adjacent. Exits with 1 if any cannot be read.
+async fn list(deployment: &Deployment, paths: Vec<String>, out: Output) -> Result<Exit> {
     let read = async |path: String| (deployment.ledger.read(&path).await, path);
-    let (mut reads, mut all_readable) = (std::pin::pin!(stream::iter(paths).map(read).buffered(16)), true);
-    let mut folder: Vec<Entry> = Vec::new();
-    let flush = |folder: &mut Vec<Entry>| {
-        folder.sort_by_key(|entry| entry.at);
-        folder.drain(..).for_each(|entry| print(&entry, out));
-    };
-    while let Some((read, path)) = reads.next().await {
-        match read {
+    let mut reads = std::pin::pin!(stream::iter(paths).map(read).buffered(CONCURRENT_READS));
+    let mut all_readable = true;
+    let mut of_one_tenant: Vec<Entry> = Vec::new();
+    while let Some((result, path)) = reads.next().await {
+        match result {
             Ok(entry) => {
-                if folder.last().is_some_and(|last| last.tenant != entry.tenant) {
-                    flush(&mut folder);
+                if of_one_tenant.last().is_some_and(|last| last.tenant != entry.tenant) {
+                    print_oldest_first(std::mem::take(&mut of_one_tenant), out);
                 }
-                folder.push(entry);
+                of_one_tenant.push(entry);
             }
             Err(fault) => {
                 all_readable = false;
-                out.print(
-                    &json!({ "tenant": entry::tenant_in(&path), "kind": "unreadable", "path": path }),
-                    [fault.summary],
-                );
+                let value = json!({ "tenant": entry::tenant_in(&path), "kind": "unreadable", "path": path });
+                out.print(&value, [fault.summary]);
             }
         }
     }
-    flush(&mut folder);
-    Ok(Exit::of(all_readable))
+    print_oldest_first(of_one_tenant, out);
+    Ok(Exit::success_if(all_readable))
 }
 
-fn print(entry: &Entry, out: &Output) {
+fn print_oldest_first(mut entries: Vec<Entry>, out: Output) {
+    entries.sort_by_key(|entry| entry.at);
+    for entry in &entries {
+        print(entry, out);
+    }
+}
+
+fn print(entry: &Entry, out: Output) {
+    let subject = if entry.is_about_a_pause() { "all tenants".to_owned() } else { format!("tenant {}", entry.tenant) };
     let removed = if entry.removed.is_empty() { String::new() } else { format!(" ({} removed)", entry.removed.sum()) };
-    let (by, reason) = (&entry.decision.by, &entry.decision.reason);
-    let whose = if entry.is_about_a_pause() { "all tenants".to_owned() } else { format!("tenant {}", entry.tenant) };
-    out.print(entry, [format!("{}  {whose}  {}{removed}: {reason}, by {by}", time(&entry.at), entry.kind)]);
+    let decision = format!("{}, by {}", entry.decision.reason, entry.decision.by);
+    out.print(entry, [format!("{}  {subject}  {}{removed}: {decision}", time(&entry.at), entry.kind)]);
 }

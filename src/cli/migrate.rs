@@ -1,40 +1,52 @@
+//! `migrate`: installs or upgrades the `tenant_purge` schema.
+
 use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
 
+use super::Exit;
+use super::decision::Reason;
 use super::output::Output;
-use super::{Exit, Reason};
 use crate::config::Config;
 use crate::operator::install;
 use crate::purge::recovery::describe_unconfirmed;
 use crate::purge::{Deployment, control_database};
 use crate::store::requests;
 
-/// Install or upgrade the tenant_purge schema in each database, and mark the ledger
+/// Install or upgrade the tenant_purge schema in each database
+///
+/// The first run also marks the ledger as belonging to this deployment.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Make this file's tenant table and key the database's, as after renaming either
+    /// Record the configuration's tenant table and key column in the database, after renaming either
     #[arg(long, requires = "reason")]
     rebind: bool,
-    /// Why it is rebound; recorded with who decided
+    /// Why you are rebinding. It is recorded with your name
     #[arg(long, value_name = "TEXT", requires = "rebind")]
     reason: Option<String>,
 }
 
-pub async fn run(args: Args, config: &Path, out: &Output) -> Result<Exit> {
+pub async fn run(args: Args, config: &Path, out: Output) -> Result<Exit> {
     let config = Config::load(config)?;
-    let (deployment, changed);
-    if let Some(reason) = args.reason.filter(|_| args.rebind) {
-        deployment = Deployment::connect(config, control_database().await?).await?;
-        changed = install::rebind(&deployment, &Reason { reason }.decision(&deployment).await?).await?;
-    } else {
-        deployment = Deployment::open(config).await?;
-        changed = install::migrate(&deployment).await?;
+    let (deployment, changed) = match args.reason {
+        Some(reason) if args.rebind => {
+            // `Deployment::open` would refuse a tenant table other than the recorded one.
+            let deployment = Deployment::connect(config, control_database().await?).await?;
+            let decision = Reason { reason }.decision(&deployment).await?;
+            let changed = install::rebind(&deployment, &decision).await?;
+            (deployment, changed)
+        }
+        _ => {
+            let deployment = Deployment::open(config).await?;
+            let changed = install::migrate(&deployment).await?;
+            (deployment, changed)
+        }
+    };
+    let mut lines = vec![format!("The tenant_purge schema is {}.", if changed { "installed" } else { "up to date" })];
+    if args.rebind {
+        lines.push(format!("This database's tenants are now identified by {}.", deployment.tenants.column()));
     }
-    let line = if changed { "The tenant_purge schema is installed." } else { "The tenant_purge schema is up to date." };
-    let mut lines = vec![line.to_owned()];
-    lines.extend(args.rebind.then(|| format!("This database's tenants are {}.", deployment.tenants.column())));
     let mut unconfirmed = Vec::new();
     for request in requests::unconfirmed(&mut *deployment.begin().await?).await? {
         let why = describe_unconfirmed(&request.unconfirmed.unwrap_or_default());

@@ -1,10 +1,15 @@
-//! The command line: a file for each command.
+//! The command line. This file parses the arguments and dispatches them, and each command has a file of its own.
+//!
+//! The doc comments on clap's types are the `--help` text. The commands share `confirm`, `decision`, `describe`,
+//! `follow` and `output`.
 
 mod adopt;
 mod cancel;
 mod check;
 mod confirm;
+mod decision;
 mod delete;
+mod describe;
 mod dlq;
 mod events;
 mod follow;
@@ -34,19 +39,22 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
+use self::decision::Reason;
 use self::output::Output;
 use crate::config::Config;
-use crate::domain::request::Decision;
 use crate::purge::Deployment;
 
 const AFTER_HELP: &str = "\
 Environment:
-  DATABASE_URL  The database with the tenant table
-  AMQP_URL      RabbitMQ. Without it, queues run inside the process
+  DATABASE_URL  The URL of the database that has the tenant table
+  AMQP_URL      The URL of RabbitMQ. Without it, queues run inside the process
   AWS_*         The AWS SDK's usual variables
   RUST_LOG      How much to log, such as tenant_purge=debug
 
-Exit status: 0 on success, 1 for a failed purge or for findings, 2 for a wrong call or configuration.
+Exit status:
+  0  Success
+  1  A purge has failed or is blocked, or the command found problems
+  2  The command could not run, for example because of a wrong argument or configuration
 
 To begin: tenant-purge init --tenant-table workspaces";
 
@@ -57,7 +65,7 @@ struct Cli {
     /// The configuration file
     #[arg(long, global = true, value_name = "FILE", default_value = "purge.toml", display_order = 100)]
     config: PathBuf,
-    /// Print JSON Lines
+    /// Print results as JSON Lines
     #[arg(long, global = true, display_order = 101)]
     json: bool,
     #[command(subcommand)]
@@ -74,13 +82,13 @@ enum Command {
     Serve(serve::Args),
     Request(request::Args),
     Cancel(cancel::Args),
-    /// Keep anything more of a tenant from being removed, with or without a request, until `release`
+    /// Stop removing a tenant's data until `release`. Also works before a purge is requested
     Hold(hold::Args),
-    /// Lift one of a tenant's holds
+    /// Lift one of a tenant's holds. Its purge continues once no hold is left
     Release(hold::ReleaseArgs),
-    /// Stop all removal, between batches
+    /// Stop removal for all tenants until `resume`. Running batches finish first
     Pause(Reason),
-    /// Lift one pause. Removal goes on once none is left
+    /// Lift one pause. Removal continues once no pause is left
     Resume(pause::ResumeArgs),
     Retry(retry::Args),
     Status(status::Args),
@@ -97,30 +105,13 @@ enum Command {
     Token(token::Command),
     #[command(subcommand)]
     Sql(sql::Command),
-    /// Print a script that completes commands in a shell
+    /// Print a tab-completion script for a shell
     Completions {
         shell: clap_complete::Shell,
     },
 }
 
-/// Every decision takes one.
-#[derive(clap::Args)]
-struct Reason {
-    /// Why; recorded with who decided
-    #[arg(long, value_name = "TEXT")]
-    reason: String,
-}
-
-impl Reason {
-    async fn decision(&self, deployment: &Deployment) -> Result<Decision> {
-        let role: String =
-            sqlx::query_scalar("SELECT session_user::text").fetch_one(&mut *deployment.control.begin().await?).await?;
-        let user = whoami::username().unwrap_or_else(|_| "unknown".to_owned());
-        Ok(Decision::new(format!("{user} (database role {role})"), &self.reason)?)
-    }
-}
-
-/// How a command that ran went. One that could not run returns an error, and exits with 2.
+/// The exit code of a command that ran. A command that could not run returns an error instead, and exits with 2.
 #[derive(Clone, Copy, PartialEq)]
 enum Exit {
     Success = 0,
@@ -128,23 +119,15 @@ enum Exit {
 }
 
 impl Exit {
-    fn of(succeeded: bool) -> Self {
+    fn success_if(succeeded: bool) -> Self {
         if succeeded { Self::Success } else { Self::Failure }
     }
 }
 
+/// Runs the command that the process's arguments name.
 pub async fn run() -> ExitCode {
     let cli = Cli::parse();
-    let level =
-        if matches!(cli.command, Command::Serve(_)) { "off,tenant_purge=info" } else { "off,tenant_purge=warn" };
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
-    let is_terminal = std::io::stderr().is_terminal();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(is_terminal)
-        .with_writer(std::io::stderr)
-        .init();
+    start_logging(&cli.command);
     match dispatch(cli).await {
         Ok(exit) => ExitCode::from(exit as u8),
         Err(error) => {
@@ -154,8 +137,19 @@ pub async fn run() -> ExitCode {
     }
 }
 
+/// Logs to standard error. Unless `RUST_LOG` says otherwise, `serve` logs its work and other commands only warnings.
+fn start_logging(command: &Command) {
+    let default = if matches!(command, Command::Serve(_)) { "off,tenant_purge=info" } else { "off,tenant_purge=warn" };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default)))
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+}
+
 async fn dispatch(cli: Cli) -> Result<Exit> {
-    let out = &Output::new(cli.json);
+    let out = if cli.json { Output::Json } else { Output::Text };
     let open = async || anyhow::Ok(Arc::new(Deployment::open(Config::load(&cli.config)?).await?));
     match cli.command {
         Command::Init(args) => init::run(args, &cli.config, out).await,
@@ -183,7 +177,7 @@ async fn dispatch(cli: Cli) -> Result<Exit> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tenant-purge", &mut script);
-            output::raw(&String::from_utf8_lossy(&script));
+            output::print_raw(&String::from_utf8_lossy(&script));
             Ok(Exit::Success)
         }
         Command::Sql(command) => sql::run(command, &*open().await?, out).await,

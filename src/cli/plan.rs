@@ -1,9 +1,12 @@
+//! `plan`: shows what a purge of one tenant would do, as a list or as a diagram.
+
 use anyhow::Result;
 use indicatif::HumanCount;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Exit;
-use super::output::{Output, describe_blockers, raw};
+use super::output::{Output, print_raw};
+use super::{Exit, describe};
+use crate::domain::blocker::Blocker;
 use crate::operator::request::Lookup;
 use crate::participants::{Kept, Preview};
 use crate::purge::Deployment;
@@ -15,87 +18,113 @@ pub struct Args {
     /// The tenant's key
     #[arg(allow_negative_numbers = true)]
     tenant: String,
-    /// Count the tenant's `parent` too, if no other tenant has it
+    /// Also count the tenant's `parent`, such as its customer, if no other tenant shares it
     #[arg(long)]
     with_parent: bool,
-    /// Print who owns what as a Mermaid diagram instead
+    /// Print a Mermaid diagram of how each table belongs to the tenant, instead of the list
     #[arg(long)]
     graph: bool,
 }
 
-pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
     let lookup = Lookup::of(deployment, &args.tenant).await?;
+    // This fails if a store cannot be reached, or if the rules do not fit it.
     deployment.full_plan().await?;
     let subject = lookup.subject(args.with_parent);
     let waived = lookup.open_request().map(waived_by).unwrap_or_default();
     let blockers = Preflight::start(deployment).await.blockers(&subject, &[], &waived).await;
     let previews = deployment.previews(&subject, &blockers).await?;
     let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
-    let exit = Exit::of(refusal.is_none() && blockers.is_empty());
-    let (tenant, label) = (lookup.key.to_string(), lookup.row.map(|row| row.label));
+    let exit = Exit::success_if(refusal.is_none() && blockers.is_empty());
+    let tenant = lookup.key.to_string();
     if args.graph {
         let diagram = mermaid(&previews);
-        if out.json {
-            out.print(&json!({ "tenant": tenant, "graph": diagram }), [])
+        if out == Output::Json {
+            out.print(&json!({ "tenant": tenant, "graph": diagram }), []);
         } else {
-            raw(&diagram)
+            print_raw(&diagram);
         }
         return Ok(exit);
     }
-    let mut lines =
-        vec![format!("tenant {tenant}{}", label.as_ref().map(|label| format!(", \"{label}\"")).unwrap_or_default())];
-    lines.extend(previews.iter().flat_map(|(name, preview)| describe(name, preview)));
-    lines.push(format!("{} in all", HumanCount(previews.iter().map(|(_, preview)| preview.counts.sum()).sum())));
-    lines.extend(refusal.iter().cloned());
-    lines.extend(describe_blockers(&blockers));
-    let as_json = |(name, preview): &(&String, Preview)| {
-        let Preview { order, counts, stays, retained, .. } = preview;
-        let own: Vec<_> = blockers.iter().filter(|blocker| blocker.participant == **name).collect();
-        json!({ "name": name, "order": order, "counts": counts, "stays": stays, "retained": retained, "blockers": own })
-    };
-    let participants: Vec<_> = previews.iter().map(as_json).collect();
+
+    let label = lookup.row.map(|row| row.label);
+    let mut lines = vec![match &label {
+        Some(label) => format!("tenant {tenant}, \"{label}\""),
+        None => format!("tenant {tenant}"),
+    }];
+    lines.extend(previews.iter().flat_map(|(name, preview)| participant_lines(name, preview)));
+    let total = previews.iter().map(|(_, preview)| preview.counts.sum()).sum();
+    lines.push(format!("{} in all", HumanCount(total)));
+    lines.extend(refusal.clone());
+    lines.extend(describe::blockers(&blockers));
+    let participants: Vec<Value> =
+        previews.iter().map(|(name, preview)| participant_json(name, preview, &blockers)).collect();
     out.print(&json!({ "tenant": tenant, "label": label, "refusal": refusal, "participants": participants }), lines);
     Ok(exit)
 }
 
-fn describe(name: &str, preview: &Preview) -> Vec<String> {
-    let line = |resource: &String| {
-        let count = HumanCount(preview.counts.get(resource)).to_string();
-        match preview.stays.get(resource) {
-            0 => format!("{count:>13}  {resource}"),
-            stays => format!("{count:>13}  {resource} ({} more stay, because others refer to them)", HumanCount(stays)),
-        }
-    };
-    let retained = preview.retained.iter().map(|Kept { resource, rows, why, period, .. }| {
-        format!("  retains {} in {resource} for {} ({why})", HumanCount(*rows), humantime::format_duration(*period))
-    });
-    [format!("{name}, in this order:")].into_iter().chain(preview.order.iter().map(line)).chain(retained).collect()
+fn participant_json(name: &str, preview: &Preview, all_blockers: &[Blocker]) -> Value {
+    let blockers: Vec<&Blocker> = all_blockers.iter().filter(|blocker| blocker.participant == name).collect();
+    json!({
+        "name": name,
+        "order": preview.order,
+        "counts": preview.counts,
+        "stays": preview.stays,
+        "retained": preview.retained,
+        "blockers": blockers,
+    })
 }
 
+fn participant_lines(name: &str, preview: &Preview) -> Vec<String> {
+    let mut lines = vec![format!("{name}, in this order:")];
+    for resource in &preview.order {
+        let count = HumanCount(preview.counts.get(resource)).to_string();
+        lines.push(format!("{count:>13}  {resource}{}", spared_remark(preview.stays.get(resource))));
+    }
+    for Kept { resource, rows, why, period, .. } in &preview.retained {
+        let period = humantime::format_duration(*period);
+        lines.push(format!("  retains {} in {resource} for {period} ({why})", HumanCount(*rows)));
+    }
+    lines
+}
+
+/// Explains why a count leaves out `spared` rows or objects that the tenant uses.
+fn spared_remark(spared: u64) -> String {
+    match spared {
+        0 => String::new(),
+        1 => " (not counting 1 that stays, because others use it too)".to_owned(),
+        _ => format!(" (not counting {} that stay, because others use them too)", HumanCount(spared)),
+    }
+}
+
+/// Draws a box for each participant, a node for each resource, and an arrow from each owner to what it owns.
 fn mermaid(previews: &[(&String, Preview)]) -> String {
-    let text = |name: &str| -> String {
-        name.chars()
-            .map(|c| {
-                if c.is_alphanumeric() || " _.,-()".contains(c) { c.to_string() } else { format!("#{};", u32::from(c)) }
-            })
-            .collect()
-    };
     let mut lines = vec!["flowchart LR".to_owned(), "    tenant((tenant))".to_owned()];
     for (number, (name, preview)) in previews.iter().enumerate() {
         let node = |resource: &String| {
-            format!("p{number}_{}", preview.order.iter().position(|other| other == resource).unwrap_or_default())
+            let position = preview.order.iter().position(|other| other == resource).unwrap_or_default();
+            format!("p{number}_{position}")
         };
-        lines.push(format!("    subgraph p{number}[\"{}\"]", text(name)));
-        lines.extend(preview.order.iter().map(|resource| {
-            format!("        {}[\"{}: {}\"]", node(resource), text(resource), preview.counts.get(resource))
-        }));
+        lines.push(format!("    subgraph p{number}[\"{}\"]", escape_for_mermaid(name)));
+        for resource in &preview.order {
+            let count = preview.counts.get(resource);
+            lines.push(format!("        {}[\"{}: {count}\"]", node(resource), escape_for_mermaid(resource)));
+        }
         lines.push("    end".to_owned());
         for edge in &preview.owners {
-            let (owner, arrow) =
-                (edge.owner.as_ref().map_or("tenant".to_owned(), node), if edge.shared { "-.->" } else { "-->" });
-            lines.push(format!("    {owner} {arrow}|\"{}\"| {}", text(&edge.how), node(&edge.resource)));
+            let owner = edge.owner.as_ref().map_or("tenant".to_owned(), node);
+            let arrow = if edge.shared { "-.->" } else { "-->" };
+            lines.push(format!("    {owner} {arrow}|\"{}\"| {}", escape_for_mermaid(&edge.how), node(&edge.resource)));
         }
-        lines.extend(preview.owners.is_empty().then(|| format!("    tenant --> p{number}")));
+        if preview.owners.is_empty() {
+            lines.push(format!("    tenant --> p{number}"));
+        }
     }
     lines.join("\n") + "\n"
+}
+
+/// Replaces each character that could be Mermaid's syntax with its numeric entity.
+fn escape_for_mermaid(text: &str) -> String {
+    let is_safe = |c: char| c.is_alphanumeric() || " _.,-()".contains(c);
+    text.chars().map(|c| if is_safe(c) { c.to_string() } else { format!("#{};", u32::from(c)) }).collect()
 }

@@ -1,3 +1,5 @@
+//! `receipt`: prints a tenant's receipts, or verifies the signatures of those in a file.
+
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -8,7 +10,7 @@ use serde_json::{Deserializer, Value, json};
 use uuid::Uuid;
 
 use super::Exit;
-use super::output::{Output, raw};
+use super::output::{Output, print_raw};
 use crate::config::Config;
 use crate::domain::fault::Within;
 use crate::domain::text::time;
@@ -16,21 +18,22 @@ use crate::operator::receipts;
 use crate::purge::Deployment;
 use crate::receipt::{PublicKey, Receipt, page};
 
+/// The largest file of receipts, or of a public key, that is read.
 const MAX_BYTES: u64 = 16 << 20;
 
-/// Print the proof of a tenant's purges as JSON, or verify one
+/// Print the receipts of a tenant's purges as JSON, or verify their signatures
 #[derive(clap::Args)]
 pub struct Args {
     /// The tenant's key
     #[arg(allow_negative_numbers = true, required_unless_present = "verify", conflicts_with = "verify")]
     tenant: Option<String>,
-    /// Only this request's receipt, which may be of an earlier tenant with this key
+    /// Print only this request's receipt, even if it is for an earlier tenant that had the same key
     #[arg(long, value_name = "ID", conflicts_with = "verify")]
     request: Option<Uuid>,
-    /// Print a page instead
+    /// Print an HTML page instead of JSON
     #[arg(long, conflicts_with = "json")]
     html: bool,
-    /// Check the receipts in this file. Needs no database and no configuration
+    /// Verify the receipts in this file. Needs no database and no configuration
     #[arg(long, value_name = "FILE", requires = "public_key")]
     verify: Option<PathBuf>,
     /// A file with the public key. Get it from the operator, not from the receipt
@@ -38,26 +41,31 @@ pub struct Args {
     public_key: Option<PathBuf>,
 }
 
-pub async fn run(args: Args, config: &Path, out: &Output) -> Result<Exit> {
-    if let Some((file, key)) = args.verify.as_ref().zip(args.public_key.as_ref()) {
-        return verify(file, &PublicKey::new(&read(key)?).within(key.display())?, args.html, out);
+pub async fn run(args: Args, config: &Path, out: Output) -> Result<Exit> {
+    if let (Some(file), Some(key_file)) = (&args.verify, &args.public_key) {
+        let key = PublicKey::new(&read(key_file)?).within(key_file.display())?;
+        let verified = verify(file, &key)?;
+        return Ok(report(&verified, &args, out));
     }
     let deployment = Deployment::open(Config::load(config)?).await?;
     let documents = receipts::find(&deployment, &args.tenant.unwrap_or_default(), args.request).await?;
     if args.html {
         print_page(&documents.iter().map(Receipt::read).collect::<Result<Vec<_>, _>>()?);
-    } else {
-        documents
-            .iter()
-            .for_each(|document| raw(&if out.json { format!("{document}\n") } else { format!("{document:#}\n") }));
+        return Ok(Exit::Success);
+    }
+    for document in documents {
+        let text = if out == Output::Json { format!("{document}\n") } else { format!("{document:#}\n") };
+        print_raw(&text);
     }
     Ok(Exit::Success)
 }
 
 fn print_page(receipts: &[Receipt]) {
-    raw(&(page::page(receipts, html! { style { (PreEscaped(page::STYLE)) } }).into_string() + "\n"));
+    let page = page::page(receipts, html! { style { (PreEscaped(page::STYLE)) } });
+    print_raw(&(page.into_string() + "\n"));
 }
 
+/// Reads a text file, without the byte order mark that some editors add.
 fn read(path: &Path) -> Result<String> {
     let mut text = String::new();
     match std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
@@ -67,11 +75,20 @@ fn read(path: &Path) -> Result<String> {
     }
 }
 
-fn verify(file: &Path, key: &PublicKey, as_page: bool, out: &Output) -> Result<Exit> {
+/// The outcome of verifying the receipts in a file.
+#[derive(Default)]
+struct Verified {
+    valid: Vec<Receipt>,
+    /// Why each of the other receipts is not valid.
+    problems: Vec<&'static str>,
+}
+
+/// Verifies a file of receipts. They may follow one another, as this command prints them, or be in an array, as the
+/// API returns them.
+fn verify(file: &Path, key: &PublicKey) -> Result<Verified> {
     let mut text = read(file)?;
-    // As the API gives them.
-    if let Ok(list) = serde_json::from_str::<Vec<&RawValue>>(&text) {
-        text = list.iter().map(|receipt| receipt.get()).collect();
+    if let Ok(array) = serde_json::from_str::<Vec<&RawValue>>(&text) {
+        text = array.iter().map(|receipt| receipt.get()).collect();
     }
     let documents: Vec<Value> = Deserializer::from_str(&text)
         .into_iter()
@@ -80,26 +97,38 @@ fn verify(file: &Path, key: &PublicKey, as_page: bool, out: &Output) -> Result<E
     if documents.is_empty() {
         bail!("{} is empty", file.display());
     }
-    // Read from the text again, which refuses a field that stands twice to show a reader another value.
-    let mut strictly = Deserializer::from_str(&text).into_iter::<Receipt>();
-    let (mut valid, mut problems) = (Vec::new(), Vec::new());
+    // A `Value` keeps only the last of two fields with the same name, so a forger could add a first one for a person
+    // to read. Parsing the text straight into a `Receipt` refuses such a duplicate.
+    let mut strictly_parsed = Deserializer::from_str(&text).into_iter::<Receipt>();
+    let mut verified = Verified::default();
     for document in &documents {
-        let is_plain = matches!(strictly.next(), Some(Ok(_)));
-        match key.verify(document).map(|()| Receipt::read(document)) {
-            Ok(receipt) if is_plain || receipt.is_err() => valid.push(receipt?),
-            Ok(_) => problems.push("a field stands twice"),
-            Err(why) => problems.push(why),
+        let has_no_duplicate = matches!(strictly_parsed.next(), Some(Ok(_)));
+        if let Err(why) = key.verify(document) {
+            verified.problems.push(why);
+            continue;
+        }
+        let receipt = Receipt::read(document)?;
+        if has_no_duplicate {
+            verified.valid.push(receipt);
+        } else {
+            verified.problems.push("it has a duplicate field");
         }
     }
-    for why in &problems {
+    Ok(verified)
+}
+
+/// Prints the verdict on each receipt. With `--html`, it prints the page only if every receipt is valid.
+fn report(Verified { valid, problems }: &Verified, args: &Args, out: Output) -> Exit {
+    for why in problems {
         out.print(&json!({ "valid": false, "why": why }), [format!("NOT valid: {why}")]);
     }
-    if as_page && problems.is_empty() {
-        print_page(&valid);
+    if !args.html {
+        for Receipt { deployment, tenant, request, completed_at, .. } in valid {
+            let value = json!({ "valid": true, "deployment": deployment, "tenant": tenant, "request": request });
+            out.print(&value, [format!("valid: tenant {tenant} of {deployment} was purged on {}", time(completed_at))]);
+        }
+    } else if problems.is_empty() {
+        print_page(valid);
     }
-    for Receipt { deployment, tenant, request, completed_at, .. } in valid.iter().filter(|_| !as_page) {
-        let line = format!("valid: tenant {tenant} of {deployment} was purged on {}", time(completed_at));
-        out.print(&json!({ "valid": true, "deployment": deployment, "tenant": tenant, "request": request }), [line]);
-    }
-    Ok(Exit::of(problems.is_empty()))
+    Exit::success_if(problems.is_empty())
 }

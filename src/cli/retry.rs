@@ -1,18 +1,22 @@
+//! `retry`: starts failed purges again.
+
 use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::decision::Reason;
 use super::output::{Output, note};
-use super::{Exit, Reason, follow};
+use super::{Exit, follow};
 use crate::operator::install;
 use crate::operator::request::Lookup;
 use crate::operator::retry::{retry, retry_all};
 use crate::purge::Deployment;
 use crate::worker::{Roles, Worker};
 
-/// Start a failed purge again, under today's configuration and with its totals so far
+/// Start a failed purge again, with the current configuration
 ///
-/// With RabbitMQ, the running workers take it from here. Without, this works until it has settled.
+/// What was already removed stays in the purge's totals. With RabbitMQ, the running workers do the purge. Without it,
+/// this command does it and waits for the result.
 #[derive(clap::Args)]
 pub struct Args {
     /// The tenant's key
@@ -21,38 +25,43 @@ pub struct Args {
     /// Retry every failed purge
     #[arg(long)]
     all_failed: bool,
-    /// Accept, on the record, that a participant which has left the configuration is not purged, or a blocker
-    /// that says it may be waived. May be repeated
+    /// Proceed without a participant that is no longer in the configuration, or despite a blocker that offers this
+    /// option. The waiver is recorded. May be repeated
     #[arg(long, value_name = "NAME")]
     waive: Vec<String>,
     #[command(flatten)]
     reason: Reason,
 }
 
-pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Result<Exit> {
+pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result<Exit> {
     deployment.require_ready().await?;
     let decision = args.reason.decision(&deployment).await?;
     let plan = deployment.full_plan().await?;
     install::migrate(&deployment).await?;
     let worker = Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await?;
-    let (mut ids, mut all_started) = (Vec::new(), true);
-    if let Some(typed) = &args.tenant {
-        ids.push(
-            retry(&deployment, &Lookup::of(&deployment, typed).await?.key, &plan, &args.waive, &decision).await?.id,
-        );
+    let mut ids = Vec::new();
+    let mut all_started = true;
+    if let Some(tenant) = &args.tenant {
+        let key = Lookup::of(&deployment, tenant).await?.key;
+        ids.push(retry(&deployment, &key, &plan, &args.waive, &decision).await?.id);
     } else {
         for (tenant, outcome) in retry_all(&deployment, &plan, &args.waive, &decision).await? {
-            all_started &= outcome
-                .map(|request| ids.push(request.id))
-                .inspect_err(|fault| note(format!("error: tenant {tenant}: {fault}")))
-                .is_ok();
+            match outcome {
+                Ok(request) => ids.push(request.id),
+                Err(fault) => {
+                    note(format!("error: tenant {tenant}: {fault}"));
+                    all_started = false;
+                }
+            }
         }
     }
     if worker.has_shared_broker() {
-        follow::read(&deployment, &ids).await?.iter().for_each(|status| out.status(status));
-        note("The running workers take it from here. If there are none, `tenant-purge delete` does the work.");
-        return Ok(Exit::of(all_started));
+        for status in follow::read_statuses(&deployment, &ids).await? {
+            out.print_status(&status);
+        }
+        note("The running workers will continue from here. If none is running, `tenant-purge delete` does the work.");
+        return Ok(Exit::success_if(all_started));
     }
-    let exit = follow::work(worker, &deployment, ids, out).await?;
+    let exit = follow::run_until_settled(worker, &deployment, ids, out).await?;
     Ok(if all_started { exit } else { Exit::Failure })
 }

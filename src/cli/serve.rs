@@ -1,3 +1,5 @@
+//! `serve`: runs the workers, the API, the console and the metrics endpoint.
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -10,10 +12,10 @@ use crate::http;
 use crate::purge::Deployment;
 use crate::worker::{Role, Roles, Worker};
 
-/// Run workers until SIGTERM or Ctrl-C. Any number of processes may have any role
+/// Run workers until SIGTERM or Ctrl-C. Several processes may have the same role
 #[derive(clap::Args)]
 pub struct Args {
-    /// Any of watcher, participant, participant:NAME, verifier, failure and api [default: all]
+    /// The roles of this process: any of watcher, participant, participant:NAME, verifier, failure and api [default: all]
     #[arg(long, value_delimiter = ',', num_args = 1.., value_name = "ROLE")]
     roles: Vec<Role>,
     /// Where to serve the API and the console [default: 127.0.0.1:8780, or a free port if that is taken]
@@ -24,17 +26,17 @@ pub struct Args {
     metrics: Option<SocketAddr>,
 }
 
-pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Result<Exit> {
+pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result<Exit> {
     let interrupted = follow::interruption()?;
     deployment.require_ready().await?;
     let roles = Roles::new(&args.roles, &deployment)?;
     if roles.pays_debts() {
         deployment.ledger.require().await?;
     }
-    let api = match roles.serves_api {
-        true => Some(format!("http://{}", http::serve_api(deployment.clone(), args.listen).await?)),
-        false => None,
-    };
+    let mut api = None;
+    if roles.serves_api {
+        api = Some(format!("http://{}", http::serve_api(deployment.clone(), args.listen).await?));
+    }
     let worker = Worker::connect(deployment.clone(), roles).await?;
     let queue = if worker.has_shared_broker() { "rabbitmq" } else { "in-process" };
     let metrics = format!("http://{}/metrics", http::serve_metrics(deployment.clone(), args.metrics).await?);
@@ -47,5 +49,8 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: &Output) -> Resul
     };
     running.stop().await;
     tracing::info!("stopped");
-    crash.map_or(Ok(Exit::Success), |fault| Err(fault.into()))
+    match crash {
+        Some(fault) => Err(fault.into()),
+        None => Ok(Exit::Success),
+    }
 }

@@ -1,3 +1,5 @@
+//! `standing`: says whether the application should let a tenant in.
+
 use anyhow::Result;
 
 use super::Exit;
@@ -5,7 +7,7 @@ use super::output::Output;
 use crate::operator::standing::standing;
 use crate::purge::Deployment;
 
-/// Say whether a tenant is active, scheduled, deleting or deleted, by the database and the ledger
+/// Say whether a tenant is active, scheduled, deleting or deleted, according to the database and the ledger
 #[derive(clap::Args)]
 pub struct Args {
     /// The tenant's key
@@ -13,7 +15,7 @@ pub struct Args {
     tenant: String,
 }
 
-pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
+pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
     let gate = standing(deployment, &args.tenant).await?;
     out.print(&gate, [gate.standing.to_string()]);
     Ok(Exit::Success)

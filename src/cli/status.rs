@@ -1,23 +1,29 @@
+//! `status`: shows one tenant's purge or the recent ones, and can watch them until they end.
+
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::json;
+use uuid::Uuid;
 
-use super::output::{Output, headline, note};
-use super::{Exit, follow};
+use super::follow::read_statuses;
+use super::output::{Output, note};
+use super::{Exit, describe};
 use crate::domain::request::State;
 use crate::domain::text::time;
 use crate::operator::request::Lookup;
-use crate::operator::status::{Unrequested, with_live_blockers};
+use crate::operator::status::{Status, Unrequested, with_live_blockers};
 use crate::purge::Deployment;
 use crate::store::{entries, requests};
 
-const CLOSED_SHOWN: i64 = 20;
+/// How many completed or cancelled purges are listed beside the open ones.
+const CLOSED_PURGES_SHOWN: i64 = 20;
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Show what is happening, why it waits, and the next command
+/// Show how far a purge is, why it waits or has failed, and which command to run next
 #[derive(clap::Args)]
 pub struct Args {
-    /// The tenant's key [default: all open purges, and the last 20 others]
+    /// The tenant's key [default: all scheduled, executing and failed purges, and the last 20 others]
     #[arg(allow_negative_numbers = true)]
     tenant: Option<String>,
     /// Keep showing changes until these purges have ended. Exits with 1 if one has failed
@@ -25,66 +31,98 @@ pub struct Args {
     watch: bool,
 }
 
-pub async fn run(args: Args, deployment: &Deployment, out: &Output) -> Result<Exit> {
-    let requests = match &args.tenant {
-        Some(typed) => {
-            let lookup = Lookup::of(deployment, typed).await?;
-            if lookup.request.is_none() {
-                show_unrequested(deployment, &lookup.key.to_string(), out).await?;
-            }
-            lookup.request.into_iter().collect()
-        }
-        None if !deployment.is_installed().await? => Vec::new(),
-        None => requests::recent(&mut *deployment.control.begin().await?, CLOSED_SHOWN).await?,
+pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
+    let statuses = match &args.tenant {
+        Some(tenant) => show_tenant(deployment, tenant, out).await?,
+        None => show_recent(deployment, out).await?,
     };
-    if args.tenant.is_none() && deployment.is_installed().await? {
-        for pause in entries::pauses(&mut *deployment.control.begin().await?).await? {
+    if args.watch { watch(deployment, statuses, out).await } else { Ok(Exit::Success) }
+}
+
+/// Prints the tenant's latest purge. Returns its stored status, or nothing if no purge has been requested.
+async fn show_tenant(deployment: &Deployment, tenant: &str, out: Output) -> Result<Vec<Status>> {
+    let lookup = Lookup::of(deployment, tenant).await?;
+    let Some(request) = lookup.request else {
+        show_unrequested(deployment, &lookup.key.to_string(), out).await?;
+        return Ok(Vec::new());
+    };
+    let stored = read_statuses(deployment, &[request.id]).await?;
+    out.print_status(&with_live_blockers(deployment, request).await?);
+    Ok(stored)
+}
+
+async fn show_unrequested(deployment: &Deployment, tenant: &str, out: Output) -> Result<()> {
+    let Unrequested { holds, lost_request_due_at } = Unrequested::of(deployment, tenant).await?;
+    let summary = match lost_request_due_at {
+        None => "no purge has been requested".to_owned(),
+        Some(at) => {
+            format!("a restore lost its request, which is due {}; a watcher will recover it from the ledger", time(&at))
+        }
+    };
+    let mut lines = vec![format!("tenant {tenant}: {summary}")];
+    lines.extend(holds.iter().map(|hold| format!("  held {hold}")));
+    let value = json!({
+        "tenant": tenant,
+        "state": "none",
+        "removed": {},
+        "failure": null,
+        "held": !holds.is_empty(),
+        "holds": holds,
+    });
+    out.print(&value, lines);
+    Ok(())
+}
+
+/// Prints every pause and hold, and then the open purges and the latest closed ones. Returns their statuses.
+async fn show_recent(deployment: &Deployment, out: Output) -> Result<Vec<Status>> {
+    let mut ids: Vec<Uuid> = Vec::new();
+    if deployment.is_installed().await? {
+        let mut tx = deployment.control.begin().await?;
+        ids = requests::recent(&mut tx, CLOSED_PURGES_SHOWN).await?.iter().map(|request| request.id).collect();
+        for pause in entries::pauses(&mut tx).await? {
             note(format!("All removal is paused {pause}"));
         }
-        for (tenant, hold) in entries::holds(&mut *deployment.control.begin().await?).await? {
+        for (tenant, hold) in entries::holds(&mut tx).await? {
             note(format!("Tenant {tenant} is held {hold}"));
         }
     }
-    if requests.is_empty() {
-        args.tenant.is_none().then(|| note("No purge has been requested."));
-        return Ok(Exit::Success);
+    if ids.is_empty() {
+        note("No purge has been requested.");
+        return Ok(Vec::new());
     }
-    let ids: Vec<_> = requests.iter().map(|request| request.id).collect();
-    let mut shown = follow::read(deployment, &ids).await?;
-    let live = match &requests[..] {
-        [request] if args.tenant.is_some() => Some(with_live_blockers(deployment, request.clone()).await?),
-        _ => None,
-    };
-    for status in live.as_ref().map_or(&shown[..], std::slice::from_ref) {
-        match args.tenant.is_none() && !status.state.is_open() && status.owed.is_empty() {
-            true => out.print(status, [format!("tenant {}: {}", status.tenant, headline(status))]),
-            false => out.status(status),
+    let statuses = read_statuses(deployment, &ids).await?;
+    let mut listed: Vec<&Status> = statuses.iter().collect();
+    // A person should see failures first. The order of the JSON is left alone, because scripts may rely on it.
+    if out != Output::Json {
+        listed.sort_by_key(|status| status.state != State::Failed);
+    }
+    for status in listed {
+        if status.state.is_open() || !status.owed.is_empty() {
+            out.print_status(status);
+        } else {
+            out.print(status, [describe::headline(status)]);
         }
     }
-    while args.watch && shown.iter().any(|status| status.state == State::Scheduled || !status.is_settled()) {
-        tokio::time::sleep(Duration::from_millis(500)).await;
-        let now = follow::read(deployment, &ids).await?;
-        for (status, _) in now.iter().zip(&shown).filter(|(now, before)| now != before) {
-            match status.is_settled() || status.waiting.is_some() {
-                true => out.status(status),
-                false => out.print(status, [format!("tenant {}: {}", status.tenant, headline(status))]),
-            }
-        }
-        shown = now;
-    }
-    Ok(Exit::of(!args.watch || shown.iter().all(|status| status.state != State::Failed)))
+    Ok(statuses)
 }
 
-async fn show_unrequested(deployment: &Deployment, tenant: &str, out: &Output) -> Result<()> {
-    let Unrequested { holds, lost_request_due_at } = Unrequested::of(deployment, tenant).await?;
-    let mut lines = vec![match lost_request_due_at {
-        None => format!("tenant {tenant}: no purge has been requested"),
-        Some(at) => {
-            format!("tenant {tenant}: a restore took away its request for {}; a watcher puts it back", time(&at))
+/// Prints each change to the purges in `shown`, until all of them have ended.
+async fn watch(deployment: &Deployment, mut shown: Vec<Status>, out: Output) -> Result<Exit> {
+    let ids: Vec<Uuid> = shown.iter().map(|status| status.request).collect();
+    while shown.iter().any(|status| status.state == State::Scheduled || !status.is_settled()) {
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        let latest = read_statuses(deployment, &ids).await?;
+        for (status, before) in latest.iter().zip(&shown) {
+            if status == before {
+                continue;
+            }
+            if status.is_settled() || status.waiting.is_some() {
+                out.print_status(status);
+            } else {
+                out.print(status, [describe::headline(status)]);
+            }
         }
-    }];
-    lines.extend(holds.iter().map(|hold| format!("  held {hold}")));
-    let value = json!({ "tenant": tenant, "state": "none", "removed": {}, "failure": null, "held": !holds.is_empty(), "holds": holds });
-    out.print(&value, lines);
-    Ok(())
+        shown = latest;
+    }
+    Ok(Exit::success_if(shown.iter().all(|status| status.state != State::Failed)))
 }

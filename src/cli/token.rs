@@ -1,21 +1,24 @@
+//! `token`: creates, lists and revokes tokens for the API and the console.
+
 use anyhow::Result;
 use serde_json::json;
 
+use super::Exit;
+use super::decision::Reason;
 use super::output::{Output, note};
-use super::{Exit, Reason};
 use crate::domain::text::{list, time};
 use crate::operator::tokens::{create, revoke};
 use crate::purge::Deployment;
 use crate::store::tokens::{self, Scope};
 
-/// Tokens for the HTTP API and the console
+/// Manage tokens for the HTTP API and the console
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Make a token, and print it this once
+    /// Create a token and print it. It cannot be shown again
     Create {
-        /// Recorded as who made each of its decisions
+        /// The token's name, which is recorded with each decision that is made with it
         name: String,
-        /// What it may do. One scope includes no other
+        /// What the token may do. No scope implies another, so list each one that it needs
         #[arg(long, required = true, value_delimiter = ',')]
         scope: Vec<Scope>,
         #[command(flatten)]
@@ -23,7 +26,7 @@ pub enum Command {
     },
     /// List the tokens that are not revoked
     List,
-    /// End a token, and its console sessions, at once
+    /// Revoke a token, and end its console sessions immediately
     Revoke {
         /// The token's name
         name: String,
@@ -32,26 +35,18 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, deployment: &Deployment, out: &Output) -> Result<Exit> {
+pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Result<Exit> {
     deployment.require_ready().await?;
     match command {
         Command::Create { name, scope, reason } => {
             let secret = create(deployment, &name, &scope, &reason.decision(deployment).await?).await?;
             out.print(&json!({ "name": name, "scopes": scope, "token": secret }), [secret.clone()]);
-            note("Keep it now: only its hash is stored.");
+            note("Save the token now. Only its hash is stored, so it cannot be shown again.");
         }
         Command::List => {
             for token in tokens::list(&mut *deployment.begin().await?, "", i64::MAX).await? {
-                out.print(
-                    &token,
-                    [format!(
-                        "{}  {}  made {} by {}",
-                        token.name,
-                        list(&token.scopes),
-                        time(&token.created_at),
-                        token.created_by
-                    )],
-                );
+                let created = format!("created {} by {}", time(&token.created_at), token.created_by);
+                out.print(&token, [format!("{}  {}  {created}", token.name, list(&token.scopes))]);
             }
         }
         Command::Revoke { name, reason } => {

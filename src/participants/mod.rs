@@ -128,6 +128,8 @@ pub struct Finding {
     pub message: String,
     /// A statement that puts it right.
     pub fix: Option<String>,
+    /// The table that lacks an index, if this finding is the advice to add one.
+    pub unindexed_table: Option<String>,
 }
 
 impl Finding {
@@ -140,7 +142,7 @@ impl Finding {
     }
 
     pub fn error(kind: &'static str, message: String) -> Self {
-        Self { error: true, kind, message, fix: None }
+        Self { error: true, kind, message, fix: None, unindexed_table: None }
     }
 }
 

@@ -24,7 +24,7 @@ const WITHOUT_REPLICA_IDENTITY: &str = "
                       AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)";
 
 fn warning(kind: &'static str, message: String, fix: Option<String>) -> Finding {
-    Finding { error: false, kind, message, fix }
+    Finding { error: false, kind, message, fix, unindexed_table: None }
 }
 
 impl Postgres {
@@ -63,7 +63,7 @@ impl Postgres {
                 relation.name
             );
             let fix = Some(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", relation.sql));
-            (leaf.table, Finding { error: true, kind: "replica_identity", message, fix })
+            (leaf.table, Finding { fix, ..Finding::error("replica_identity", message) })
         };
         Ok(oids.iter().filter_map(|oid| model.leaves.get(oid)).map(describe).collect())
     }
@@ -187,7 +187,8 @@ fn missing_index(table: &Table, leaves: Vec<&Relation>, shown: &str, definition:
     let fixes: Vec<String> =
         leaves.iter().map(|leaf| format!("CREATE INDEX CONCURRENTLY ON {} ({definition});", leaf.sql)).collect();
     let message = format!("{} has no index on {shown}, so a purge scans all of it", table.name);
-    (!fixes.is_empty()).then(|| warning("index", message, Some(fixes.join("\n"))))
+    let unindexed_table = Some(table.name.clone());
+    (!fixes.is_empty()).then(|| Finding { unindexed_table, ..warning("index", message, Some(fixes.join("\n"))) })
 }
 
 fn kept_but_tied(model: &Model) -> impl Iterator<Item = Finding> {

@@ -78,7 +78,7 @@ impl Postgres {
             let message = format!(
                 "retained rows keep the tenant's row, and with it {label}; strip that with `set` or `set_null` under [tenants]"
             );
-            findings.push(Finding { error: false, kind: "retention", message, fix: None });
+            findings.push(Finding { error: false, kind: "retention", message, fix: None, unindexed_table: None });
         }
         Ok(findings)
     }

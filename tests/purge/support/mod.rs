@@ -152,11 +152,16 @@ impl World {
         )
     }
 
-    /// Starts the binary with the configuration as it is now.
+    /// Starts the binary with `--json` and the configuration as it is now.
     pub fn start(&self, args: &[&str]) -> Process {
+        self.start_as_text(&[args, &["--json"]].concat())
+    }
+
+    /// Each process gets a file of its own, so that a test can change the configuration while an earlier one starts.
+    fn start_as_text(&self, args: &[&str]) -> Process {
         let file = format!("{}.toml", uuid::Uuid::new_v4());
         std::fs::write(self.path(&file), self.config_text()).unwrap();
-        self.start_raw(&[args, &["--json", "--config", &file]].concat())
+        self.start_raw(&[args, &["--config", &file]].concat())
     }
 
     /// Starts the binary with just these arguments.
@@ -173,6 +178,11 @@ impl World {
 
     pub async fn run(&self, args: &[&str]) -> Run {
         self.start(args).finish().await
+    }
+
+    /// Runs a command without `--json`.
+    pub async fn run_as_text(&self, args: &[&str]) -> Run {
+        self.start_as_text(args).finish().await
     }
 
     pub async fn decide(&self, args: &[&str]) -> Run {

@@ -281,7 +281,7 @@ impl Model {
     }
 
     fn problem(&mut self, kind: &'static str, message: String, fix: Option<String>) {
-        self.problems.push(Finding { error: true, kind, message, fix });
+        self.problems.push(Finding { fix, ..Finding::error(kind, message) });
     }
 
     fn wrong_rule(&mut self, table: TableId, problem: String) {
