@@ -1,11 +1,13 @@
-//! All that is served: the API and the console on one port, and metrics on another.
+//! The HTTP servers: the API and the console on one port, and metrics on another. Both answer health checks.
 
 mod api;
 mod console;
 mod problem;
+mod token;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
@@ -21,45 +23,60 @@ use crate::purge::Deployment;
 use crate::store::gauges;
 use crate::store::requests::{self, Request};
 
+/// The state that axum gives to every handler.
 type App = Arc<Deployment>;
 
+const DEFAULT_API_PORT: u16 = 8780;
+const DEFAULT_METRICS_PORT: u16 = 9464;
 const MAX_BODY_BYTES: usize = 64 << 10;
-const PREFLIGHT_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
-const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; form-action 'self'; \
-                      frame-ancestors 'none'; base-uri 'none'";
+/// How long the response to a new request waits for its preflight.
+const PREFLIGHT_WAIT: Duration = Duration::from_secs(2);
+/// How long a scrape waits for the gauges that are read from the database.
+const GAUGES_WAIT: Duration = Duration::from_secs(2);
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; \
+                                       form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
 
+/// Serves the API and the console in the background, and returns the address that they listen on.
 pub async fn serve_api(deployment: App, address: Option<SocketAddr>) -> Result<SocketAddr> {
-    let routes = health().merge(api::routes()).merge(console::routes());
-    let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).layer(axum::middleware::map_response(harden));
-    listen(address, 8780, routes.with_state(deployment)).await
+    let routes = health_routes()
+        .merge(api::routes())
+        .merge(console::routes())
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(axum::middleware::map_response(add_security_headers));
+    listen(address, DEFAULT_API_PORT, routes.with_state(deployment)).await
 }
 
+/// Serves `/metrics` in the background, and returns the address that it listens on.
 pub async fn serve_metrics(deployment: App, address: Option<SocketAddr>) -> Result<SocketAddr> {
-    listen(address, 9464, health().route("/metrics", get(scrape)).with_state(deployment)).await
+    let routes = health_routes().route("/metrics", get(scrape));
+    listen(address, DEFAULT_METRICS_PORT, routes.with_state(deployment)).await
 }
 
-/// Returns a new request with its blockers, if the preflight finds them in the time that a caller will wait. It
-/// goes on in the background otherwise, and `status` shows them then.
+/// Starts a new request's preflight, waits briefly for it, and returns the request with any blockers that it has
+/// recorded. A slower preflight continues in the background, and its blockers appear in the status later.
 async fn preflight_briefly(deployment: &App, request: Request) -> Result<Request> {
-    let (own_deployment, own_request) = (deployment.clone(), request.clone());
-    let preflight = tokio::spawn(async move { preflight_early(&own_deployment, &own_request).await });
+    let id = request.id;
+    let for_task = deployment.clone();
+    let preflight = tokio::spawn(async move { preflight_early(&for_task, &request).await });
     tokio::time::timeout(PREFLIGHT_WAIT, preflight).await.ok();
-    requests::get(&mut *deployment.begin().await?, request.id).await
+    requests::get(&mut *deployment.begin().await?, id).await
 }
 
-/// Without an address, takes the usual port on loopback, or any free one if another process has that.
-async fn listen(address: Option<SocketAddr>, usual_port: u16, routes: Router) -> Result<SocketAddr> {
-    let usual = [usual_port, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-    let wanted = address.as_ref().map_or(&usual[..], std::slice::from_ref);
-    let cannot = |error| Fault::blocked(format!("cannot listen on {}: {error}", wanted[0]));
-    let listener = TcpListener::bind(wanted).await.map_err(cannot)?;
-    let bound = listener.local_addr().map_err(cannot)?;
+/// Serves `routes` at `address`. Without one, it tries the default port on loopback, and then any free port there.
+async fn listen(address: Option<SocketAddr>, default_port: u16, routes: Router) -> Result<SocketAddr> {
+    let candidates = match address {
+        Some(address) => vec![address],
+        None => vec![(Ipv4Addr::LOCALHOST, default_port).into(), (Ipv4Addr::LOCALHOST, 0).into()],
+    };
+    let cannot_listen = |error| Fault::blocked(format!("cannot listen on {}: {error}", candidates[0]));
+    let listener = TcpListener::bind(candidates.as_slice()).await.map_err(cannot_listen)?;
+    let bound = listener.local_addr().map_err(cannot_listen)?;
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(bound)
 }
 
-/// These need no token, so they say nothing but yes or no.
-fn health() -> Router<App> {
+/// The liveness and readiness probes. They need no token, so they give no details.
+fn health_routes() -> Router<App> {
     let ready = async |State(deployment): State<App>| match deployment.begin().await {
         Ok(_) => (StatusCode::OK, "ready\n"),
         Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
@@ -67,18 +84,20 @@ fn health() -> Router<App> {
     Router::new().route("/healthz", get(async || "alive\n")).route("/readyz", get(ready))
 }
 
-/// The process's own counters are served even while the database is away.
+/// Renders the metrics. If the database cannot be reached, the process's own counters are still served.
 async fn scrape(State(deployment): State<App>) -> impl IntoResponse {
     let read = async { gauges::read(&mut *deployment.begin().await?).await };
-    let gauges = tokio::time::timeout(std::time::Duration::from_secs(2), read).await.ok().and_then(Result::ok);
+    let gauges = tokio::time::timeout(GAUGES_WAIT, read).await.ok().and_then(Result::ok);
     METRICS.set("database_up", gauges.is_some().into());
-    gauges.into_iter().flatten().for_each(|(name, value)| METRICS.set(&name, value));
+    for (name, value) in gauges.unwrap_or_default() {
+        METRICS.set(&name, value);
+    }
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(deployment.own_plan.order()))
 }
 
-async fn harden(mut response: Response) -> Response {
+async fn add_security_headers(mut response: Response) -> Response {
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "same-origin"),
         (header::CACHE_CONTROL, "no-store"),

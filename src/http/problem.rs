@@ -1,4 +1,4 @@
-//! A refusal, with the status that fits it.
+//! The error that a handler returns: a message, and the HTTP status that fits its cause.
 
 use axum::Json;
 use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
@@ -7,9 +7,8 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use crate::domain::fault::{Fault, FaultKind};
-use crate::domain::request::Decision;
-use crate::store::tokens::{Scope, Token};
 
+/// The body of every error response.
 #[derive(Serialize, utoipa::ToSchema)]
 pub struct Problem {
     #[serde(skip)]
@@ -20,20 +19,6 @@ pub struct Problem {
 impl Problem {
     pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
         Self { status, error: error.into() }
-    }
-}
-
-impl Token {
-    pub fn require(&self, scope: Scope) -> Result<(), Problem> {
-        match self.scopes.contains(&scope) {
-            true => Ok(()),
-            false => Err(Problem::new(StatusCode::FORBIDDEN, format!("this needs a token with the scope `{scope}`"))),
-        }
-    }
-
-    pub fn decides(&self, reason: &str) -> Result<Decision, Problem> {
-        Decision::new(format!("token {}", self.name), reason)
-            .map_err(|fault| Problem::new(StatusCode::UNPROCESSABLE_ENTITY, fault.summary))
     }
 }
 

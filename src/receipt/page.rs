@@ -1,15 +1,17 @@
-//! Receipts as a page to print.
+//! Renders receipts as an HTML page for printing.
 
 use indicatif::HumanCount;
 use maud::{DOCTYPE, Markup, html};
 
-use super::{Receipt, Signature};
+use super::{Receipt, Signature, Store};
 use crate::domain::counts::Totals;
+use crate::domain::retention::Retained;
 use crate::domain::text::time;
 
 pub const STYLE: &str = include_str!("page.css");
 
-/// `style` is the element that brings `STYLE`.
+/// Renders the receipts as one document. `style` is an element that includes [`STYLE`] or links to it: a saved file
+/// must include it, and the console's content security policy allows only a link.
 pub fn page(receipts: &[Receipt], style: Markup) -> Markup {
     html! {
         (DOCTYPE)
@@ -25,20 +27,47 @@ pub fn page(receipts: &[Receipt], style: Markup) -> Markup {
     }
 }
 
-fn counts(totals: &Totals) -> Markup {
+fn article(receipt: &Receipt) -> Markup {
     html! {
-        @if totals.is_empty() { p { "Nothing." } } @else { table {
-            tr { th { "Store" } th { "Resource" } th.number { "Count" } }
-            @for (participant, counts) in totals.iter() { @for (resource, count) in counts.iter() {
-                tr { td { (participant) } td { (resource) } td.number { (HumanCount(count)) } }
-            } }
-        } }
+        article {
+            h1 { "Receipt of deletion: tenant " (receipt.tenant) }
+            (request_table(receipt))
+            h2 { "Removed" }
+            (totals_table(&receipt.removed))
+            @if let Some(spared) = &receipt.spared {
+                h2 { "Spared, because others use it too" }
+                (totals_table(spared))
+            }
+            h2 { "Final counts" }
+            (final_counts_table(&receipt.stores))
+            h2 { "Retained" }
+            (retained_table(&receipt.retained))
+            @if let Some(until) = &receipt.saved_keys_until {
+                p {
+                    "Any identifiers that the purge saved to find this data are kept until " (time(until))
+                    ", to look for late writes."
+                }
+            }
+            h2 { "Waived" }
+            @if receipt.waived.is_empty() { p { "Nothing." } }
+            @for waiver in &receipt.waived {
+                p { (waiver.name()) " was left out by " (waiver.by) ": " (waiver.reason) }
+            }
+            h2 { "Not covered" }
+            @if receipt.not_covered.is_empty() {
+                p { "The configuration lists nothing here. A purge never removes data from backups or logs." }
+            }
+            table {
+                @for (data, what_happens) in &receipt.not_covered { tr { th { (data) } td { (what_happens) } } }
+            }
+            h2 { "Signature" }
+            (signature(&receipt.signature))
+        }
     }
 }
 
-fn article(receipt: &Receipt) -> Markup {
-    html! { article {
-        h1 { "Receipt of deletion: tenant " (receipt.tenant) }
+fn request_table(receipt: &Receipt) -> Markup {
+    html! {
         table {
             tr { th { "Deployment" } td { (receipt.deployment) } }
             tr { th { "Requested by" } td { (receipt.requested_by) } }
@@ -49,49 +78,78 @@ fn article(receipt: &Receipt) -> Markup {
             tr { th { "Request" } td { code { (receipt.request) } } }
             tr { th { "Configuration" } td { code { (receipt.configuration) } ", with " (receipt.software) } }
         }
-        h2 { "Removed" }
-        (counts(&receipt.removed))
-        @if let Some(spared) = &receipt.spared {
-            h2 { "Spared, because others use it too" }
-            (counts(spared))
-        }
-        h2 { "Final counts" }
+    }
+}
+
+fn totals_table(totals: &Totals) -> Markup {
+    if totals.is_empty() {
+        return html! { p { "Nothing." } };
+    }
+    html! {
         table {
-            tr { th { "Store" } th { "Kind" } th.number { "Resources counted" } th.number { "Left, other than retained" } }
-            @for store in &receipt.stores {
-                tr { td { (store.participant) } td { (store.kind) } td.number { (store.counted) } td.number { @if store.uncounted { "uncounted" } @else { (store.left) } } }
-            }
-        }
-        h2 { "Retained" }
-        @if receipt.retained.is_empty() { p { "Nothing." } } @else { table {
-            tr { th { "Table" } th.number { "Rows" } th.number { "Objects" } th { "Why" } th { "Until" } }
-            @for record in &receipt.retained { tr {
-                td { (record.participant) "/" (record.resource) }
-                td.number { (HumanCount(record.rows)) }
-                td.number { (HumanCount(record.objects)) }
-                td { (record.why) }
-                td { (time(&record.until)) }
-            } }
-        } }
-        @if let Some(until) = &receipt.saved_keys_until {
-            p { "Any identifiers that the purge saved to find this data are kept until " (time(until)) ", to look for late writes." }
-        }
-        h2 { "Waived" }
-        @if receipt.waived.is_empty() { p { "Nothing." } }
-        @for waiver in &receipt.waived { p { (waiver.name()) " was left out by " (waiver.by) ": " (waiver.reason) } }
-        h2 { "Not covered" }
-        @if receipt.not_covered.is_empty() { p { "The configuration declares nothing. No purge reaches backups or logs." } }
-        table { @for (what, fate) in &receipt.not_covered { tr { th { (what) } td { (fate) } } } }
-        h2 { "Signature" }
-        @match &receipt.signature {
-            Signature::Unsigned => p { strong { "This receipt is unsigned." } },
-            Signature::Ed25519 { public_key, value } => {
-                table {
-                    tr { th { "Ed25519 key" } td { code { (public_key) } } }
-                    tr { th { "Signature" } td { code { (value) } } }
+            tr { th { "Store" } th { "Resource" } th.number { "Count" } }
+            @for (participant, counts) in totals.iter() {
+                @for (resource, count) in counts.iter() {
+                    tr { td { (participant) } td { (resource) } td.number { (HumanCount(count)) } }
                 }
-                p { "It is the receipt's JSON that is signed. Check that with " code { "tenant-purge receipt --verify" } "." }
             }
         }
-    } }
+    }
+}
+
+fn final_counts_table(stores: &[Store]) -> Markup {
+    html! {
+        table {
+            tr {
+                th { "Store" }
+                th { "Kind" }
+                th.number { "Resources counted" }
+                th.number { "Left, other than retained" }
+            }
+            @for store in stores {
+                tr {
+                    td { (store.participant) }
+                    td { (store.kind) }
+                    td.number { (store.counted) }
+                    td.number { @if store.uncounted { "uncounted" } @else { (store.left) } }
+                }
+            }
+        }
+    }
+}
+
+fn retained_table(retained: &[Retained]) -> Markup {
+    if retained.is_empty() {
+        return html! { p { "Nothing." } };
+    }
+    html! {
+        table {
+            tr { th { "Table" } th.number { "Rows" } th.number { "Objects" } th { "Why" } th { "Until" } }
+            @for record in retained {
+                tr {
+                    td { (record.participant) "/" (record.resource) }
+                    td.number { (HumanCount(record.rows)) }
+                    td.number { (HumanCount(record.objects)) }
+                    td { (record.why) }
+                    td { (time(&record.until)) }
+                }
+            }
+        }
+    }
+}
+
+fn signature(signature: &Signature) -> Markup {
+    match signature {
+        Signature::Unsigned => html! { p { strong { "This receipt is unsigned." } } },
+        Signature::Ed25519 { public_key, value } => html! {
+            table {
+                tr { th { "Ed25519 key" } td { code { (public_key) } } }
+                tr { th { "Signature" } td { code { (value) } } }
+            }
+            p {
+                "The signature covers the receipt's JSON, not this page. Verify the JSON with "
+                code { "tenant-purge receipt --verify" } "."
+            }
+        },
+    }
 }

@@ -1,4 +1,5 @@
-//! Ed25519 over the receipt's canonical JSON (RFC 8785), less the signature's own `value`.
+//! Signs and verifies receipts. The signature is Ed25519 over the receipt's canonical JSON (RFC 8785), with the field
+//! `signature.value` left out.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -15,53 +16,62 @@ use crate::domain::fault::{Fault, Result};
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Signature {
     Unsigned,
-    /// Both in base64. The key only says which to ask for: a forger would bring their own.
+    /// Both fields are in base64. `public_key` only identifies the signer. Verify with a key that you got from the
+    /// operator, because a forger would put their own here.
     Ed25519 {
         public_key: String,
         value: String,
     },
 }
 
+/// The deployment's private key, with which it signs receipts.
 pub struct Signer(SigningKey);
 
+/// The key with which anyone can verify a deployment's receipts.
 pub struct PublicKey(VerifyingKey);
 
-/// PEM as OpenSSL writes it, or just its base64, which fits into one line of an environment file.
-fn der(text: &str) -> Vec<u8> {
+/// Decodes a key to DER. It accepts PEM as OpenSSL writes it, or only the base64 inside that, which fits on one line
+/// of an environment file. Any other text gives no bytes, which the caller's parser refuses.
+fn decode_key(text: &str) -> Vec<u8> {
     let body = text.split("-----").nth(2).unwrap_or(text);
     STANDARD.decode(body.split_whitespace().collect::<String>()).unwrap_or_default()
 }
 
+/// Returns the bytes of a receipt that its signature covers.
 fn signed_bytes(document: &Value) -> Vec<u8> {
     let mut document = document.clone();
-    document.get_mut("signature").and_then(Value::as_object_mut).map(|signature| signature.remove("value"));
+    if let Some(signature) = document.get_mut("signature").and_then(Value::as_object_mut) {
+        signature.remove("value");
+    }
     serde_json_canonicalizer::to_vec(&document).expect("JSON that has been parsed has a canonical form")
 }
 
 impl Signer {
     pub fn new(text: &str) -> Result<Self> {
-        SigningKey::from_pkcs8_der(&der(text)).map(Self).map_err(|_| {
+        SigningKey::from_pkcs8_der(&decode_key(text)).map(Self).map_err(|_| {
             Fault::blocked("[receipts]: `signing_key` is not what `openssl genpkey -algorithm ed25519` prints")
         })
     }
 
+    /// Returns the receipt as JSON, with its signature.
     pub fn sign(&self, mut receipt: Receipt) -> Value {
         let public_key = self.0.verifying_key().to_public_key_der().expect("a key has an encoding");
         receipt.signature = Signature::Ed25519 { public_key: STANDARD.encode(public_key), value: String::new() };
         let mut document = serde_json::json!(receipt);
-        document["signature"]["value"] = STANDARD.encode(self.0.sign(&signed_bytes(&document)).to_bytes()).into();
+        let signature = self.0.sign(&signed_bytes(&document));
+        document["signature"]["value"] = STANDARD.encode(signature.to_bytes()).into();
         document
     }
 }
 
 impl PublicKey {
     pub fn new(text: &str) -> Result<Self> {
-        VerifyingKey::from_public_key_der(&der(text))
+        VerifyingKey::from_public_key_der(&decode_key(text))
             .map(Self)
             .map_err(|_| Fault::blocked("this is not an Ed25519 public key, such as `openssl pkey -pubout` prints"))
     }
 
-    /// Says why not, unless this key has signed exactly this document.
+    /// Succeeds if this key has signed exactly this document. The error says why the document is not valid.
     pub fn verify(&self, document: &Value) -> Result<(), &'static str> {
         if document["signature"]["kind"] == "unsigned" {
             return Err("it is unsigned");

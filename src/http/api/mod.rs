@@ -1,4 +1,6 @@
-//! The HTTP API. Its OpenAPI document is made from these handlers.
+//! The HTTP API: its routes, its authentication and its paging. The handlers are in `read` and `decide`.
+//!
+//! The OpenAPI document is generated from the handlers, so the doc comments on them and on their types are public.
 
 mod decide;
 mod read;
@@ -19,11 +21,11 @@ use super::problem::Problem;
 use crate::domain::text::digest;
 use crate::store::tokens::{self, Scope, Token};
 
-type Answer<T> = Result<Json<T>, Problem>;
+type JsonResult<T> = Result<Json<T>, Problem>;
 
-/// Every refusal is a `Problem`: 401 without a valid token, 403 without the scope, 404 for an
-/// unknown tenant, 409 where the state forbids it, 413 or 422 for a wrong body, and 503 while a
-/// store is out of reach.
+/// The body of every error response is a `Problem`. The status is 401 without a valid token, 403 if the token lacks
+/// the scope, 404 for an unknown tenant, 409 if the current state forbids the call, 413 or 422 for a wrong body, and
+/// 503 while a store cannot be reached.
 #[derive(OpenApi)]
 #[openapi(info(title = "tenant-purge", version = "1"), components(schemas(Problem)))]
 struct Document;
@@ -61,12 +63,14 @@ pub fn routes() -> Router<App> {
     router.route("/v1/openapi.json", get(move |_: Reader| std::future::ready(Json(document.clone()))))
 }
 
-/// A caller whose token has one scope. It is checked before the rest of the request is read.
+/// Extracts the bearer token, and refuses the call unless it has the scope `SCOPES[SCOPE]`. Handlers take it as their
+/// first argument, so it is checked before the rest of the request is read.
 struct Caller<const SCOPE: usize>(Token);
 
+/// `Caller` takes an index into this list, because a const parameter cannot be an enum.
 const SCOPES: [Scope; 4] = [Scope::Read, Scope::Standing, Scope::Request, Scope::Operate];
 type Reader = Caller<0>;
-type Gatekeeper = Caller<1>;
+type StandingReader = Caller<1>;
 type Requester = Caller<2>;
 type Operator = Caller<3>;
 
@@ -74,29 +78,32 @@ impl<const SCOPE: usize> FromRequestParts<App> for Caller<SCOPE> {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, deployment: &App) -> Result<Self, Problem> {
-        let unknown =
+        let unauthorized =
             || Problem::new(StatusCode::UNAUTHORIZED, "this needs a valid token, as `Authorization: Bearer TOKEN`");
         let given = parts.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let (_, secret) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unknown)?;
+        let (_, secret) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unauthorized)?;
         let found = async { tokens::find(&mut *deployment.begin().await?, &digest(secret.trim())).await };
-        // Whoever this is has not been recognised, and is not told about our servers.
+        // The caller is not authenticated yet, so the error must not describe the database.
         let found = found
             .await
             .map_err(|_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "tokens cannot be checked at present"))?;
-        let token = found.ok_or_else(unknown)?;
-        token.require(SCOPES[SCOPE])?;
+        let token = found.ok_or_else(unauthorized)?;
+        token.require_scope(SCOPES[SCOPE])?;
         Ok(Self(token))
     }
 }
 
+/// axum's `Json` extractor, with a `Problem` as its rejection.
 #[derive(FromRequest)]
 #[from_request(via(Json), rejection(Problem))]
 struct Body<T>(T);
 
+/// axum's `Path` extractor, with a `Problem` as its rejection.
 #[derive(FromRequestParts)]
 #[from_request(via(axum::extract::Path), rejection(Problem))]
 struct Path<T>(T);
 
+/// axum's `Query` extractor, with a `Problem` as its rejection.
 #[derive(FromRequestParts)]
 #[from_request(via(axum::extract::Query), rejection(Problem))]
 struct Query<T>(T);
@@ -104,16 +111,16 @@ struct Query<T>(T);
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Paging {
-    /// The `next` of the page before.
+    /// The `next` value of the previous page. Leave it out for the first page.
     cursor: Option<String>,
-    /// From 1 to 200; 50 if left out.
+    /// The most items to return, from 1 to 200. The default is 50.
     limit: Option<u32>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Page<T> {
     items: Vec<T>,
-    /// Null on the last page.
+    /// The `cursor` for the next page, or null on the last page.
     next: Option<String>,
 }
 
@@ -122,19 +129,21 @@ impl Paging {
         self.limit.unwrap_or(50).clamp(1, 200).into()
     }
 
-    fn number(&self, first: i64) -> Result<i64, Problem> {
-        self.cursor
-            .as_deref()
-            .map_or(Ok(first), str::parse)
-            .map_err(|_| Problem::new(StatusCode::BAD_REQUEST, "this is no cursor of this list"))
+    /// Reads the cursor of a list that is sorted by descending number. The page has the items below that number.
+    fn before(&self) -> Result<i64, Problem> {
+        let Some(cursor) = &self.cursor else { return Ok(i64::MAX) };
+        cursor.parse().map_err(|_| Problem::new(StatusCode::BAD_REQUEST, "the cursor is not valid for this list"))
     }
 
-    fn name(&self) -> &str {
+    /// Reads the cursor of a list that is sorted by name. The page has the items after that name.
+    fn after(&self) -> &str {
         self.cursor.as_deref().unwrap_or_default()
     }
 
+    /// Makes a page of `items`. `last` is the cursor of the last one, and is returned only if the page is full.
     fn page<T>(&self, items: Vec<T>, last: Option<impl ToString>) -> Json<Page<T>> {
-        let next = last.filter(|_| items.len() as i64 == self.limit()).map(|cursor| cursor.to_string());
+        let is_full = items.len() as i64 == self.limit();
+        let next = if is_full { last.map(|cursor| cursor.to_string()) } else { None };
         Json(Page { items, next })
     }
 }

@@ -1,27 +1,47 @@
 // @ts-check
-// Keeps each element with `data-live` fresh. Forms lie outside them, so typing is never disturbed.
+// Reloads the page in the background, and replaces each element that has `data-live` with its new version. Forms are
+// outside those elements, so a refresh never discards what the operator is typing.
+
+const REFRESH_INTERVAL_MS = 1500;
 
 /** @returns {Promise<void>} */
 async function refresh() {
+  // A redirect means that the session has ended. The header lets the server skip slow queries.
   const response = await fetch(location.href, { redirect: "error", headers: { "x-refresh": "1" } });
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const shown of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(shown.id);
-    if (fresh && !fresh.isEqualNode(shown) && !shown.contains(document.activeElement)) shown.replaceWith(fresh);
+    const hasFocus = shown.contains(document.activeElement);
+    if (fresh && !fresh.isEqualNode(shown) && !hasFocus) shown.replaceWith(fresh);
   }
-  // Other actions are offered once the state has changed.
-  const [shown, fresh] = [document, page].map((root) => root.getElementById("actions"));
-  if (shown && fresh && shown.dataset.state !== fresh.dataset.state && !shown.querySelector("details[open]")) {
-    shown.replaceWith(fresh);
-  }
+  refreshActions(page);
 }
 
-/** @returns {Promise<void>} */
-async function keepFresh() {
-  const isFresh = document.hidden || (await refresh().then(() => true, () => false));
-  document.getElementById("stale")?.toggleAttribute("hidden", isFresh);
-  setTimeout(keepFresh, 1500);
+/**
+ * Replaces the forms if the state that they act on has changed, unless the operator has one of them open.
+ * @param {Document} page
+ */
+function refreshActions(page) {
+  const shown = document.getElementById("actions");
+  const fresh = page.getElementById("actions");
+  if (!shown || !fresh || shown.querySelector("details[open]")) return;
+  if (shown.dataset.state !== fresh.dataset.state) shown.replaceWith(fresh);
 }
 
-if (document.querySelector("[data-live]")) setTimeout(keepFresh, 1500);
+/**
+ * Refreshes the page for as long as it is open, and shows a notice while that fails.
+ * @returns {Promise<void>}
+ */
+async function keepRefreshing() {
+  let hasFailed = false;
+  try {
+    if (!document.hidden) await refresh();
+  } catch {
+    hasFailed = true;
+  }
+  document.getElementById("stale")?.toggleAttribute("hidden", !hasFailed);
+  setTimeout(keepRefreshing, REFRESH_INTERVAL_MS);
+}
+
+if (document.querySelector("[data-live]")) setTimeout(keepRefreshing, REFRESH_INTERVAL_MS);

@@ -1,11 +1,13 @@
-//! What the pages share.
+//! The frame around every page, and the small pieces of HTML that several pages use.
 
 use chrono::{DateTime, Utc};
 use maud::{DOCTYPE, Markup, html};
 
+use super::PAGE_SIZE;
 use super::session::Session;
 use crate::domain::text;
 
+/// Wraps `body` in a complete HTML document.
 pub fn document(title: &str, navigation: Markup, body: Markup) -> Markup {
     html! {
         (DOCTYPE)
@@ -26,6 +28,7 @@ pub fn document(title: &str, navigation: Markup, body: Markup) -> Markup {
     }
 }
 
+/// Renders a page for a signed-in operator, with the navigation bar.
 pub fn page(session: &Session, title: &str, body: Markup) -> Markup {
     let navigation = html! {
         header {
@@ -35,21 +38,27 @@ pub fn page(session: &Session, title: &str, body: Markup) -> Markup {
                     a href=(path) aria-current=[(name == title).then_some("page")] { (name) }
                 }
             }
-            form method="post" action="/sign-out" { (session.proof()) button title={ "Signed in as " (session.token.name) } { "Sign out" } }
+            form method="post" action="/sign-out" {
+                (session.csrf_field())
+                button title={ "Signed in as " (session.token.name) } { "Sign out" }
+            }
         }
     };
+    // `console.js` shows this notice when a refresh fails.
     let stale = html! { p #stale.notice role="status" hidden { "This page has stopped updating. Reload it." } };
     document(title, navigation, html! { (stale) (body) })
 }
 
 pub fn tenant_path(key: &str) -> String {
-    about("/tenant", key)
+    path_with_key("/tenant", key)
 }
 
-pub fn about(path: &str, key: &str) -> String {
+/// Adds a tenant's key to `path` as its query.
+pub fn path_with_key(path: &str, key: &str) -> String {
     format!("{path}?key={}", url::form_urlencoded::byte_serialize(key.as_bytes()).collect::<String>())
 }
 
+/// Renders a state or a kind. The word is also a CSS class, which sets the badge's colour.
 pub fn badge(word: impl ToString) -> Markup {
     let word = word.to_string();
     html! { span class={ "badge " (word) } { (word) } }
@@ -59,7 +68,10 @@ pub fn time(at: &DateTime<Utc>) -> Markup {
     html! { time datetime=(at.to_rfc3339()) { (text::time(at)) } }
 }
 
-/// A link to the next page, if this one is full.
-pub fn older(path: &str, shown: usize, last: Option<i64>) -> Markup {
-    html! { @if let Some(last) = last.filter(|_| shown as i64 >= super::PAGE_SIZE) { p { a href={ (path) "?before=" (last) } { "Older" } } } }
+/// Links to the next page of a list if this one, which shows `shown` items down to the number `last`, is full.
+pub fn link_to_older(path: &str, shown: usize, last: Option<i64>) -> Markup {
+    match last {
+        Some(last) if shown as i64 >= PAGE_SIZE => html! { p { a href={ (path) "?before=" (last) } { "Older" } } },
+        _ => html! {},
+    }
 }

@@ -1,7 +1,8 @@
-//! The web console: pages rendered here, plain forms, and one small script that keeps them fresh.
+//! The web console. Its pages are rendered on the server and use plain forms, and one small script refreshes them.
 
 mod actions;
 mod dead_letters;
+mod forms;
 mod layout;
 mod ledger;
 mod purges;
@@ -29,30 +30,44 @@ pub fn routes() -> Router<App> {
         .route("/receipt", get(receipts::page))
         .route("/receipt.json", get(receipts::file))
         .route("/receipt.css", get(async || ([(CONTENT_TYPE, "text/css")], crate::receipt::page::STYLE)))
-        .route("/act", post(actions::act))
+        .route("/act", post(actions::submit))
         .route("/sign-in", get(session::form).post(session::sign_in))
         .route("/sign-out", post(session::sign_out))
         .route("/console.css", get(async || ([(CONTENT_TYPE, "text/css")], include_str!("console.css"))))
         .route("/console.js", get(async || ([(CONTENT_TYPE, "text/javascript")], include_str!("console.js"))))
 }
 
+/// The query of a page with a list, whose items are numbered and shown newest first.
 #[derive(serde::Deserialize)]
 struct Paging {
     before: Option<i64>,
 }
 
-/// A `Problem`, as a page.
-struct Refusal(Problem);
+impl Paging {
+    /// The page shows the items whose numbers are below this one.
+    fn before(&self) -> i64 {
+        self.before.unwrap_or(i64::MAX)
+    }
+}
 
-type Page = Result<Markup, Refusal>;
+/// The query of a page about one tenant.
+#[derive(serde::Deserialize)]
+struct TenantQuery {
+    key: String,
+}
 
-impl<E: Into<Problem>> From<E> for Refusal {
+/// A `Problem` that is rendered as HTML instead of JSON.
+struct ErrorPage(Problem);
+
+type Page = Result<Markup, ErrorPage>;
+
+impl<E: Into<Problem>> From<E> for ErrorPage {
     fn from(error: E) -> Self {
         Self(error.into())
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ErrorPage {
     fn into_response(self) -> Response {
         let body = html! {
             section.card.narrow {

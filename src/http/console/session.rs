@@ -1,4 +1,6 @@
-//! Signing in with a token. The browser then holds a session of its own, and never the token.
+//! Signing in to the console and out of it, and protection against cross-site request forgery (CSRF).
+//!
+//! An operator signs in with a token. The browser then stores a random session secret in a cookie, and never the token.
 
 use axum::Form;
 use axum::extract::{FromRequestParts, State};
@@ -9,16 +11,18 @@ use axum_extra::extract::cookie::{Cookie, CookieJar, SameSite};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::{App, Problem, Refusal, layout};
+use super::{App, ErrorPage, Problem, layout};
 use crate::domain::text::digest;
 use crate::operator::tokens::secret;
 use crate::store::tokens::{self, Scope, Token};
 
 const COOKIE: &str = "tenant_purge_session";
 
+/// A signed-in operator. As an extractor, it redirects anyone else to the sign-in page.
 pub struct Session {
     pub token: Token,
     pub deployment: String,
+    /// The value of the session cookie. The database has only its hash.
     secret: String,
 }
 
@@ -37,51 +41,52 @@ impl FromRequestParts<App> for Session {
     }
 }
 
-fn unavailable() -> Refusal {
-    Problem::new(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "The database is out of reach, or is a copy that has not been adopted.",
-    )
-    .into()
+/// The error for a caller who is not authenticated yet, and so must not be given the database's own error.
+fn unavailable() -> ErrorPage {
+    let why = "The database cannot be reached, or is a copy that has not been adopted.";
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, why).into()
 }
 
-fn forged() -> Refusal {
+fn forged_form() -> ErrorPage {
     Problem::new(StatusCode::FORBIDDEN, "This form did not come from this session's pages.").into()
 }
 
 impl Session {
-    /// Another site can make the browser send the cookie, but cannot read it to work this out.
-    fn csrf(&self) -> String {
+    /// Derives the CSRF token from the cookie. Another site can make the browser send the cookie, but cannot read it,
+    /// and so cannot compute the token.
+    fn csrf_token(&self) -> String {
         digest(format!("form {}", self.secret))
     }
 
-    pub fn proof(&self) -> Markup {
-        html! { input type="hidden" name="csrf" value=(self.csrf()); }
+    /// Renders the hidden field that every form of a signed-in operator must have.
+    pub fn csrf_field(&self) -> Markup {
+        html! { input type="hidden" name="csrf" value=(self.csrf_token()); }
     }
 
-    pub(super) fn check(&self, given: &str) -> Result<(), Refusal> {
-        // Hashed again, so that the time of the comparison tells nothing.
-        if digest(given) == digest(self.csrf()) { Ok(()) } else { Err(forged()) }
+    pub(super) fn verify_csrf(&self, given: &str) -> Result<(), ErrorPage> {
+        // Comparing hashes keeps the time that the comparison takes from revealing the token.
+        if digest(given) == digest(self.csrf_token()) { Ok(()) } else { Err(forged_form()) }
     }
 }
 
-fn page(error: Option<&str>) -> Markup {
+fn sign_in_page(error: Option<&str>) -> Markup {
     let body = html! {
         form.card.narrow method="post" action="/sign-in" {
             h1 { "tenant-purge" }
             @if let Some(error) = error { p.alert role="alert" { (error) } }
             label { "Token" input type="password" name="token" required autofocus autocomplete="current-password"; }
             button.primary { "Sign in" }
-            p.quiet { "Make one with " code { "tenant-purge token create" } "." }
+            p.quiet { "Create a token with " code { "tenant-purge token create" } "." }
         }
     };
     layout::document("Sign in", html! {}, body)
 }
 
 pub async fn form() -> Markup {
-    page(None)
+    sign_in_page(None)
 }
 
+/// The fields of the sign-in form and of the sign-out form.
 #[derive(Deserialize)]
 pub struct Fields {
     #[serde(default)]
@@ -95,24 +100,24 @@ pub(super) async fn sign_in(
     headers: HeaderMap,
     jar: CookieJar,
     Form(fields): Form<Fields>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ErrorPage> {
+    // There is no session yet, and so no CSRF token. The browser's header says which site sent the form.
     if headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin") {
-        return Err(forged());
+        return Err(forged_form());
     }
-    let (hash, session, mut tx) =
-        (digest(fields.token.trim()), secret(), app.begin().await.map_err(|_| unavailable())?);
-    if !tokens::find(&mut tx, &hash).await?.is_some_and(|token| token.scopes.contains(&Scope::Read)) {
-        return Ok((
-            StatusCode::UNAUTHORIZED,
-            page(Some("That token is unknown, is revoked, or lacks the scope read.")),
-        )
-            .into_response());
+    let token_hash = digest(fields.token.trim());
+    let mut tx = app.begin().await.map_err(|_| unavailable())?;
+    let token = tokens::find(&mut tx, &token_hash).await?;
+    if !token.is_some_and(|token| token.scopes.contains(&Scope::Read)) {
+        let page = sign_in_page(Some("That token is unknown, is revoked, or lacks the scope read."));
+        return Ok((StatusCode::UNAUTHORIZED, page).into_response());
     }
-    tokens::open_session(&mut tx, &digest(&session), &hash).await?;
+    let session_secret = secret();
+    tokens::open_session(&mut tx, &digest(&session_secret), &token_hash).await?;
     app.commit(tx).await?;
     let is_https = headers.get(header::ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
     let cookie =
-        Cookie::build((COOKIE, session)).path("/").http_only(true).same_site(SameSite::Strict).secure(is_https);
+        Cookie::build((COOKIE, session_secret)).path("/").http_only(true).same_site(SameSite::Strict).secure(is_https);
     Ok((jar.add(cookie), Redirect::to("/")).into_response())
 }
 
@@ -121,8 +126,8 @@ pub(super) async fn sign_out(
     State(app): State<App>,
     jar: CookieJar,
     Form(fields): Form<Fields>,
-) -> Result<Response, Refusal> {
-    session.check(&fields.csrf)?;
+) -> Result<Response, ErrorPage> {
+    session.verify_csrf(&fields.csrf)?;
     let mut tx = app.begin().await?;
     tokens::close_session(&mut tx, &digest(&session.secret)).await?;
     app.commit(tx).await?;
