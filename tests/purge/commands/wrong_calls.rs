@@ -5,7 +5,7 @@ use crate::support::{Queue, Role, server};
 use crate::workflow::crm;
 
 #[tokio::test]
-async fn a_wrong_tenant_in_a_list_stops_all_of_it() {
+async fn one_wrong_tenant_in_a_list_stops_the_whole_command() {
     let world = crm(Queue::InProcess).await;
     for (typed, words) in [
         ("99", "unknown tenant: workspaces has no row whose id is `99`"),
@@ -49,7 +49,8 @@ async fn a_wrong_configuration_is_refused_by_name() {
 #[tokio::test]
 async fn a_server_that_cannot_be_reached_is_named_without_its_password() {
     let mut world = crm(Queue::RabbitMq).await;
-    let (database, broker) = (Proxy::to(&world.db.url(Role::Superuser)).await, Proxy::to(&server("AMQP_URL")).await);
+    let database = Proxy::to(&world.db.url(Role::Superuser)).await;
+    let broker = Proxy::to(&server("AMQP_URL")).await;
     database.cut();
     broker.cut();
     for (variable, value, words) in [
@@ -108,10 +109,9 @@ async fn queues_are_declared_from_a_file_beside_the_configuration() {
     world.purges_cleanly().await;
 
     let connection = lapin::Connection::connect(&server("AMQP_URL"), Default::default()).await.unwrap();
-    let (name, durable) = (
-        format!("{}.checks", world.config.deployment),
-        lapin::options::QueueDeclareOptions { durable: true, ..Default::default() },
-    );
+    let name = format!("{}.checks", world.config.deployment);
+    let durable = lapin::options::QueueDeclareOptions { durable: true, ..Default::default() };
+    // Declaring a classic queue fails only if a quorum queue already has the name.
     let as_classic =
         connection.create_channel().await.unwrap().queue_declare(name.into(), durable, Default::default()).await;
     assert!(as_classic.unwrap_err().to_string().contains("inequivalent arg"));

@@ -147,11 +147,11 @@ async fn an_unreadable_entry_or_ledger_is_never_taken_for_none_and_stops_no_othe
 
 #[tokio::test]
 async fn a_bucket_that_is_restored_alone_is_purged_again() {
-    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new(false).await);
+    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new().await);
     bucket.put("w/2/logo").await;
     let expected = bucket.contents().await;
     world.config.others = bucket.section();
-    world.config.ledger = format!("s3://{}/ledger", Bucket::new(false).await.name);
+    world.config.ledger = format!("s3://{}/ledger", Bucket::new().await.name);
     world.purges_cleanly().await;
     bucket.put("w/1/logo").await;
     assert_eq!(world.run(&["reapply"]).await.exited(1)["detail"], "1 in files/versions");
@@ -162,7 +162,7 @@ async fn a_bucket_that_is_restored_alone_is_purged_again() {
 
 #[tokio::test]
 async fn an_upload_that_lands_after_completion_is_purged_under_a_new_request() {
-    let (mut world, bucket) = (crm(Queue::RabbitMq).await, Bucket::new(false).await);
+    let (mut world, bucket) = (crm(Queue::RabbitMq).await, Bucket::new().await);
     bucket.put("w/2/logo").await;
     let expected = bucket.contents().await;
     world.config.others = bucket.section();

@@ -55,7 +55,7 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
         .unwrap();
     let mut received = BufReader::new(service.stdout.take().unwrap()).lines();
     world.env.push(("SERVICE_URL", received.next_line().await.unwrap().unwrap()));
-    let client = Bucket::new(false).await.client;
+    let client = Bucket::new().await.client;
     let [files, bodies] = ["files", "ai"].map(|kind| Bucket { name: format!("{name}-{kind}"), client: client.clone() });
 
     shell(&world, "create_stores; add_workspace 2 1 'Acme Support'; add_workspace 10 2 Tenth").await;

@@ -18,7 +18,7 @@ pub async fn with_files(bucket: &Bucket) -> World {
 
 #[tokio::test]
 async fn every_version_marker_and_upload_under_the_prefix_goes_and_nothing_beside_it() {
-    let bucket = Bucket::new(false).await;
+    let bucket = Bucket::new().await;
     bucket.put("w/1/from before versioning").await;
     bucket.keep_versions().await;
     bucket.put_all(["w/10/a", "w/1x/a", "w/2/a", "w/2/a", "1/a", "x/w/1/a"].map(String::from)).await;
@@ -31,7 +31,7 @@ async fn every_version_marker_and_upload_under_the_prefix_goes_and_nothing_besid
     bucket.put_all(awkward.map(String::from).into_iter().chain((0..1100).map(|n| format!("w/1/{}", n % 600)))).await;
     bucket.client.delete_object().bucket(&bucket.name).key("w/1/7").send().await.unwrap();
     bucket.start_upload("w/1/half").await;
-    let elsewhere = Bucket::new(false).await;
+    let elsewhere = Bucket::new().await;
     elsewhere.start_upload("w/1/half").await;
 
     let world = with_files(&bucket).await;
@@ -45,7 +45,7 @@ async fn every_version_marker_and_upload_under_the_prefix_goes_and_nothing_besid
 
 #[tokio::test]
 async fn a_legal_hold_blocks_after_all_else_is_gone_and_a_retry_counts_each_version_once() {
-    let bucket = Bucket::new(true).await;
+    let bucket = Bucket::with_object_lock().await;
     bucket.put("w/2/a").await;
     let neighbours = bucket.contents().await;
     bucket.put_all(["w/1/a", "w/1/z"].map(String::from)).await;
@@ -73,7 +73,7 @@ async fn a_legal_hold_blocks_after_all_else_is_gone_and_a_retry_counts_each_vers
 
 #[tokio::test]
 async fn a_prefix_that_an_object_may_hide_is_never_called_empty() {
-    let bucket = Bucket::new(false).await;
+    let bucket = Bucket::new().await;
     bucket.keep_versions().await;
     bucket.put("w/1/hidden").await;
     bucket.put("w/1").await;
@@ -84,7 +84,7 @@ async fn a_prefix_that_an_object_may_hide_is_never_called_empty() {
 
 #[tokio::test]
 async fn a_missing_bucket_blocks_before_anything_is_removed() {
-    let mut bucket = Bucket::new(false).await;
+    let mut bucket = Bucket::new().await;
     bucket.name += "-typo";
     with_files(&bucket).await.is_blocked_first("NoSuchBucket").await;
 }
@@ -104,7 +104,7 @@ async fn a_prefix_that_is_meant_as_a_pattern_is_refused() {
 #[tokio::test]
 async fn the_ledger_can_live_in_a_bucket() {
     let mut world = crm(Queue::RabbitMq).await;
-    let bucket = Bucket::new(false).await;
+    let bucket = Bucket::new().await;
     world.config.ledger = format!("s3://{}/purges", bucket.name);
     world.purges_cleanly().await;
     let names = bucket.contents().await.join("\n");
@@ -134,7 +134,7 @@ async fn slow_down_is_a_transient_fault_and_a_store_that_only_claims_to_delete_i
         })
     })
     .await;
-    let mut world = with_files(&Bucket::new(false).await).await;
+    let mut world = with_files(&Bucket::new().await).await;
     world.env = vec![("AWS_ENDPOINT_URL", stub.url.clone()), ("AWS_MAX_ATTEMPTS", "1".into())];
     world.blocks("made no progress").await;
     assert_eq!(world.event_kinds().await.iter().filter(|kind| *kind == "retrying").count(), 2);
@@ -142,7 +142,7 @@ async fn slow_down_is_a_transient_fault_and_a_store_that_only_claims_to_delete_i
 
 #[tokio::test]
 async fn check_refuses_a_prefix_that_could_overlap_the_ledger() {
-    let bucket = Bucket::new(false).await;
+    let bucket = Bucket::new().await;
     let mut world = with_files(&bucket).await;
     world.config.ledger = format!("s3://{}/w/1/ledger", bucket.name);
     assert_eq!(world.run(&["check"]).await.lines()[0]["kind"], "overlap");

@@ -235,7 +235,7 @@ async fn check_reports_a_rule_that_names_no_object_and_a_key_that_is_an_array_or
 /// Starts a stub store that has every object key under `up/`, and refuses to list those under `closed/`. The counter
 /// says how many listings under `up/` it has answered.
 async fn with_stub_store(value: &str) -> (World, Arc<AtomicUsize>) {
-    let mut world = with_values(value, &Bucket::new(false).await).await;
+    let mut world = with_values(value, &Bucket::new().await).await;
     let lookups = Arc::<AtomicUsize>::default();
     let counter = lookups.clone();
     let stub = Stub::new(move |call, _| {

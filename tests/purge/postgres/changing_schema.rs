@@ -37,7 +37,7 @@ async fn an_object_stays_for_a_table_or_column_that_is_newer_than_the_worker() {
         "ALTER TABLE archive DETACH PARTITION uploads_old; INSERT INTO uploads_old VALUES (2, 'shared')",
     ];
     for change in changes {
-        let bucket = Bucket::new(false).await;
+        let bucket = Bucket::new().await;
         bucket.put("shared").await;
         let expected = bucket.contents().await;
         let rule = "{ column = 'workspace_id', objects = [{ store = 'files', key = 'key' }] }";

@@ -1,4 +1,4 @@
-//! A client for what `serve` serves.
+//! An HTTP client for the API and the metrics of a running `serve`.
 
 use std::sync::LazyLock;
 
@@ -6,7 +6,7 @@ use reqwest::{Client, Method};
 use serde_json::Value;
 
 pub static HTTP: LazyLock<Client> = LazyLock::new(|| {
-    // Tests have a runtime each, and a kept connection would die with the one that opened it.
+    // Connections are not reused: each test has its own runtime, and a connection dies with the one that opened it.
     Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).pool_max_idle_per_host(0).build().unwrap()
 });
 
@@ -16,11 +16,12 @@ pub struct Api {
 }
 
 impl Api {
-    /// `serving` is what `serve` printed.
+    /// Makes a client for the server that printed `serving` when it became ready.
     pub fn new(serving: &Value, token: &str) -> Self {
         Self { url: serving["api"].as_str().unwrap().to_owned(), token: Some(token.to_owned()) }
     }
 
+    /// Sends a request, and returns the response's status and JSON. A null body, in either direction, means no JSON.
     pub async fn call(&self, method: Method, path: &str, body: &Value) -> (u16, Value) {
         let mut request =
             HTTP.request(method, format!("{}{path}", self.url)).header("content-type", "application/json");
@@ -36,14 +37,14 @@ impl Api {
         self.call(Method::GET, path, &Value::Null).await
     }
 
-    /// Adds a reason to the body.
+    /// Posts `body` with a `reason` added, which every decision needs.
     pub async fn post(&self, path: &str, mut body: Value) -> (u16, Value) {
         body["reason"] = "a test".into();
         self.call(Method::POST, path, &body).await
     }
 }
 
-/// One of a worker's metrics, by its name and labels.
+/// Reads one of a worker's metrics, or 0 if it is absent. `name` includes any labels.
 pub async fn metric(serving: &Value, name: &str) -> u64 {
     let page = HTTP.get(serving["metrics"].as_str().unwrap()).send().await.unwrap().text().await.unwrap();
     page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap_or(0)

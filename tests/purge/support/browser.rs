@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 use super::api::Api;
 use super::{eventually, server};
 
+/// WebDriver's code for the Enter key.
 pub const ENTER: &str = "\u{e007}";
+/// WebDriver's code for the Tab key.
 pub const TAB: &str = "\u{e004}";
 
 pub struct Browser {
@@ -22,10 +24,8 @@ pub struct Browser {
 
 impl Browser {
     pub async fn start() -> Self {
-        let (port, home) = (
-            std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port(),
-            tempfile::tempdir().unwrap(),
-        );
+        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let home = tempfile::tempdir().unwrap();
         let is_root = home.path().metadata().unwrap().uid() == 0;
         let mut command = Command::new("chromedriver");
         command.arg(format!("--port={port}")).env("HOME", home.path()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -42,13 +42,19 @@ impl Browser {
         let mut args: Vec<String> = flags.split_whitespace().map(|flag| format!("--{flag}")).collect();
         args.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
         // Chromium will not start as root with its sandbox on.
-        args.extend(is_root.then(|| "--no-sandbox".into()));
-        let options = json!({ "goog:chromeOptions": { "binary": binary, "args": args }, "goog:loggingPrefs": { "browser": "SEVERE" } });
+        if is_root {
+            args.push("--no-sandbox".into());
+        }
+        let options = json!({
+            "goog:chromeOptions": { "binary": binary, "args": args },
+            "goog:loggingPrefs": { "browser": "SEVERE" },
+        });
         let opened = browser.post("", json!({ "capabilities": { "alwaysMatch": options } })).await;
         browser.session.url += &format!("/{}", opened["sessionId"].as_str().unwrap());
         browser
     }
 
+    /// Sends a WebDriver command, and returns its value.
     async fn post(&self, path: &str, body: Value) -> Value {
         let (status, answer) = self.session.call(Method::POST, path, &body).await;
         assert_eq!(status, 200, "{path} {body}: {answer}");
@@ -59,13 +65,14 @@ impl Browser {
         self.post("/url", json!({ "url": url })).await;
     }
 
-    /// Null while a page is being replaced.
+    /// Evaluates JavaScript in the page. Returns null while the browser is loading another page.
     pub async fn evaluate(&self, expression: &str) -> Value {
         let script = json!({ "script": format!("return {expression}"), "args": [] });
         let (status, answer) = self.session.call(Method::POST, "/execute/sync", &script).await;
         if status == 200 { answer["value"].clone() } else { Value::Null }
     }
 
+    /// Waits until an element that matches `selector` contains `text`.
     pub async fn shows(&self, selector: &str, text: &str) {
         let test = format!(
             "[...document.querySelectorAll({})].some(e => e.innerText.includes({}))",
@@ -76,7 +83,7 @@ impl Browser {
             .await;
     }
 
-    /// Focuses an element, and presses keys from there.
+    /// Focuses the element that matches `selector`, and then presses each of `keys`.
     pub async fn press(&self, selector: &str, keys: &str) {
         self.shows(selector, "").await;
         self.evaluate(&format!("document.querySelector({}).focus()", json!(selector))).await;
@@ -89,7 +96,8 @@ impl Browser {
         .await;
     }
 
-    /// Checks that the page fits a desktop and a phone. With `SCREENSHOTS=FOLDER`, keeps a picture of each.
+    /// Asserts that the page fits the width of a phone and of a desktop. With `SCREENSHOTS=FOLDER`, it also saves a
+    /// picture of each under `name`.
     pub async fn look(&self, name: &str) {
         for (device, width, height) in [("phone", 375, 1100), ("desktop", 1150, 760)] {
             let metrics = json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
@@ -101,13 +109,14 @@ impl Browser {
                 "{name} is too wide for a {device}"
             );
             if let Ok(folder) = std::env::var("SCREENSHOTS") {
-                let picture = base64::engine::general_purpose::STANDARD
-                    .decode(self.session.get("/screenshot").await.1["value"].as_str().unwrap());
-                std::fs::write(format!("{folder}/{name}-{device}.png"), picture.unwrap()).unwrap();
+                let (_, screenshot) = self.session.get("/screenshot").await;
+                let png = base64::engine::general_purpose::STANDARD.decode(screenshot["value"].as_str().unwrap());
+                std::fs::write(format!("{folder}/{name}-{device}.png"), png.unwrap()).unwrap();
             }
         }
     }
 
+    /// Returns the errors in the browser's console.
     pub async fn errors(&self) -> String {
         self.post("/se/log", json!({ "type": "browser" })).await.to_string()
     }

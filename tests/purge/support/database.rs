@@ -1,4 +1,5 @@
-//! A test's database, and what it held before and after tenant 1 was added.
+//! A database that belongs to one test. It remembers its rows from before and after tenant 1 was added, so that a test
+//! can assert that a purge removed exactly that tenant.
 
 use std::collections::BTreeMap;
 
@@ -8,91 +9,102 @@ use sqlx::{AssertSqlSafe, Connection, PgConnection, PgPool, Row};
 
 use super::{Role, eventually, server};
 
-/// Each table's rows as text, sorted. A partition's rows count as its parent's.
+/// The rows of each table, as sorted text. A partition's rows are listed under its parent.
 pub type Dump = BTreeMap<String, Vec<String>>;
 
 pub struct Database {
     pub name: String,
     pool: PgPool,
+    /// The rows before tenant 1 was added, which are what a purge must leave.
     pub neighbour: Dump,
-    before: Dump,
+    /// The rows after tenant 1 was added.
+    both_tenants: Dump,
 }
 
-const TABLES: &str = "
+/// Lists the application's tables, each with the name that a configuration uses and the SQL that selects from it.
+const LIST_TABLES: &str = "
     SELECT CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname,
            CASE relkind WHEN 'p' THEN '' ELSE 'ONLY ' END || c.oid::regclass
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relkind IN ('r', 'p', 'm') AND NOT relispartition AND nspname !~ '^(pg_|information_schema|tenant_purge|harness)'";
 
-/// While a test holds the gate, a statement whose trigger calls `harness.wait()` stands still.
+/// Defines the trigger function `harness.wait()`, with which a test can stop a purge at a chosen statement. It blocks
+/// for as long as the transaction from [`Database::close_gate`] is open.
 const HARNESS: &str = "
     CREATE SCHEMA harness; GRANT USAGE ON SCHEMA harness TO PUBLIC;
     CREATE FUNCTION harness.wait() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS
     $$ BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN OLD; END $$;";
 
-async fn on_server(sql: String) {
+/// Runs SQL in the server's default database, which is where databases are created and dropped from.
+async fn run_on_server(sql: String) {
     let mut connection = PgConnection::connect(&server("DATABASE_URL")).await.unwrap();
     sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut connection).await.unwrap();
 }
 
 impl Database {
+    /// Creates a database with `schema`. Then runs `rows` for tenant 2 and for tenant 1, with `:w` replaced by the key.
     pub async fn new(schema: &str, rows: &str) -> Self {
         let mut db = Self::create("template1").await;
         db.run(&format!("{HARNESS}{schema}")).await;
         db.add_rows(&rows.replace(":w", "2")).await;
         db.neighbour = db.dump().await;
         db.add_rows(&rows.replace(":w", "1")).await;
-        db.before = db.dump().await;
+        db.both_tenants = db.dump().await;
         db
     }
 
     async fn create(template: &str) -> Self {
         let name = format!("test_{}", uuid::Uuid::new_v4().simple());
-        on_server(format!("CREATE DATABASE {name} TEMPLATE {template}")).await;
+        run_on_server(format!("CREATE DATABASE {name} TEMPLATE {template}")).await;
         let pool = PgPoolOptions::new().max_connections(4).connect_lazy(url_of(&name).as_str()).unwrap();
-        Self { name, pool, neighbour: Dump::new(), before: Dump::new() }
+        Self { name, pool, neighbour: Dump::new(), both_tenants: Dump::new() }
     }
 
-    /// Nothing else may be connected.
+    /// Copies the database under a new name. PostgreSQL requires that no other client is connected to it.
     pub async fn copy(&mut self) -> Self {
         let options = (*self.pool.connect_options()).clone();
         std::mem::replace(&mut self.pool, PgPoolOptions::new().connect_lazy_with(options)).close().await;
         let mut copy = Self::create(&self.name).await;
-        (copy.neighbour, copy.before) = (self.neighbour.clone(), self.before.clone());
+        copy.neighbour = self.neighbour.clone();
+        copy.both_tenants = self.both_tenants.clone();
         copy
     }
 
-    /// A real `pg_dump`.
+    /// Backs the database up with `pg_dump`.
     pub async fn back_up(&self) -> tempfile::NamedTempFile {
         let file = tempfile::NamedTempFile::new().unwrap();
-        client("pg_dump", &["--format=custom", "--file", file.path().to_str().unwrap(), &self.url(Role::Superuser)])
-            .await;
+        run_client(
+            "pg_dump",
+            &["--format=custom", "--file", file.path().to_str().unwrap(), &self.url(Role::Superuser)],
+        )
+        .await;
         file
     }
 
-    /// Replaces the database, at the same address.
+    /// Drops the database, and restores `backup` under the same name.
     pub async fn restore(&self, backup: &tempfile::NamedTempFile) {
-        on_server(format!("DROP DATABASE {} WITH (FORCE)", self.name)).await;
-        on_server(format!("CREATE DATABASE {}", self.name)).await;
-        client(
+        run_on_server(format!("DROP DATABASE {} WITH (FORCE)", self.name)).await;
+        run_on_server(format!("CREATE DATABASE {}", self.name)).await;
+        run_client(
             "pg_restore",
             &["--single-transaction", "--dbname", &self.url(Role::Superuser), backup.path().to_str().unwrap()],
         )
         .await;
     }
 
-    /// With keys unchecked, so that rows may refer to each other.
+    /// Runs `rows` without checking foreign keys, so that they may be in any order and refer to each other.
     async fn add_rows(&self, rows: &str) {
         self.run(&format!("BEGIN; SET LOCAL session_replication_role = replica; {rows}; COMMIT")).await;
     }
 
-    /// Changes rows that are not tenant 1's, and expects them to stay as they then are.
+    /// Runs SQL that changes rows other than tenant 1's. Later assertions expect the changed rows.
     pub async fn change_neighbour(&mut self, sql: &str) {
         let earlier = self.dump().await;
         self.run(sql).await;
         for (table, rows) in self.dump().await {
             let old = earlier.get(&table).cloned().unwrap_or_default();
-            for dump in [&mut self.neighbour, &mut self.before] {
+            for dump in [&mut self.neighbour, &mut self.both_tenants] {
+                // Apply the same change to each dump: drop the rows that `sql` removed, and add those that it added.
                 let kept = dump.entry(table.clone()).or_default();
                 kept.retain(|row| rows.binary_search(row).is_ok() || old.binary_search(row).is_err());
                 kept.extend(rows.iter().filter(|row| old.binary_search(row).is_err()).cloned());
@@ -110,7 +122,7 @@ impl Database {
         url.into()
     }
 
-    /// The role has the database's name.
+    /// Creates the role for [`Role::Plain`], which is named after the database, and grants it rights on all tables.
     pub async fn grant_plain_role(&self) {
         let name = &self.name;
         self.run(&format!(
@@ -135,6 +147,7 @@ impl Database {
         self.try_run(sql).await.unwrap_or_else(|error| panic!("{error} in: {sql}"));
     }
 
+    /// Runs a query with one text column, and returns its rows.
     pub async fn texts(&self, sql: &str) -> Vec<String> {
         sqlx::query_scalar(AssertSqlSafe(sql))
             .persistent(false)
@@ -143,11 +156,12 @@ impl Database {
             .unwrap_or_else(|error| panic!("{error} in: {sql}"))
     }
 
+    /// Counts rows. `rows` is the SQL after `FROM`, such as `notes WHERE id > 5`.
     pub async fn count(&self, rows: &str) -> usize {
         self.texts(&format!("SELECT count(*)::text FROM {rows}")).await[0].parse().unwrap()
     }
 
-    /// Waits until a query finds a row. Until then it may also fail.
+    /// Waits until a query returns a row. Errors are ignored, because its table may not exist yet.
     pub async fn until(&self, sql: &str) {
         eventually(sql, async || sqlx::query(AssertSqlSafe(sql)).fetch_optional(&self.pool).await.ok().flatten()).await;
     }
@@ -158,20 +172,21 @@ impl Database {
             .await;
     }
 
-    /// A transaction that has run `sql` and stays open.
-    pub async fn begin(&self, sql: &str) -> Open {
-        let mut open = Open(PgConnection::connect(&self.url(Role::Superuser)).await.unwrap());
+    /// Runs `sql` in a new transaction on its own connection, and leaves the transaction open.
+    pub async fn begin(&self, sql: &str) -> OpenTransaction {
+        let mut open = OpenTransaction(PgConnection::connect(&self.url(Role::Superuser)).await.unwrap());
         open.run(&format!("BEGIN; {sql}")).await;
         open
     }
 
-    pub async fn close_gate(&self) -> Open {
+    /// Makes every trigger that calls `harness.wait()` block until the returned transaction ends.
+    pub async fn close_gate(&self) -> OpenTransaction {
         self.begin("SELECT pg_advisory_xact_lock(1)").await
     }
 
     pub async fn dump(&self) -> Dump {
         let mut dump = Dump::new();
-        for table in sqlx::query(TABLES).fetch_all(&self.pool).await.unwrap() {
+        for table in sqlx::query(LIST_TABLES).fetch_all(&self.pool).await.unwrap() {
             let mut rows = self.texts(&format!("SELECT whole::text FROM {} whole", table.get::<&str, _>(1))).await;
             rows.sort();
             dump.insert(table.get(0), rows);
@@ -179,20 +194,23 @@ impl Database {
         dump
     }
 
-    /// As `status` prints totals.
+    /// Returns how many rows tenant 1 has in each table, in the form of the totals that `status` prints.
     pub fn tenant_counts(&self) -> Value {
-        let added = self.before.iter().map(|(table, rows)| (table, rows.len() - self.neighbour[table].len()));
+        let added = self.both_tenants.iter().map(|(table, rows)| (table, rows.len() - self.neighbour[table].len()));
         added.filter(|(_, count)| *count > 0).map(|(table, count)| (table.clone(), Value::from(count))).collect()
     }
 
+    /// Asserts that tenant 1's rows are gone, and that all others are unchanged.
     pub async fn assert_only_neighbour(&self) {
         assert_same(&self.dump().await, &self.neighbour);
     }
 
+    /// Asserts that no row of either tenant has changed.
     pub async fn assert_untouched(&self) {
-        assert_same(&self.dump().await, &self.before);
+        assert_same(&self.dump().await, &self.both_tenants);
     }
 
+    /// Asserts that all the neighbour's rows are still there, whatever has happened to tenant 1's.
     pub async fn assert_neighbour_whole(&self) {
         let now = self.dump().await;
         assert!(self.neighbour.values().any(|rows| !rows.is_empty()), "there is no neighbour");
@@ -203,7 +221,8 @@ impl Database {
     }
 }
 
-async fn client(program: &str, args: &[&str]) {
+/// Runs one of PostgreSQL's client programs, and asserts that it succeeds.
+async fn run_client(program: &str, args: &[&str]) {
     assert!(tokio::process::Command::new(program).args(args).status().await.unwrap().success(), "{program}");
 }
 
@@ -213,7 +232,7 @@ fn url_of(name: &str) -> url::Url {
     url
 }
 
-/// A table that a test has added since must be empty.
+/// Asserts that each table in `found` has the expected rows. A table that `expected` lacks must be empty.
 fn assert_same(found: &Dump, expected: &Dump) {
     for (table, rows) in found {
         let wanted = expected.get(table).map_or(&[][..], Vec::as_slice);
@@ -227,9 +246,10 @@ fn assert_same(found: &Dump, expected: &Dump) {
     }
 }
 
-pub struct Open(PgConnection);
+/// A transaction that a test keeps open, usually to hold a lock. Dropping it rolls it back.
+pub struct OpenTransaction(PgConnection);
 
-impl Open {
+impl OpenTransaction {
     pub async fn run(&mut self, sql: &str) {
         sqlx::raw_sql(AssertSqlSafe(sql))
             .execute(&mut self.0)

@@ -1,9 +1,9 @@
-//! A key pair for receipts.
+//! A key pair for signing receipts.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-/// Made as the manual says.
+/// An Ed25519 key pair in PEM, generated with the OpenSSL commands that the manual gives.
 pub struct Keys {
     pub private: String,
     pub public: String,

@@ -1,4 +1,8 @@
-//! A database of its own for each test, with tenant 1 to purge and tenant 2 as its neighbour.
+//! The harness of the integration tests.
+//!
+//! Each test builds a [`World`]: a database of its own, a configuration, and a temporary folder in which the binary
+//! runs. Tenant 1 is the one to purge, and tenant 2 is its neighbour, whose data must not change. A method that takes
+//! no tenant is about tenant 1. The other modules here are servers and clients that some tests add.
 
 pub mod api;
 pub mod browser;
@@ -18,6 +22,7 @@ use tempfile::TempDir;
 pub use self::database::Database;
 pub use self::process::{Process, Run};
 
+/// What carries a purge's messages.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Queue {
     InProcess,
@@ -26,20 +31,22 @@ pub enum Queue {
 
 pub const QUEUES: [Queue; 2] = [Queue::InProcess, Queue::RabbitMq];
 
+/// The database role that the binary connects as.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Superuser,
-    /// Has rights on the tables, but cannot skip triggers or row security.
+    /// A role that has rights on the tables, but cannot bypass triggers or row security.
     Plain,
 }
 
 pub const ROLES: [Role; 2] = [Role::Superuser, Role::Plain];
 
-const WORKSPACES: &str =
+const CREATE_WORKSPACES: &str =
     "CREATE TABLE workspaces (id bigint PRIMARY KEY, name text, created_at timestamptz DEFAULT now());";
-const WORKSPACE: &str = "INSERT INTO workspaces (id, name) VALUES (:w, 'Workspace :w');";
+const INSERT_WORKSPACE: &str = "INSERT INTO workspaces (id, name) VALUES (:w, 'Workspace :w');";
 
-/// The job's plan is the one that `migrate` has recorded for this configuration.
+/// Does in SQL what the boundary does: starts the scheduled request's job and queues its first message. The job's plan
+/// is the one that `migrate` recorded for this configuration.
 const START_UNCHECKED: &str = "
     WITH plan AS (
         INSERT INTO tenant_purge.plans SELECT gen_random_uuid(), body #- '{sections, receivers}' FROM tenant_purge.plans
@@ -60,11 +67,12 @@ const START_UNCHECKED: &str = "
     SELECT seq, job_id, 'verifier', json_build_object('version', 1, 'job', job_id, 'step', step, 'lane', 0, 'seq', seq), now()
     FROM lane";
 
+/// Reads one of the environment variables that describe the test servers.
 pub fn server(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run the tests with ./dev test"))
 }
 
-/// Polls until `probe` has an answer. The limit only keeps a broken test from hanging.
+/// Calls `probe` until it returns a value. The time limit only keeps a broken test from hanging.
 pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
@@ -76,35 +84,43 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
     }
 }
 
-/// The parts of `purge.toml` that tests vary.
+/// The parts of `purge.toml` that tests vary. Except for `deployment` and `ledger`, each is TOML text.
 #[derive(Clone, Default)]
 pub struct Config {
     pub deployment: String,
+    /// More settings for `[tenants]`.
     pub tenants: String,
+    /// The ledger's URL.
     pub ledger: String,
+    /// More settings for `[limits]`.
     pub limits: String,
-    /// Participants that are built before `app`, and so purged after it.
+    /// Sections that come before the participant `app`. Participants among them are purged after `app`.
     pub others: String,
+    /// More settings for `app`, the participant for the test's database.
     pub app: String,
+    /// The rules for the tables of `app`.
     pub tables: String,
 }
 
+/// One test's database, configuration and working folder.
 pub struct World {
     pub db: Database,
     pub config: Config,
     pub queue: Queue,
     pub role: Role,
+    /// Environment variables for the binary, which override the defaults.
     pub env: Vec<(&'static str, String)>,
     folder: TempDir,
 }
 
 impl World {
-    /// `rows` runs once for each tenant, with `:w` for its key. The table `workspaces` is given.
+    /// Creates the table `workspaces` and then runs `schema`. The SQL in `rows` runs once for each tenant, with `:w`
+    /// replaced by its key. `tables` is the rules for the tables.
     pub async fn new(schema: &str, rows: &str, tables: &str) -> Self {
-        Self::bare(&format!("{WORKSPACES}{schema}"), &format!("{WORKSPACE}{rows}"), tables).await
+        Self::bare(&format!("{CREATE_WORKSPACES}{schema}"), &format!("{INSERT_WORKSPACE}{rows}"), tables).await
     }
 
-    /// For a test that brings its own `workspaces`.
+    /// Creates a world without the usual `workspaces` table, for a test whose `schema` and `rows` define their own.
     pub async fn bare(schema: &str, rows: &str, tables: &str) -> Self {
         let db = Database::new(schema, rows).await;
         let config =
@@ -119,10 +135,12 @@ impl World {
         }
     }
 
+    /// Has the binary use this queue.
     pub fn on(self, queue: Queue) -> Self {
         Self { queue, ..self }
     }
 
+    /// Has the binary connect as this role.
     pub async fn acting_as(self, role: Role) -> Self {
         if role == Role::Plain {
             self.db.grant_plain_role().await;
@@ -130,6 +148,7 @@ impl World {
         Self { role, ..self }
     }
 
+    /// Returns the path of a file in the folder where the binary runs.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -164,7 +183,7 @@ impl World {
         self.start_raw(&[args, &["--config", &file]].concat())
     }
 
-    /// Starts the binary with just these arguments.
+    /// Starts the binary with exactly these arguments. It adds no `--json`, and writes no configuration.
     pub fn start_raw(&self, args: &[&str]) -> Process {
         let amqp = if self.queue == Queue::RabbitMq { server("AMQP_URL") } else { String::new() };
         let env = [
@@ -176,6 +195,7 @@ impl World {
         Process::start(self.folder.path(), args, env.into_iter().chain(self.env.clone()))
     }
 
+    /// Runs a command with `--json`, and waits for it to exit.
     pub async fn run(&self, args: &[&str]) -> Run {
         self.start(args).finish().await
     }
@@ -185,6 +205,7 @@ impl World {
         self.start_as_text(args).finish().await
     }
 
+    /// Runs a command that needs `--reason`, and supplies one.
     pub async fn decide(&self, args: &[&str]) -> Run {
         self.run(&[args, &["--reason", "a test"]].concat()).await
     }
@@ -197,7 +218,8 @@ impl World {
         self.start_delete().finish().await
     }
 
-    /// Retries, and sees the purge through on either queue.
+    /// Retries the purge, and runs it to its end. With RabbitMQ, `retry` only queues the work, so `delete` then does
+    /// it.
     pub async fn retry(&self) -> Run {
         let run = self.decide(&["retry", "1"]).await;
         if self.queue == Queue::RabbitMq && run.code == 0 { self.delete().await } else { run }
@@ -209,6 +231,7 @@ impl World {
         self.decide(&["request", "1", "--after", "0s", "--yes"]).await.succeeded();
     }
 
+    /// Starts `serve` with these comma-separated roles, and waits until it is ready.
     pub async fn serve(&self, roles: &str) -> Process {
         let mut process = self.start(&["serve", "--roles", roles]);
         process.ready().await;
@@ -219,7 +242,7 @@ impl World {
         self.serve("watcher,participant,verifier,failure,api").await
     }
 
-    /// Has a watcher cross the boundary, and nothing else happen.
+    /// Requests the purge and has a watcher start it. No other role runs, so nothing is removed yet.
     pub async fn cross_boundary(&self) {
         self.request().await;
         let watcher = self.serve("watcher").await;
@@ -231,7 +254,7 @@ impl World {
         self.run(&["status", "1"]).await.succeeded()
     }
 
-    /// Waits for the request to be in this state with nothing owed, and returns its status.
+    /// Waits until the request is in this state and no delivery is pending, and returns its status.
     pub async fn reaches(&self, state: &str) -> Value {
         let sql = format!(
             "SELECT FROM tenant_purge.requests WHERE tenant = '1' AND state = '{state}' AND NOT EXISTS (SELECT FROM tenant_purge.owed)"
@@ -244,24 +267,18 @@ impl World {
         self.run(&["standing", tenant]).await.succeeded()["standing"].clone()
     }
 
-    /// Returns the token's secret.
+    /// Creates a token with these comma-separated scopes, and returns its secret.
     pub async fn token(&self, name: &str, scopes: &str) -> String {
-        self.decide(&["token", "create", name, "--scope", scopes]).await.succeeded()["token"]
-            .as_str()
-            .unwrap()
-            .to_owned()
+        let created = self.decide(&["token", "create", name, "--scope", scopes]).await.succeeded();
+        created["token"].as_str().unwrap().to_owned()
     }
 
     pub async fn event_kinds(&self) -> Vec<String> {
-        self.run(&["events", "1"])
-            .await
-            .lines()
-            .iter()
-            .map(|event| event["kind"].as_str().unwrap().to_owned())
-            .collect()
+        let events = self.run(&["events", "1"]).await.lines();
+        events.iter().map(|event| event["kind"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// The ledger's entries, the oldest first.
+    /// Reads the tenants' entries from a ledger that is a folder, the oldest first.
     pub fn ledger(&self) -> Vec<Value> {
         let tenants = std::fs::read_dir(self.path(&self.config.ledger).join("tenants")).into_iter().flatten();
         let files = tenants.flat_map(|tenant| std::fs::read_dir(tenant.unwrap().path()).unwrap());
@@ -275,25 +292,28 @@ impl World {
         self.ledger().iter().map(|entry| entry["kind"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// The database must be as if tenant 1 had never existed, and the totals must be its rows.
+    /// Asserts that the purge has completed, that the database is as if tenant 1 had never existed, and that the totals
+    /// in `status` are exactly its rows.
     pub async fn assert_purged(&self, status: &Value) {
         assert_eq!(status["state"], "completed", "{status}");
         self.db.assert_only_neighbour().await;
         assert_eq!(status["removed"]["app"], self.db.tenant_counts());
     }
 
+    /// Runs `delete`, and asserts that it removes all of tenant 1 and nothing else.
     pub async fn purges_cleanly(&self) {
         self.assert_purged(&self.delete().await.succeeded()).await;
     }
 
-    /// Starts tenant 1's purge as the boundary would, but with no preflight: as if each blocker came just after it.
+    /// Starts the purge without a preflight, as if every blocker had appeared just after the boundary.
     pub async fn start_unchecked(&self) {
         self.run(&["migrate"]).await.succeeded();
         self.decide(&["request", "1", "--yes"]).await.succeeded();
         self.db.run(START_UNCHECKED).await;
     }
 
-    /// A batch's own guards must fail the purge with these words, and leave the neighbour whole.
+    /// Purges without a preflight, and asserts that a batch's own checks fail the purge with a message that contains
+    /// `words`, and that the neighbour has lost nothing. Returns the status.
     pub async fn blocks(&self, words: &str) -> Value {
         self.start_unchecked().await;
         let status = self.delete().await.failed(words);
@@ -301,7 +321,8 @@ impl World {
         status
     }
 
-    /// The preflight must stop `delete` with these words, before any request is made. Returns that blocker.
+    /// Asserts that the preflight stops `delete` with a blocker that contains `words`, and that nothing is requested or
+    /// changed. Returns that blocker.
     pub async fn is_blocked_first(&self, words: &str) -> Value {
         let before = self.db.dump().await;
         let blocker = self.delete().await.blocked(words);
@@ -310,7 +331,7 @@ impl World {
         blocker
     }
 
-    /// The call must be refused with these words, before anything is removed.
+    /// Asserts that `delete` exits with 2 and an error that contains `words`, and that no row has changed.
     pub async fn refuses(&self, words: &str) {
         self.delete().await.refused(words);
         self.db.assert_untouched().await;

@@ -1,27 +1,32 @@
-//! The binary as a child process.
+//! Runs the binary as a child process, and makes assertions about what it printed.
+//!
+//! `TENANT_PURGE=FILE` runs another binary, for example to show that a new test fails on an earlier release.
 
-use std::io::{Read, Seek};
 use std::path::Path;
 use std::process::Stdio;
 
 use serde_json::Value;
+use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 
 use super::eventually;
 
-/// A negative id is a group's. A crate for this would have every dependency built again for the tests.
+/// Sends a signal to a process, or to a process group if `id` is negative. It uses the shell, because a crate for
+/// signals would change shared features and so have most dependencies built again for the tests.
 pub fn kill(id: i64, signal: &str) -> bool {
     let call = format!("kill -s {signal} -- {id}");
     std::process::Command::new("sh").args(["-c", &call]).status().is_ok_and(|status| status.success())
 }
 
+/// A running `tenant-purge`. It is killed when this is dropped.
 pub struct Process {
     child: Child,
-    stdout: tempfile::NamedTempFile,
-    stderr: tempfile::NamedTempFile,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
 }
 
+/// The exit code and output of a process that has ended. The code is -1 if a signal ended it.
 #[derive(Debug)]
 pub struct Run {
     pub code: i32,
@@ -29,10 +34,8 @@ pub struct Run {
     pub stderr: String,
 }
 
-fn read(file: &tempfile::NamedTempFile) -> String {
-    let (mut file, mut text) = (file.reopen().unwrap(), String::new());
-    file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
-    text
+fn read(file: &NamedTempFile) -> String {
+    std::fs::read_to_string(file.path()).unwrap()
 }
 
 impl Process {
@@ -40,18 +43,20 @@ impl Process {
         Self::start_without(folder, args, env, &[])
     }
 
-    /// The child does not inherit the variables in `unset`.
+    /// Starts the binary in `folder`, with the variables in `env` and without those in `unset`.
     pub fn start_without(
         folder: &Path,
         args: &[&str],
         env: impl Iterator<Item = (&'static str, String)>,
         unset: &[&str],
     ) -> Self {
-        let [stdout, stderr] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
-        // Another binary shows that a test fails on an earlier release.
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         let binary = std::env::var("TENANT_PURGE").unwrap_or(env!("CARGO_BIN_EXE_tenant-purge").into());
         let mut command = Command::new(binary);
-        unset.iter().for_each(|name| _ = command.env_remove(name));
+        for name in unset {
+            command.env_remove(name);
+        }
         command.args(args).current_dir(folder).envs(env).env_remove("RUST_LOG").kill_on_drop(true);
         let child = command
             .stdin(Stdio::piped())
@@ -62,15 +67,16 @@ impl Process {
         Self { child, stdout, stderr }
     }
 
-    /// Waits for `serve` to say that it is serving, and returns what it said.
+    /// Waits until `serve` is ready, and returns the JSON that it printed, which has its addresses.
     pub async fn ready(&mut self) -> Value {
-        let said = async || {
+        let announcement = async || {
             assert!(self.child.try_wait().unwrap().is_none(), "it has exited: {}", read(&self.stderr));
             serde_json::from_str(&read(&self.stdout)).ok()
         };
-        eventually("the worker to start", said).await
+        eventually("the worker to start", announcement).await
     }
 
+    /// Waits until standard error contains `words`.
     pub async fn logs(&self, words: &str) {
         eventually(words, async || read(&self.stderr).contains(words).then_some(())).await;
     }
@@ -79,16 +85,19 @@ impl Process {
         assert!(kill(self.child.id().unwrap().into(), signal));
     }
 
+    /// Writes `text` to standard input, closes that, and waits for the process to exit.
     pub async fn type_in(mut self, text: &str) -> Run {
         self.child.stdin.take().unwrap().write_all(text.as_bytes()).await.unwrap();
         self.finish().await
     }
 
+    /// Sends SIGTERM, and waits for the process to exit.
     pub async fn stop(self) -> Run {
         self.signal("TERM");
         self.finish().await
     }
 
+    /// Waits for the process to exit, and asserts that it has printed none of the tests' passwords.
     pub async fn finish(mut self) -> Run {
         let exited = tokio::time::timeout(std::time::Duration::from_secs(180), self.child.wait()).await;
         let status = exited.unwrap_or_else(|_| panic!("it did not exit: {}", read(&self.stderr))).unwrap();
@@ -101,6 +110,7 @@ impl Process {
 }
 
 impl Run {
+    /// Parses each line of standard output as JSON.
     pub fn lines(&self) -> Vec<Value> {
         self.stdout
             .lines()
@@ -108,7 +118,7 @@ impl Run {
             .collect()
     }
 
-    /// Returns the last line of JSON.
+    /// Asserts the exit code, and returns the last line of JSON, or null if there is none.
     #[track_caller]
     pub fn exited(&self, code: i32) -> Value {
         assert_eq!(self.code, code, "{self:?}");
@@ -120,6 +130,7 @@ impl Run {
         self.exited(0)
     }
 
+    /// Asserts that the purge has failed with a message that contains `words`, and returns its status.
     #[track_caller]
     pub fn failed(&self, words: &str) -> Value {
         let status = self.exited(1);
@@ -127,7 +138,7 @@ impl Run {
         status
     }
 
-    /// The preflight has failed. Returns the blocker that has these words.
+    /// Asserts that the preflight has found a blocker that contains `words`, and returns that blocker.
     #[track_caller]
     pub fn blocked(&self, words: &str) -> Value {
         let status = self.exited(1);
@@ -136,7 +147,8 @@ impl Run {
         found.unwrap_or_else(|| panic!("expected a blocker with `{words}`: {self:?}")).clone()
     }
 
-    /// One line, and nothing on standard output.
+    /// Asserts that the command could not run: it exited with 2, printed no result, and gave one line of error that
+    /// contains `words`.
     #[track_caller]
     pub fn refused(&self, words: &str) {
         assert!(self.code == 2 && self.stdout.is_empty(), "{self:?}");
@@ -144,6 +156,7 @@ impl Run {
     }
 }
 
+/// Asserts that `status` is of a failed purge, whose message contains `words`.
 #[track_caller]
 pub fn assert_failed(status: &Value, words: &str) {
     let summary = status["failure"]["summary"].as_str().unwrap_or_default();

@@ -7,16 +7,19 @@ use axum::http::{HeaderMap, Method, Uri};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
+/// A TCP proxy with which a test simulates an outage of a server.
 pub struct Proxy {
     /// The server's URL, with the proxy's port.
     pub url: String,
-    /// None while the proxy turns connections away.
+    /// The tasks that relay the open connections, or `None` while the proxy is cut.
     open: Arc<Mutex<Option<JoinSet<()>>>>,
 }
 
 impl Proxy {
+    /// Starts a proxy for the server on loopback that has this URL.
     pub async fn to(server: &str) -> Self {
-        let (mut url, listener) = (url::Url::parse(server).unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let mut url = url::Url::parse(server).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let target = ("127.0.0.1", url.port().unwrap());
         url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
         let open = Arc::new(Mutex::new(Some(JoinSet::new())));
@@ -25,30 +28,35 @@ impl Proxy {
             while let Ok((mut client, _)) = listener.accept().await {
                 let relay = async move {
                     let mut server = TcpStream::connect(target).await.unwrap();
-                    [&client, &server].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
+                    client.set_nodelay(true).unwrap();
+                    server.set_nodelay(true).unwrap();
                     tokio::io::copy_bidirectional(&mut client, &mut server).await.ok();
                 };
-                shared.lock().unwrap().as_mut().map(|connections| connections.spawn(relay));
+                if let Some(connections) = shared.lock().unwrap().as_mut() {
+                    connections.spawn(relay);
+                }
             }
         });
         Self { url: url.as_str().trim_end_matches('/').to_owned(), open }
     }
 
+    /// Closes all connections, and closes new ones immediately until [`Self::mend`].
     pub fn cut(&self) {
         *self.open.lock().unwrap() = None;
     }
 
+    /// Accepts connections again.
     pub fn mend(&self) {
         *self.open.lock().unwrap() = Some(JoinSet::new());
     }
 }
 
-/// Passes each HTTP request on unchanged, so that its signature holds. `rewrite` is given the request's target and
-/// the answer's body. Returns the proxy's URL.
+/// Starts an HTTP proxy that replaces each response's body with `rewrite(path_and_query, body)`, and returns its URL.
+/// Requests are forwarded unchanged, so that their signatures stay valid.
 pub async fn rewriting(server: String, rewrite: fn(&str, String) -> String) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (url, client) = (format!("http://{}", listener.local_addr().unwrap()), reqwest::Client::builder().no_proxy());
-    let client = client.build().unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
     let relay = move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
         let sent = client.request(method, format!("{server}{uri}")).headers(headers).body(body).send();
         async move {

@@ -6,7 +6,7 @@ use crate::support::{Database, QUEUES, Queue, World};
 #[tokio::test]
 async fn a_worker_with_an_older_configuration_completes_nothing() {
     for queue in QUEUES {
-        let (mut world, bucket) = (crm(queue).await, Bucket::new(false).await);
+        let (mut world, bucket) = (crm(queue).await, Bucket::new().await);
         bucket.put("w/1/logo").await;
         let older = world.config.clone();
         world.config.others = bucket.section();

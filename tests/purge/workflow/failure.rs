@@ -110,7 +110,7 @@ async fn a_retry_keeps_its_totals() {
 
 #[tokio::test]
 async fn a_participant_that_a_retry_drops_must_be_waived() {
-    let (mut world, bucket) = (with_a_blocker(Queue::InProcess).await, Bucket::new(false).await);
+    let (mut world, bucket) = (with_a_blocker(Queue::InProcess).await, Bucket::new().await);
     world.config.others = bucket.section();
     world.blocks("awards").await;
     world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
@@ -124,7 +124,7 @@ async fn a_participant_that_a_retry_drops_must_be_waived() {
 async fn a_passing_fault_is_retried_until_the_attempts_run_out() {
     for queue in QUEUES {
         let (mut world, bucket, proxy) =
-            (crm(queue).await, Bucket::new(false).await, Proxy::to(&server("AWS_ENDPOINT_URL")).await);
+            (crm(queue).await, Bucket::new().await, Proxy::to(&server("AWS_ENDPOINT_URL")).await);
         bucket.put("w/1/logo").await;
         world.config.others = bucket.section();
         world.config.limits += "attempts = 3";

@@ -8,7 +8,7 @@ use crate::support::{Database, QUEUES, Queue, World};
 #[tokio::test]
 async fn participants_go_in_reverse_after_the_intent_and_the_tenants_row_goes_last() {
     for queue in QUEUES {
-        let (mut world, bucket) = (crm(queue).await, Bucket::new(false).await);
+        let (mut world, bucket) = (crm(queue).await, Bucket::new().await);
         let billing = Database::new(
             "CREATE TABLE invoices (tenant text);
              CREATE TRIGGER gate AFTER DELETE ON invoices FOR EACH ROW EXECUTE FUNCTION harness.wait()",
@@ -100,7 +100,7 @@ async fn a_row_that_comes_after_verification_sends_the_job_back() {
 
 #[tokio::test]
 async fn objects_stay_while_a_late_row_may_name_them() {
-    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new(false).await);
+    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new().await);
     bucket.put("w/1/logo").await;
     world.config.others = bucket.section();
     world.config.limits = "rounds = 1".into();
