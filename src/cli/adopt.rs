@@ -6,7 +6,7 @@ use serde_json::json;
 use super::Exit;
 use super::decision::Reason;
 use super::output::Output;
-use crate::operator::install::{Adoption, adopt};
+use crate::operator::adopt::{Adoption, adopt};
 use crate::purge::Deployment;
 
 /// Declare whether a restored, moved or copied database is the original or a copy
@@ -25,7 +25,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exi
     let decision = args.reason.decision(deployment).await?;
     let voided = adopt(deployment, args.adoption, &decision).await?;
     let name = deployment.name();
-    let address = &deployment.control.address;
+    let address = deployment.control.address();
     let mut lines = vec![format!("{address} now serves the deployment `{name}`.")];
     if voided > 0 {
         lines.push(format!("Inherited requests voided: {voided}."));

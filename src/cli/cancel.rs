@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::decision::{Reason, warn_if_not_in_ledger};
 use super::output::{Output, note};
 use super::{Exit, follow};
-use crate::operator::request::{Lookup, cancel, require_cancelled};
+use crate::operator::known_tenant::KnownTenant;
+use crate::operator::request::{cancel, require_cancelled};
 use crate::purge::Deployment;
 
 /// Cancel a scheduled purge
@@ -21,8 +22,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
-    deployment.require_ready().await?;
-    let key = Lookup::of(deployment, &args.tenant).await?.key;
+    deployment.control.require_ready().await?;
+    let key = KnownTenant::of(deployment, &args.tenant).await?.key;
     let decision = args.reason.decision(deployment).await?;
     let request = cancel(deployment, &key, &decision).await?;
     for status in follow::read_statuses(deployment, &[request.id]).await? {

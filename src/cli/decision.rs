@@ -18,7 +18,7 @@ pub struct Reason {
 impl Reason {
     /// Attributes the decision to the operating system's user and to the database role.
     pub async fn decision(&self, deployment: &Deployment) -> Result<Decision> {
-        let mut tx = deployment.control.begin().await?;
+        let mut tx = deployment.control.begin_unchecked().await?;
         let role: String = sqlx::query_scalar("SELECT session_user::text").fetch_one(&mut *tx).await?;
         let user = whoami::username().unwrap_or_else(|_| "unknown".to_owned());
         Ok(Decision::new(format!("{user} (database role {role})"), &self.reason)?)
@@ -27,7 +27,7 @@ impl Reason {
 
 /// Warns if a decision about this tenant is in the database, but could not be written to the ledger yet.
 pub async fn warn_if_not_in_ledger(deployment: &Deployment, tenant: &str) -> Result<()> {
-    let pending = pending_deliveries::of_tenants(&mut *deployment.control.begin().await?, &[tenant]).await?;
+    let pending = pending_deliveries::of_tenants(&mut *deployment.control.begin_unchecked().await?, &[tenant]).await?;
     let mut for_ledger = pending.iter().filter(|pending| pending.payload.is_for_the_ledger());
     if let Some(fault) = for_ledger.find_map(|pending| pending.last_fault.as_ref()) {
         note(format!(

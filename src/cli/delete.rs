@@ -16,11 +16,11 @@ use crate::domain::blocker::Blocker;
 use crate::domain::fault;
 use crate::domain::request::{Decision, State, Terms};
 use crate::domain::tenant::TenantKey;
-use crate::operator::request::{self, Lookup};
+use crate::operator::known_tenant::KnownTenant;
+use crate::operator::request;
 use crate::operator::{install, waivers};
 use crate::purge::preflight::{Preflight, waived_by};
-use crate::purge::{Deployment, boundary, debts, recount, recovery, retention};
-use crate::store::requests::Request;
+use crate::purge::{Deployment, boundary, deliveries, recount, recovery, retention};
 use crate::worker::{Roles, Worker};
 
 /// How many tenants are checked, or started, at the same time.
@@ -49,14 +49,14 @@ pub struct Args {
 }
 
 /// The tenants that a preflight has stopped, each with its blockers.
-type Blocked<'a> = Vec<(&'a Lookup, Vec<Blocker>)>;
+type Blocked<'a> = Vec<(&'a KnownTenant, Vec<Blocker>)>;
 
 pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result<Exit> {
     // Everything that can be wrong with the call is checked before the first purge is requested.
     let decision = args.reason.decision(&deployment).await?;
     install::upgrade_if_older(&deployment).await?;
     let lookups = look_up(&deployment, &args.tenants).await?;
-    let starting: Vec<&Lookup> = lookups.iter().filter(|lookup| needs_starting(lookup)).collect();
+    let starting: Vec<&KnownTenant> = lookups.iter().filter(|lookup| lookup.has_purge_to_start()).collect();
     let connect_worker = async || Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await;
     let start_preflight =
         async { Ok(if starting.is_empty() { None } else { Some(Preflight::start(&deployment).await) }) };
@@ -98,22 +98,16 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     Ok(exit)
 }
 
-/// Looks up each distinct tenant, and brings its request up to date as a watcher would: an expired retention period
-/// gets its follow-up purge, and a scheduled request is compared with the ledger.
-async fn look_up(deployment: &Deployment, typed_keys: &[String]) -> Result<Vec<Lookup>> {
-    let mut lookups = Lookup::all(deployment, typed_keys).await?;
+/// Looks up each distinct tenant. A scheduled request is first compared with the ledger, as a watcher would.
+async fn look_up(deployment: &Deployment, typed_keys: &[String]) -> Result<Vec<KnownTenant>> {
+    let mut lookups = KnownTenant::all(deployment, typed_keys).await?;
     let mut seen = HashSet::new();
     lookups.retain(|lookup| seen.insert(lookup.key.to_string()));
     for lookup in &mut lookups {
-        let Some(request) = &lookup.request else { continue };
-        let tenant = lookup.key.to_string();
-        if request.expires_at.is_some_and(|at| at <= chrono::Utc::now()) {
-            if let Some(follow_up) = retention::expire(deployment, &tenant).await? {
-                lookup.request = Some(follow_up);
-            }
-        } else if request.state == State::Scheduled {
-            recovery::align(deployment, &tenant).await?;
-            *lookup = Lookup::of(deployment, &tenant).await?;
+        if lookup.request.as_ref().is_some_and(|request| request.state == State::Scheduled) {
+            let tenant = lookup.key.to_string();
+            recovery::sync_with_ledger(deployment, &tenant).await?;
+            *lookup = KnownTenant::of(deployment, &tenant).await?;
         }
     }
     if let Some(gone) = lookups.iter().find(|lookup| lookup.row.is_none() && lookup.request.is_none()) {
@@ -122,24 +116,15 @@ async fn look_up(deployment: &Deployment, typed_keys: &[String]) -> Result<Vec<L
     Ok(lookups)
 }
 
-/// Whether this command must start the tenant's purge. If not, it resumes or just reports an existing one.
-fn needs_starting(lookup: &Lookup) -> bool {
-    match lookup.open_request() {
-        Some(open) => open.state == State::Scheduled,
-        // A row that only stays for the sake of retained records needs no new purge.
-        None => lookup.row.is_some() && !lookup.request.as_ref().is_some_and(Request::keeps_row),
-    }
-}
-
 /// Drops the saved keys of earlier purges once they have expired. A watcher does that too, but a deployment that only
 /// uses `delete` runs none.
 async fn drop_expired_saved_keys(deployment: &Deployment) -> Result<()> {
-    let mut tx = deployment.begin().await?;
-    let expired = recount::expire_keys(&mut tx).await?;
+    let mut tx = deployment.control.begin_checked().await?;
+    let expired = recount::expire_saved_keys(&mut tx).await?;
     tx.commit().await?;
     let mut more_may_be_due = !expired.is_empty();
     while more_may_be_due {
-        more_may_be_due = debts::pay_due(deployment, Some(&expired)).await?;
+        more_may_be_due = deliveries::deliver_due(deployment, Some(&expired)).await?;
     }
     Ok(())
 }
@@ -171,10 +156,13 @@ struct Deletion<'a> {
 impl Deletion<'_> {
     /// Sorts the tenants into groups that are purged one after the other. There is more than one group only if a
     /// tenant's rows refer to another's: they block that tenant's purge until they are removed.
-    async fn order_into_groups<'l>(&self, lookups: &'l [Lookup]) -> Result<Vec<Vec<&'l Lookup>>, Blocked<'l>> {
+    async fn order_into_groups<'l>(
+        &self,
+        lookups: &'l [KnownTenant],
+    ) -> Result<Vec<Vec<&'l KnownTenant>>, Blocked<'l>> {
         let mut groups = Vec::new();
         let mut purged_earlier = Vec::new();
-        let mut remaining: Vec<&Lookup> = lookups.iter().collect();
+        let mut remaining: Vec<&KnownTenant> = lookups.iter().collect();
         while !remaining.is_empty() {
             let (passed, blocked) = self.check(&remaining, &purged_earlier).await;
             if passed.is_empty() {
@@ -189,9 +177,13 @@ impl Deletion<'_> {
 
     /// Runs the preflight for each tenant as if those in `purged_earlier` were gone. Returns the tenants that pass,
     /// and those that are blocked.
-    async fn check<'l>(&self, lookups: &[&'l Lookup], purged_earlier: &[TenantKey]) -> (Vec<&'l Lookup>, Blocked<'l>) {
-        let check_one = async |lookup: &'l Lookup| {
-            let Some(preflight) = self.preflight.as_ref().filter(|_| needs_starting(lookup)) else {
+    async fn check<'l>(
+        &self,
+        lookups: &[&'l KnownTenant],
+        purged_earlier: &[TenantKey],
+    ) -> (Vec<&'l KnownTenant>, Blocked<'l>) {
+        let check_one = async |lookup: &'l KnownTenant| {
+            let Some(preflight) = self.preflight.as_ref().filter(|_| lookup.has_purge_to_start()) else {
                 return (lookup, Vec::new());
             };
             let mut waived = self.args.waive.clone();
@@ -205,19 +197,32 @@ impl Deletion<'_> {
     }
 
     /// Starts the purges that need starting, and returns the id of every tenant's request.
-    async fn start(&self, lookups: &[&Lookup]) -> fault::Result<Vec<Uuid>> {
+    async fn start(&self, lookups: &[&KnownTenant]) -> fault::Result<Vec<Uuid>> {
         stream::iter(lookups).map(|lookup| self.start_one(lookup)).buffered(CONCURRENT_TENANTS).try_collect().await
     }
 
-    async fn start_one(&self, lookup: &Lookup) -> fault::Result<Uuid> {
+    async fn start_one(&self, lookup: &KnownTenant) -> fault::Result<Uuid> {
         let Self { args, deployment, decision, preflight } = self;
         let unknown = || deployment.tenants.unknown_tenant(&lookup.key);
-        let Some(preflight) = preflight.as_ref().filter(|_| needs_starting(lookup)) else {
+        let Some(preflight) = preflight.as_ref().filter(|_| lookup.has_purge_to_start()) else {
             return lookup.request.as_ref().map(|request| request.id).ok_or_else(unknown);
         };
-        let waived = waivers::needed(deployment, &lookup.subject(args.with_parent), &args.waive).await?;
+        let waived = waivers::needed(&deployment.participants, &lookup.subject(args.with_parent), &args.waive).await?;
         let terms = Terms { with_parent: args.with_parent, ..Terms::default() };
-        let (tx, request) = match (&lookup.row, &lookup.request) {
+        let mut follow_up = None;
+        if lookup.has_expired_records() {
+            let tenant = lookup.key.to_string();
+            follow_up = retention::expire(deployment, &tenant).await?;
+            if follow_up.is_none() {
+                // A watcher has requested the purge of the expired records meanwhile, or the deletion was revoked.
+                return KnownTenant::of(deployment, &tenant)
+                    .await?
+                    .request
+                    .map(|request| request.id)
+                    .ok_or_else(unknown);
+            }
+        }
+        let (tx, request) = match (&lookup.row, follow_up.as_ref().or(lookup.request.as_ref())) {
             (Some(tenant), _) => request::schedule(deployment, tenant, decision, terms, &waived).await?,
             (None, Some(open)) => request::bring_forward_without_a_row(deployment, open, decision, &waived).await?,
             (None, None) => return Err(unknown()),

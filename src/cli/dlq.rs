@@ -35,10 +35,11 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Result<Exit> {
-    schema::require(&deployment.control, Part::Control).await?;
+    schema::require(&deployment.control.database, Part::Control).await?;
     match command {
         Command::List { limit } => {
-            let letters = dead_letters::list(&mut *deployment.control.begin().await?, i64::MAX, limit.into()).await?;
+            let letters =
+                dead_letters::list(&mut *deployment.control.begin_unchecked().await?, i64::MAX, limit.into()).await?;
             for letter in &letters {
                 print(letter, out);
             }
@@ -46,9 +47,9 @@ pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Resu
                 note("There are no dead letters.");
             }
         }
-        Command::Show { id } => print(&get(deployment, id).await?, out),
+        Command::Show { id } => print(&get(&deployment.control, id).await?, out),
         Command::Discard { id, reason } => {
-            let letter = discard(deployment, id, &reason.decision(deployment).await?).await?;
+            let letter = discard(&deployment.control, id, &reason.decision(deployment).await?).await?;
             let mut lines = vec![format!("Dead letter {id} is discarded.")];
             if letter.open {
                 lines.push(format!("Its purge is still failed. To retry it: {}", letter.next));

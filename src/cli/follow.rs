@@ -39,7 +39,7 @@ pub fn interruption() -> Result<impl Future<Output = ()>> {
 
 /// Reads the status of each request in `ids`.
 pub async fn read_statuses(deployment: &Deployment, ids: &[Uuid]) -> Result<Vec<Status>> {
-    let mut tx = deployment.control.begin().await?;
+    let mut tx = deployment.control.begin_unchecked().await?;
     let requests = requests::get_all(&mut tx, ids).await?;
     Ok(status::of(&mut tx, requests).await?)
 }
@@ -47,7 +47,7 @@ pub async fn read_statuses(deployment: &Deployment, ids: &[Uuid]) -> Result<Vec<
 /// Runs `worker` until the requests in `ids` have settled, and prints their statuses. Succeeds if all have completed.
 pub async fn run_until_settled(worker: Worker, deployment: &Deployment, ids: Vec<Uuid>, out: Output) -> Result<Exit> {
     let interrupted = interruption()?;
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.control.begin_checked().await?;
     pending_deliveries::retry_now(&mut tx, &ids).await?;
     tx.commit().await?;
     let bar = progress_bar(deployment, &read_statuses(deployment, &ids).await?).await;
@@ -98,7 +98,7 @@ async fn wait_until_settled(deployment: &Deployment, ids: &[Uuid], bar: &Progres
             tokio::time::sleep(interval).await;
         } else if !unsettled.is_empty() {
             // A purge ends with a delivery, so an attempt at one in this process cuts the wait short.
-            tokio::time::timeout(interval, deployment.debt_tried.notified()).await.ok();
+            tokio::time::timeout(interval, deployment.wakeups.delivery_attempted.notified()).await.ok();
         }
     }
 }

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::Exit;
 use super::decision::{Reason, warn_if_not_in_ledger};
 use super::output::Output;
-use crate::operator::brakes::{self, Change};
-use crate::operator::request::Lookup;
+use crate::operator::known_tenant::KnownTenant;
+use crate::operator::suspensions::{self, Change};
 use crate::purge::Deployment;
 
 #[derive(clap::Args)]
@@ -36,10 +36,10 @@ pub async fn release(args: ReleaseArgs, deployment: &Deployment, out: Output) ->
 }
 
 async fn run(args: Args, change: Change<'_>, deployment: &Deployment, out: Output) -> Result<Exit> {
-    deployment.require_ready().await?;
-    let lookup = Lookup::of(deployment, &args.tenant).await?;
+    deployment.control.require_ready().await?;
+    let lookup = KnownTenant::of(deployment, &args.tenant).await?;
     let decision = args.reason.decision(deployment).await?;
-    let outcome = brakes::change_hold(deployment, &lookup, change, &decision).await?;
+    let outcome = suspensions::change_hold(deployment, &lookup, change, &decision).await?;
     let state = match change {
         _ if !outcome.held => "released",
         Change::Add => "held: no more of its data is removed until `release`",

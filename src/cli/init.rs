@@ -14,7 +14,8 @@ use crate::config::{Config, Source, canonical_table_name};
 use crate::database::Database;
 use crate::domain::text::digest;
 use crate::participants::postgres::suggest::{Catalog, Hints, describe_tenants, suggest};
-use crate::purge::{Located, control_database, locate};
+use crate::participants::{LocatedDatabase, Sections, locate};
+use crate::purge::control_database;
 
 /// Write purge.toml from the database's catalog, and change nothing else
 ///
@@ -90,22 +91,23 @@ async fn draft_new_file(args: &Args, tenant_table: &str, path: &Path, control: &
 /// Drafts rules for the tables that have none, in every database of an existing file.
 async fn draft_update(args: &Args, source: Source, control: &Database) -> Result<Draft> {
     let config = Config::parse(&source)?;
+    let sections = Sections::parse(&source)?;
     if let Some(table) = &args.tenant_table
         && *table != config.tenants.table
     {
         bail!("the file's tenant table is {}; leave out --tenant-table", config.tenants.table);
     }
-    let mut databases = locate(&config, control).await?;
+    let mut databases = locate(&sections, control).await?;
     // The control database comes first. Its foreign keys show what tenant columns are called, and the other
     // databases can have no foreign key to the tenant table.
-    databases.sort_by_key(|located| !located.is_home);
+    databases.sort_by_key(|located| !located.is_control);
     let mut known_columns = args.tenant_column.clone();
     let mut draft = Draft { source, additions: Vec::new(), tenant_columns: BTreeSet::new() };
-    for Located { position, config: postgres, database, is_home } in databases {
+    for LocatedDatabase { position, config: postgres, database, is_control, .. } in databases {
         database.probe().await?;
         let hints = Hints {
             tenants: &config.tenants,
-            is_home,
+            is_home: is_control,
             tenant_columns: &known_columns,
             keep_unrelated: args.keep_unrelated,
             rules: &postgres.tables,

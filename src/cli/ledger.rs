@@ -11,8 +11,8 @@ use super::output::{Output, note};
 use crate::domain::entry::{self, Entry};
 use crate::domain::text::time;
 use crate::operator::install;
+use crate::operator::known_tenant::canonical_key;
 use crate::operator::revoke::Revocation;
-use crate::operator::standing::spell;
 use crate::purge::Deployment;
 
 /// How many entries are read from the ledger at the same time.
@@ -49,7 +49,8 @@ pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Resu
     match command {
         Command::List => list(deployment, deployment.ledger.list_all().await?, out).await,
         Command::Show { tenant } => {
-            let key = spell(deployment, &mut *deployment.control.begin().await?, &tenant).await?;
+            let key =
+                canonical_key(&deployment.tenants, &mut *deployment.control.begin_unchecked().await?, &tenant).await?;
             let paths = deployment.ledger.list(&entry::folder_of(&key.to_string())).await?;
             if paths.is_empty() {
                 bail!("the ledger has no entry for tenant {key}");

@@ -8,10 +8,9 @@ use serde_json::json;
 use super::Exit;
 use super::decision::Reason;
 use super::output::Output;
-use crate::config::Config;
 use crate::operator::install;
+use crate::purge::Deployment;
 use crate::purge::recovery::describe_unconfirmed;
-use crate::purge::{Deployment, control_database};
 use crate::store::requests;
 
 /// Install or upgrade the tenant_purge schema in each database
@@ -28,11 +27,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, config: &Path, out: Output) -> Result<Exit> {
-    let config = Config::load(config)?;
     let (deployment, changed) = match args.reason {
         Some(reason) if args.rebind => {
             // `Deployment::open` would refuse a tenant table other than the recorded one.
-            let deployment = Deployment::connect(config, control_database().await?).await?;
+            let deployment = Deployment::open_for_rebinding(config).await?;
             let decision = Reason { reason }.decision(&deployment).await?;
             let changed = install::rebind(&deployment, &decision).await?;
             (deployment, changed)
@@ -48,7 +46,7 @@ pub async fn run(args: Args, config: &Path, out: Output) -> Result<Exit> {
         lines.push(format!("This database's tenants are now identified by {}.", deployment.tenants.column()));
     }
     let mut unconfirmed = Vec::new();
-    for request in requests::unconfirmed(&mut *deployment.begin().await?).await? {
+    for request in requests::unconfirmed(&mut *deployment.control.begin_checked().await?).await? {
         let why = describe_unconfirmed(&request.unconfirmed.unwrap_or_default());
         lines.push(format!("The request for tenant {} waits {why}.", request.tenant));
         unconfirmed.push(request.tenant);

@@ -41,7 +41,6 @@ use tracing_subscriber::EnvFilter;
 
 use self::decision::Reason;
 use self::output::Output;
-use crate::config::Config;
 use crate::purge::Deployment;
 
 const AFTER_HELP: &str = "\
@@ -150,7 +149,7 @@ fn start_logging(command: &Command) {
 
 async fn dispatch(cli: Cli) -> Result<Exit> {
     let out = if cli.json { Output::Json } else { Output::Text };
-    let open = async || anyhow::Ok(Arc::new(Deployment::open(Config::load(&cli.config)?).await?));
+    let open = async || anyhow::Ok(Arc::new(Deployment::open(&cli.config).await?));
     match cli.command {
         Command::Init(args) => init::run(args, &cli.config, out).await,
         Command::Check(args) => check::run(args, &*open().await?, out).await,

@@ -7,7 +7,7 @@ use super::Exit;
 use super::decision::{Reason, warn_if_not_in_ledger};
 use super::output::Output;
 use crate::domain::entry::ALL_TENANTS;
-use crate::operator::brakes::{self, Change};
+use crate::operator::suspensions::{self, Change};
 use crate::purge::Deployment;
 
 #[derive(clap::Args)]
@@ -28,9 +28,9 @@ pub async fn resume(args: ResumeArgs, deployment: &Deployment, out: Output) -> R
 }
 
 async fn run(reason: Reason, change: Change<'_>, deployment: &Deployment, out: Output) -> Result<Exit> {
-    deployment.require_ready().await?;
+    deployment.control.require_ready().await?;
     let decision = reason.decision(deployment).await?;
-    let pauses = brakes::change_pause(deployment, change, &decision).await?;
+    let pauses = suspensions::change_pause(deployment, change, &decision).await?;
     let summary = match change {
         Change::Add => "All removal stops once the running batches finish, and no purge starts until `resume`.",
         Change::Lift(_) if pauses.is_empty() => "Removal continues.",

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::output::{Output, print_raw};
 use super::{Exit, describe};
 use crate::domain::blocker::Blocker;
-use crate::operator::request::Lookup;
+use crate::operator::known_tenant::KnownTenant;
 use crate::participants::{Kept, Preview};
 use crate::purge::Deployment;
 use crate::purge::preflight::{Preflight, waived_by};
@@ -27,14 +27,14 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
-    let lookup = Lookup::of(deployment, &args.tenant).await?;
+    let lookup = KnownTenant::of(deployment, &args.tenant).await?;
     // This fails if a store cannot be reached, or if the rules do not fit it.
     deployment.full_plan().await?;
     let subject = lookup.subject(args.with_parent);
     let waived = lookup.open_request().map(waived_by).unwrap_or_default();
     let blockers = Preflight::start(deployment).await.blockers(&subject, &[], &waived).await;
-    let previews = deployment.previews(&subject, &blockers).await?;
-    let refusal = deployment.tenants.refusal(&mut *deployment.control.begin().await?, &lookup.key).await?;
+    let previews = deployment.participants.previews(&subject, &blockers).await?;
+    let refusal = deployment.tenants.refusal(&mut *deployment.control.begin_unchecked().await?, &lookup.key).await?;
     let exit = Exit::success_if(refusal.is_none() && blockers.is_empty());
     let tenant = lookup.key.to_string();
     if args.graph {

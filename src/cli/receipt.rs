@@ -11,7 +11,6 @@ use uuid::Uuid;
 
 use super::Exit;
 use super::output::{Output, print_raw};
-use crate::config::Config;
 use crate::domain::fault::Within;
 use crate::domain::text::time;
 use crate::operator::receipts;
@@ -47,7 +46,7 @@ pub async fn run(args: Args, config: &Path, out: Output) -> Result<Exit> {
         let verified = verify(file, &key)?;
         return Ok(report(&verified, &args, out));
     }
-    let deployment = Deployment::open(Config::load(config)?).await?;
+    let deployment = Deployment::open(config).await?;
     let documents = receipts::find(&deployment, &args.tenant.unwrap_or_default(), args.request).await?;
     if args.html {
         print_page(&documents.iter().map(Receipt::read).collect::<Result<Vec<_>, _>>()?);

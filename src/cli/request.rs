@@ -10,7 +10,8 @@ use super::output::{Output, note};
 use super::{Exit, follow};
 use crate::domain::request::{State, Terms};
 use crate::domain::text::duration;
-use crate::operator::request::{Lookup, preflight_early, submit};
+use crate::operator::known_tenant::KnownTenant;
+use crate::operator::request::{preflight_early, submit};
 use crate::purge::Deployment;
 
 /// Schedule a purge, which a running `serve` starts once the grace period is over
@@ -37,9 +38,9 @@ pub struct Args {
 
 pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
     let decision = args.reason.decision(deployment).await?;
-    let lookup = Lookup::of(deployment, &args.tenant).await?;
+    let lookup = KnownTenant::of(deployment, &args.tenant).await?;
     let tenant = lookup.row.as_ref().ok_or_else(|| deployment.tenants.unknown_tenant(&lookup.key))?;
-    deployment.require_ready().await?;
+    deployment.control.require_ready().await?;
     let after = args.after.unwrap_or(deployment.limits().grace_period);
     if !args.yes {
         confirm_purge(tenant, &format!("after {}", humantime::format_duration(after)))?;

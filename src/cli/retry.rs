@@ -8,7 +8,7 @@ use super::decision::Reason;
 use super::output::{Output, note};
 use super::{Exit, follow};
 use crate::operator::install;
-use crate::operator::request::Lookup;
+use crate::operator::known_tenant::KnownTenant;
 use crate::operator::retry::{retry, retry_all};
 use crate::purge::Deployment;
 use crate::worker::{Roles, Worker};
@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result<Exit> {
-    deployment.require_ready().await?;
+    deployment.control.require_ready().await?;
     let decision = args.reason.decision(&deployment).await?;
     let plan = deployment.full_plan().await?;
     install::migrate(&deployment).await?;
@@ -42,7 +42,7 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     let mut ids = Vec::new();
     let mut all_started = true;
     if let Some(tenant) = &args.tenant {
-        let key = Lookup::of(&deployment, tenant).await?.key;
+        let key = KnownTenant::of(&deployment, tenant).await?.key;
         ids.push(retry(&deployment, &key, &plan, &args.waive, &decision).await?.id);
     } else {
         for (tenant, outcome) in retry_all(&deployment, &plan, &args.waive, &decision).await? {

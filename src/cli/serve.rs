@@ -28,9 +28,9 @@ pub struct Args {
 
 pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result<Exit> {
     let interrupted = follow::interruption()?;
-    deployment.require_ready().await?;
+    deployment.control.require_ready().await?;
     let roles = Roles::new(&args.roles, &deployment)?;
-    if roles.pays_debts() {
+    if roles.uses_ledger() {
         deployment.ledger.require().await?;
     }
     let mut api = None;

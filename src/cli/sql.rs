@@ -6,6 +6,7 @@ use serde_json::json;
 use super::Exit;
 use super::output::{Output, note, print_raw};
 use crate::domain::text::{list, nearest};
+use crate::participants::postgres::Postgres;
 use crate::purge::Deployment;
 
 /// Print SQL for the application's own migrations. Apply it after `migrate`
@@ -27,18 +28,18 @@ pub struct Target {
 
 pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Result<Exit> {
     let (Command::Guards(Target { participant }) | Command::Fence(Target { participant })) = &command;
-    let names = || deployment.databases.iter().map(|(name, _)| name.as_str());
+    let names = || deployment.participants.of_kind::<Postgres>().map(|(name, _)| name.as_str());
     if let Some(name) = participant.as_ref().filter(|name| names().all(|known| known != *name)) {
         bail!("there is no PostgreSQL participant `{name}`{}", nearest(name, names()));
     }
     let mut scripts = Vec::new();
-    for (name, postgres) in &deployment.databases {
+    for (name, postgres) in deployment.participants.of_kind::<Postgres>() {
         if participant.as_ref().is_some_and(|wanted| wanted != name) {
             continue;
         }
         let script = match command {
             Command::Guards(_) => postgres.guards().await?,
-            Command::Fence(_) if participant.is_some() || postgres.is_home || out == Output::Json => {
+            Command::Fence(_) if participant.is_some() || postgres.is_control || out == Output::Json => {
                 postgres.fence().await?
             }
             Command::Fence(_) => {

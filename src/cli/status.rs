@@ -11,7 +11,7 @@ use super::output::{Output, note};
 use super::{Exit, describe};
 use crate::domain::request::State;
 use crate::domain::text::time;
-use crate::operator::request::Lookup;
+use crate::operator::known_tenant::KnownTenant;
 use crate::operator::status::{Status, Unrequested, with_live_blockers};
 use crate::purge::Deployment;
 use crate::store::{entries, requests};
@@ -41,7 +41,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exi
 
 /// Prints the tenant's latest purge. Returns its stored status, or nothing if no purge has been requested.
 async fn show_tenant(deployment: &Deployment, tenant: &str, out: Output) -> Result<Vec<Status>> {
-    let lookup = Lookup::of(deployment, tenant).await?;
+    let lookup = KnownTenant::of(deployment, tenant).await?;
     let Some(request) = lookup.request else {
         show_unrequested(deployment, &lookup.key.to_string(), out).await?;
         return Ok(Vec::new());
@@ -76,8 +76,8 @@ async fn show_unrequested(deployment: &Deployment, tenant: &str, out: Output) ->
 /// Prints every pause and hold, and then the open purges and the latest closed ones. Returns their statuses.
 async fn show_recent(deployment: &Deployment, out: Output) -> Result<Vec<Status>> {
     let mut ids: Vec<Uuid> = Vec::new();
-    if deployment.is_installed().await? {
-        let mut tx = deployment.control.begin().await?;
+    if deployment.control.is_installed().await? {
+        let mut tx = deployment.control.begin_unchecked().await?;
         ids = requests::recent(&mut tx, CLOSED_PURGES_SHOWN).await?.iter().map(|request| request.id).collect();
         for pause in entries::pauses(&mut tx).await? {
             note(format!("All removal is paused {pause}"));

@@ -36,21 +36,21 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Result<Exit> {
-    deployment.require_ready().await?;
+    deployment.control.require_ready().await?;
     match command {
         Command::Create { name, scope, reason } => {
-            let secret = create(deployment, &name, &scope, &reason.decision(deployment).await?).await?;
+            let secret = create(&deployment.control, &name, &scope, &reason.decision(deployment).await?).await?;
             out.print(&json!({ "name": name, "scopes": scope, "token": secret }), [secret.clone()]);
             note("Save the token now. Only its hash is stored, so it cannot be shown again.");
         }
         Command::List => {
-            for token in tokens::list(&mut *deployment.begin().await?, "", i64::MAX).await? {
+            for token in tokens::list(&mut *deployment.control.begin_checked().await?, "", i64::MAX).await? {
                 let created = format!("created {} by {}", time(&token.created_at), token.created_by);
                 out.print(&token, [format!("{}  {}  {created}", token.name, list(&token.scopes))]);
             }
         }
         Command::Revoke { name, reason } => {
-            revoke(deployment, &name, &reason.decision(deployment).await?).await?;
+            revoke(&deployment.control, &name, &reason.decision(deployment).await?).await?;
             out.print(&json!({ "name": name, "revoked": true }), [format!("The token {name} is revoked.")]);
         }
     }

@@ -3,6 +3,7 @@
 pub mod draft;
 mod limits;
 mod participants;
+mod postgres;
 mod queues;
 mod retain;
 mod source;
@@ -11,18 +12,20 @@ mod tenants;
 mod values;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 pub use limits::Limits;
-pub use participants::{Kind, Participant, Postgres, Tagged};
+pub use participants::{RawSection, require_tenant_parameter};
+pub use postgres::Postgres;
 pub use queues::Queues;
 pub use retain::{Replacement, Retain, Strip};
 pub use source::Source;
 pub use tables::{Link, Objects, Rule};
 pub use tenants::{Parent, Tenants};
-pub use values::{Expanded, Name, canonical_table_name};
+pub use values::{Expanded, Name, canonical_table_name, duration, one_or_many};
 
 use crate::domain::fault::Result;
 
@@ -38,9 +41,9 @@ pub struct Config {
     pub flush: Option<Flush>,
     #[serde(default)]
     pub receipts: Receipts,
-    /// In build order. Read apart, by their `kind`.
-    #[serde(default, deserialize_with = "participants::skip")]
-    pub participants: Vec<Participant>,
+    /// Each kind of participant reads its own sections; see `participants::Sections`.
+    #[serde(default, rename = "participants")]
+    _participants: IgnoredAny,
     /// The folder that holds the file. Relative paths in the configuration start here.
     #[serde(skip)]
     pub folder: PathBuf,
@@ -78,33 +81,15 @@ pub struct Flush {
 }
 
 impl Config {
-    pub fn load(path: &Path) -> Result<Self> {
-        Self::parse(&Source::read(path)?)
-    }
-
+    /// Reads all sections but `[[participants]]`.
     pub fn parse(source: &Source) -> Result<Self> {
-        let document = source.document()?;
-        let mut config: Self = source.deserialize(source::whole(&document))?;
-        config.participants = participants::read(source, document.get_ref())?;
+        let mut config: Self = source.deserialize(source::whole(&source.document()?))?;
         config.folder = source.folder();
-        if let Some(name) = config.statement_without_key() {
-            return Err(source.error(format!("`{name}` must use $1, the tenant's key, or it would reach every tenant")));
-        }
+        require_tenant_parameter(source, "on_scheduled", config.tenants.on_scheduled.as_deref())?;
+        require_tenant_parameter(source, "on_cancelled", config.tenants.on_cancelled.as_deref())?;
+        require_tenant_parameter(source, "on_deleting", config.tenants.on_deleting.as_deref())?;
         config.limits.check().map_err(|problem| source.error(problem))?;
         Ok(config)
-    }
-
-    fn statement_without_key(&self) -> Option<&'static str> {
-        let Tenants { on_scheduled, on_cancelled, on_deleting, .. } = &self.tenants;
-        let hooks = [("on_scheduled", on_scheduled), ("on_cancelled", on_cancelled), ("on_deleting", on_deleting)];
-        let queries = self.participants.iter().map(|participant| match &participant.kind {
-            Kind::Http(http) => ("ids", http.ids.as_ref()),
-            Kind::Cognito(tagged) | Kind::Ses(tagged) => ("ids", Some(&tagged.ids)),
-            Kind::Postgres(postgres) => ("loading_if", postgres.loading_if.as_ref()),
-            Kind::S3(_) => ("", None),
-        });
-        let mut statements = hooks.into_iter().map(|(name, sql)| (name, sql.as_ref())).chain(queries);
-        statements.find(|(_, sql)| sql.is_some_and(|sql| !sql.contains("$1"))).map(|(name, _)| name)
     }
 }
 

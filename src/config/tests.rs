@@ -1,6 +1,9 @@
 //! Tests of reading `purge.toml`.
 
+use std::path::Path;
+
 use super::*;
+use crate::participants::Sections;
 
 const HEAD: &str = r#"deployment = "test"
 [tenants]
@@ -14,12 +17,14 @@ kind = "postgres"
 url = "postgres://app:hunter2@localhost/app"
 "#;
 
-fn parse(text: &str) -> Result<Config> {
-    Config::parse(&Source::new(Path::new("purge.toml"), text.to_owned()))
+fn parse(text: &str) -> Result<(Config, Sections)> {
+    let source = Source::new(Path::new("purge.toml"), text.to_owned());
+    Ok((Config::parse(&source)?, Sections::parse(&source)?))
 }
 
 fn rules(text: &str) -> serde_json::Value {
-    let Kind::Postgres(postgres) = &parse(text).unwrap().participants[0].kind else { panic!("not postgres") };
+    let (_, sections) = parse(text).unwrap();
+    let (_, postgres) = sections.of_kind::<Postgres>().next().unwrap();
     serde_json::to_value(&postgres.tables).unwrap()
 }
 
@@ -41,7 +46,7 @@ fn a_file_means_the_same_however_it_was_saved() {
 #[test]
 fn the_tenant_table_and_its_parent_lose_the_public_schema_but_their_plan_is_unchanged() {
     let section = "table = 'public.workspaces'\nparent = { table = 'public.customers', column = 'customer_id' }";
-    let tenants = parse(&HEAD.replace("table = \"workspaces\"", section)).unwrap().tenants;
+    let tenants = parse(&HEAD.replace("table = \"workspaces\"", section)).unwrap().0.tenants;
     assert_eq!(tenants.table, "workspaces");
     assert_eq!(tenants.parent.as_ref().unwrap().table, "customers");
     let in_a_plan_of_0_3_0 = serde_json::json!({

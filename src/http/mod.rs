@@ -59,7 +59,7 @@ async fn preflight_briefly(deployment: &App, request: Request) -> Result<Request
     let for_task = deployment.clone();
     let preflight = tokio::spawn(async move { preflight_early(&for_task, &request).await });
     tokio::time::timeout(PREFLIGHT_WAIT, preflight).await.ok();
-    requests::get(&mut *deployment.begin().await?, id).await
+    requests::get(&mut *deployment.control.begin_checked().await?, id).await
 }
 
 /// Serves `routes` at `address`. Without one, it tries the default port on loopback, and then any free port there.
@@ -77,7 +77,7 @@ async fn listen(address: Option<SocketAddr>, default_port: u16, routes: Router) 
 
 /// The liveness and readiness probes. They need no token, so they give no details.
 fn health_routes() -> Router<App> {
-    let ready = async |State(deployment): State<App>| match deployment.begin().await {
+    let ready = async |State(deployment): State<App>| match deployment.control.begin_checked().await {
         Ok(_) => (StatusCode::OK, "ready\n"),
         Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     };
@@ -86,7 +86,7 @@ fn health_routes() -> Router<App> {
 
 /// Renders the metrics. If the database cannot be reached, the process's own counters are still served.
 async fn scrape(State(deployment): State<App>) -> impl IntoResponse {
-    let read = async { gauges::read(&mut *deployment.begin().await?).await };
+    let read = async { gauges::read(&mut *deployment.control.begin_checked().await?).await };
     let gauges = tokio::time::timeout(GAUGES_WAIT, read).await.ok().and_then(Result::ok);
     METRICS.set("database_up", gauges.is_some().into());
     for (name, value) in gauges.unwrap_or_default() {

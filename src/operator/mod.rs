@@ -1,8 +1,10 @@
-//! What people decide and ask. Each decision stands here once, whichever interface it comes through.
+//! What operators decide and ask. Each decision is implemented here once, and the command line, the API and the console
+//! all call it.
 
-pub mod brakes;
+pub mod adopt;
 pub mod dead_letters;
 pub mod install;
+pub mod known_tenant;
 pub mod reapply;
 pub mod receipts;
 pub mod request;
@@ -10,5 +12,6 @@ pub mod retry;
 pub mod revoke;
 pub mod standing;
 pub mod status;
+pub mod suspensions;
 pub mod tokens;
 pub mod waivers;

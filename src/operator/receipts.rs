@@ -3,34 +3,40 @@
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::standing::spell;
-use crate::domain::entry::EntryKind;
+use super::known_tenant::canonical_key;
+use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::fault::{Fault, Result};
 use crate::purge::Deployment;
-use crate::store::entries;
 
-/// The oldest first: one for each purge of the last tenant that was purged under this key, or else
-/// that of one `request`.
+/// Returns the receipt of one `request`, or else one for each purge of the last tenant that was purged under this
+/// tenant key. The oldest comes first.
 pub async fn find(deployment: &Deployment, typed: &str, request: Option<Uuid>) -> Result<Vec<Value>> {
-    let tenant = spell(deployment, &mut *deployment.control.begin().await?, typed).await?.to_string();
-    let mut found = deployment.ledger.history(&tenant).await?.0;
-    if deployment.is_installed().await? {
-        // One may still be owed to the ledger.
-        found.extend(entries::history(&mut *deployment.control.begin().await?, &tenant).await?.0);
+    let Deployment { control, tenants, ledger, .. } = deployment;
+    let tenant = canonical_key(tenants, &mut *control.begin_unchecked().await?, typed).await?.to_string();
+    let from_ledger = ledger.history(&tenant).await?;
+    let schema = control.schema().await?;
+    let mut completions = schema.merged_history(&mut *control.begin_unchecked().await?, &tenant, from_ledger).await?.0;
+    completions
+        .retain(|entry| entry.kind == EntryKind::Completed && request.is_none_or(|id| entry.request == Some(id)));
+    completions.sort_by_key(|entry| entry.at);
+    completions.dedup_by_key(|entry| (entry.request, entry.repeat));
+    let receipts: Vec<Value> = of_last_tenant(&completions).filter_map(|entry| entry.receipt.clone()).collect();
+    if !receipts.is_empty() {
+        return Ok(receipts);
     }
-    found.retain(|entry| entry.kind == EntryKind::Completed && request.is_none_or(|id| entry.request == Some(id)));
-    found.sort_by_key(|entry| entry.at);
-    found.dedup_by_key(|entry| (entry.request, entry.repeat));
-    // A purge with no tenant row has no fingerprint, and belongs to the tenant before it.
-    let last = found.iter().rev().map(|entry| &entry.fingerprint).find(|fingerprint| !fingerprint.hash.is_empty());
-    let first = found.iter().position(|entry| Some(&entry.fingerprint) == last).unwrap_or(0);
-    let own =
-        found[first..].iter().filter(|entry| entry.fingerprint.hash.is_empty() || Some(&entry.fingerprint) == last);
-    let receipts: Vec<Value> = own.filter_map(|entry| entry.receipt.clone()).collect();
-    let why = match (receipts.is_empty(), found.is_empty()) {
-        (false, _) => return Ok(receipts),
-        (true, true) => "the ledger holds no completed purge",
-        (true, false) => "its purge was completed by a release that wrote none",
+    let why = if completions.is_empty() {
+        "the ledger holds no completed purge"
+    } else {
+        "its purge was completed by a release that wrote none"
     };
     Err(Fault::blocked(format!("there is no receipt for tenant {tenant}: {why}")).not_found())
+}
+
+/// Picks the completions of the last tenant that had the tenant key, from all of them in the order of time.
+fn of_last_tenant(completions: &[Entry]) -> impl Iterator<Item = &Entry> {
+    // A purge that found no tenant row has no fingerprint, and belongs to the tenant before it.
+    let has_no_fingerprint = |entry: &Entry| entry.fingerprint.hash.is_empty();
+    let last = completions.iter().rfind(|entry| !has_no_fingerprint(entry)).map(|entry| &entry.fingerprint);
+    let first = completions.iter().position(|entry| Some(&entry.fingerprint) == last).unwrap_or(0);
+    completions[first..].iter().filter(move |entry| has_no_fingerprint(entry) || Some(&entry.fingerprint) == last)
 }

@@ -1,43 +1,45 @@
-//! Lets a tenant live again that was deleted by mistake and is restored on purpose.
+//! Revokes a deletion, for a tenant that was deleted by mistake and has been restored on purpose.
 
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::standing::spell;
+use super::known_tenant::canonical_key;
 use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
-use crate::domain::gate::FingerprintMatch;
+use crate::domain::gate::{FingerprintMatch, History};
 use crate::domain::request::{Decision, State};
 use crate::domain::tenant::{Fingerprint, TenantKey};
-use crate::purge::{Deployment, debts, decisions, recount, recovery, retention};
+use crate::purge::{Deployment, decisions, deliveries, recount, recovery, retention};
 use crate::store::{entries, events, requests, settings, standings};
 
 /// What revoking would do, for a person to confirm.
 #[derive(PartialEq)]
 pub struct Revocation {
     pub key: TenantKey,
-    /// The row's label, or else the key.
+    /// The row's label, or else the tenant key.
     pub label: String,
-    /// The tenant's row is there, and is more than what a purge leaves for retained records.
+    /// True when the tenant's row is there, and is more than what a purge leaves for retained records.
     pub is_back: bool,
     ends_retention: bool,
     cancels_request: bool,
-    /// The deletions of the tenant that has this key now, or all under the key if none has. Also any request that
-    /// waits for an operator.
+    /// The requests to revoke: the deletions of the tenant that has this key now, or all under the key if no tenant has
+    /// it, and any request that waits for an operator.
     requests: Vec<(Option<Uuid>, Fingerprint)>,
 }
 
 impl Revocation {
-    /// Reads the ledger first. Fails if there is nothing to revoke.
+    /// Reads the ledger, and then works out what revoking would do. Fails if there is nothing to revoke.
     pub async fn prepare(deployment: &Deployment, typed: &str) -> Result<Self> {
-        let key = spell(deployment, &mut *deployment.begin().await?, typed).await?;
-        recovery::align(deployment, &key.to_string()).await?;
-        Self::read(deployment, &mut *deployment.begin().await?, key).await
+        let control = &deployment.control;
+        let key = canonical_key(&deployment.tenants, &mut *control.begin_checked().await?, typed).await?;
+        recovery::sync_with_ledger(deployment, &key.to_string()).await?;
+        Self::read(deployment, &mut *control.begin_checked().await?, key).await
     }
 
-    /// The same, by what the database knows.
+    /// Works out what revoking would do from the database alone. Fails if there is nothing to revoke.
     pub async fn read(deployment: &Deployment, tx: &mut PgConnection, key: TenantKey) -> Result<Self> {
+        let Deployment { tenants, participants, .. } = deployment;
         let tenant = key.to_string();
         let latest = requests::latest(tx, &tenant).await?;
         if latest.as_ref().is_some_and(|request| request.state.is_under_way()) {
@@ -47,9 +49,7 @@ impl Revocation {
         }
         let mut revoked = Vec::new();
         for deletion in entries::history(tx, &tenant).await?.deletions() {
-            if deployment.tenants.compare_fingerprint(tx, &key, &deletion.fingerprint).await?
-                != FingerprintMatch::Different
-            {
+            if tenants.compare_fingerprint(tx, &key, &deletion.fingerprint).await? != FingerprintMatch::Different {
                 revoked.push((deletion.request, deletion.fingerprint.clone()));
             }
         }
@@ -59,19 +59,19 @@ impl Revocation {
         {
             revoked.push((Some(waiting.id), waiting.fingerprint.clone()));
         }
-        if revoked.is_empty() && scheduled.is_some() {
-            return Err(Fault::blocked(format!(
-                "the purge of tenant {tenant} has not started, so `cancel` takes it back"
-            )));
-        }
         if revoked.is_empty() {
-            return Err(
-                Fault::blocked(format!("the ledger holds no deletion of tenant {tenant} to revoke")).not_found()
-            );
+            return Err(match scheduled {
+                Some(_) => {
+                    Fault::blocked(format!("the purge of tenant {tenant} has not started, so `cancel` takes it back"))
+                }
+                None => {
+                    Fault::blocked(format!("the ledger holds no deletion of tenant {tenant} to revoke")).not_found()
+                }
+            });
         }
-        let row = deployment.tenants.find(tx, &key).await?;
+        let row = tenants.find(tx, &key).await?;
         let is_stripped = requests::keeps_row(tx, &tenant).await?
-            && deployment.home().1.has_stripped_row(&recount::subject(&key, latest.as_ref())).await?;
+            && participants.tenant_database.has_stripped_row(&recount::subject(&key, latest.as_ref())).await?;
         Ok(Self {
             is_back: row.is_some() && !is_stripped,
             label: row.map_or(tenant, |row| row.label),
@@ -82,7 +82,7 @@ impl Revocation {
         })
     }
 
-    /// In sentences.
+    /// Describes what revoking would do, in sentences.
     pub fn effects(&self) -> Vec<String> {
         let tenant = &self.key;
         let mut effects = vec![if self.is_back {
@@ -93,36 +93,39 @@ impl Revocation {
                  lets it in, and `reapply` does not purge it."
             )
         }];
-        effects.extend(self.cancels_request.then(|| "Its scheduled purge is cancelled.".to_owned()));
-        effects.extend(self.ends_retention.then(|| "Its retained records no longer expire.".to_owned()));
+        if self.cancels_request {
+            effects.push("Its scheduled purge is cancelled.".to_owned());
+        }
+        if self.ends_retention {
+            effects.push("Its retained records no longer expire.".to_owned());
+        }
         effects
     }
 
-    /// Refused if anything has changed since `prepare`.
+    /// Revokes, and returns the new ledger entries. Fails if anything has changed since `prepare`.
     pub async fn apply(&self, deployment: &Deployment, decision: &Decision) -> Result<Vec<Entry>> {
-        let (tenant, mut tx) = (self.key.to_string(), deployment.begin().await?);
+        let tenant = self.key.to_string();
+        let mut tx = deployment.control.begin_checked().await?;
         standings::lock(&mut tx, &tenant).await?;
         if Self::read(deployment, &mut tx, self.key.clone()).await? != *self {
             return Err(Fault::blocked(format!("tenant {tenant} has changed in the meantime, so nothing was revoked")));
         }
-        let mut revoked = Vec::new();
+        let mut revocations = History::default();
         for (request, fingerprint) in &self.requests {
             let now = settings::now(&mut tx).await?;
-            let entry = decisions::entry(deployment, EntryKind::Revoked, &tenant, fingerprint, decision, now);
+            let entry = decisions::entry(deployment.name(), EntryKind::Revoked, &tenant, fingerprint, decision, now);
             let entry = Entry { request: *request, ..entry };
             decisions::record(&mut tx, entry.clone()).await?;
-            revoked.push(entry);
+            revocations.0.push(entry);
         }
         retention::revoke(deployment, &mut tx, &tenant, decision).await?;
-        if let Some(open) = requests::latest(&mut tx, &tenant).await?.filter(|open| open.state == State::Scheduled)
-            && revoked.iter().any(|entry| entry.request == Some(open.id))
-        {
-            decisions::cancel(deployment, &mut tx, &open, decision).await?;
+        if let Some(latest) = requests::latest(&mut tx, &tenant).await? {
+            decisions::cancel_if_withdrawn(deployment, &mut tx, &latest, &revocations).await?;
         }
         entries::set_restored(&mut tx, &tenant, false).await?;
         events::add_decision(&mut tx, Some(&tenant), None, EventKind::Revoked, decision).await?;
         tx.commit().await?;
-        debts::pay_ledger(deployment, &tenant).await?;
-        Ok(revoked)
+        deliveries::deliver_ledger_entries(deployment, &tenant).await?;
+        Ok(revocations.0)
     }
 }

@@ -1,14 +1,12 @@
-//! The standing gate.
+//! The standing gate: tells the application whether a tenant is active, scheduled, deleting or deleted.
 
 use serde::Serialize;
-use sqlx::PgConnection;
 
+use super::known_tenant::canonical_key;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::History;
 use crate::domain::request::Standing;
-use crate::domain::tenant::TenantKey;
-use crate::purge::{Deployment, gate};
-use crate::store::entries;
+use crate::purge::{ControlSchema, Deployment, gate};
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub struct Gate {
@@ -16,30 +14,25 @@ pub struct Gate {
     pub standing: Standing,
 }
 
-/// The key as its row spells it, if it has one.
-pub async fn spell(deployment: &Deployment, tx: &mut PgConnection, typed: &str) -> Result<TenantKey> {
-    let key = deployment.tenants.parse(typed)?;
-    Ok(deployment.tenants.find(tx, &key).await?.map_or(key, |row| row.key))
-}
-
-/// While the ledger cannot be read, this fails rather than let a restored tenant in, unless the
-/// database alone has reason to refuse.
+/// Returns a tenant's standing. While the ledger cannot be read, this answers only if the database alone says that the
+/// tenant is deleting or deleted. Any other answer could let a restored tenant in.
 pub async fn standing(deployment: &Deployment, typed: &str) -> Result<Gate> {
-    let is_installed = deployment.is_installed().await?;
-    let key = spell(deployment, &mut *deployment.control.begin().await?, typed).await?;
-    let from_ledger = match !is_installed && !deployment.ledger.is_marked().await? {
-        true => Ok(History::default()),
-        false => deployment.ledger.history(&key.to_string()).await,
+    let Deployment { control, tenants, ledger, .. } = deployment;
+    let schema = control.schema().await?;
+    let key = canonical_key(tenants, &mut *control.begin_unchecked().await?, typed).await?;
+    let tenant = key.to_string();
+    let is_new_deployment = schema == ControlSchema::Missing && !ledger.is_marked().await?;
+    let ledger_read = if is_new_deployment { Ok(History::default()) } else { ledger.history(&tenant).await };
+    let (from_ledger, ledger_fault) = match ledger_read {
+        Ok(history) => (history, None),
+        Err(fault) => (History::default(), Some(fault)),
     };
-    let mut tx = deployment.control.begin().await?;
-    let mut history =
-        if is_installed { entries::history(&mut tx, &key.to_string()).await? } else { History::default() };
-    let unread = from_ledger.map(|found| history.0.extend(found.0)).err();
-    match (gate::standing(deployment, &mut tx, &key, &history, is_installed).await?, unread) {
-        (Some(standing @ (Standing::Deleting | Standing::Deleted)), _) | (Some(standing), None) => {
-            Ok(Gate { tenant: key.to_string(), standing })
-        }
-        (_, Some(fault)) => Err(Fault::transient(fault.summary)),
-        (None, None) => Err(deployment.tenants.unknown_tenant(&key)),
+    let mut tx = control.begin_unchecked().await?;
+    let history = schema.merged_history(&mut tx, &tenant, from_ledger).await?;
+    let standing = gate::standing(tenants, &mut tx, &key, &history, schema).await?;
+    let is_locked_out = matches!(standing, Some(Standing::Deleting | Standing::Deleted));
+    if !is_locked_out && let Some(fault) = ledger_fault {
+        return Err(Fault::transient(fault.summary));
     }
+    Ok(Gate { tenant, standing: standing.ok_or_else(|| tenants.unknown_tenant(&key))? })
 }

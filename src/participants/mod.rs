@@ -1,214 +1,181 @@
-//! The owners of tenant data. Each states its manifest, removes one batch, and counts what is left.
+//! Participants: the stores and services that hold tenant data.
+//!
+//! The workflow knows them only through the [`Participant`] trait. The one exception is the [`TenantDatabase`], which
+//! has the tenant's own row and so takes part in the last transaction. `sections.rs` says how to add a kind.
 
+mod answers;
+mod assembly;
+mod cursor;
 pub mod http;
 pub mod ids;
 pub mod postgres;
 pub mod s3;
+mod sections;
 pub mod tagged;
 
-use std::time::Duration;
+use std::any::Any;
 
 use async_trait::async_trait;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
+use uuid::Uuid;
 
+pub use self::answers::{Batch, Finding, Inventory, Kept, Next, Ownership, Preview, Rest};
+pub use self::assembly::{Assembly, Context, LocatedDatabase, Participants, locate};
+use self::cursor::{VersionedCursor, read_cursor, try_read_cursor, write_cursor};
+pub use self::postgres::tenant_database::{Finalized, TenantDatabase};
+pub use self::sections::{Section, Sections};
+use crate::database::Database;
 use crate::domain::blocker::Blocker;
-use crate::domain::counts::{Counts, Removed};
-use crate::domain::fault::{Fault, FaultKind, Result};
-use crate::domain::plan::Manifest;
+use crate::domain::fault::Result;
+use crate::domain::plan::{Manifest, Plan};
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::store::authority::Authority;
+use crate::store::requests::Request;
 
-/// What follows a batch. A cursor is the participant's own note of where it is.
-pub enum Next {
-    More(Value),
-    /// Run `lanes` side by side, each until it is done, and go on at `then`.
-    Split {
-        lanes: Vec<Value>,
-        then: Value,
-    },
-    /// This lane of a split ends early, and the split goes on at this cursor instead.
-    Abandoned(Value),
-    Done,
-    NotApplicable,
-    /// The batch's removals count, but then it met this. The next attempt may need another cursor.
-    Stopped(Fault, Option<Value>),
-}
-
-pub struct Batch {
-    pub removed: Removed,
-    /// For metrics: rows or objects removed by this batch alone.
-    pub size: u64,
-    /// Whether it got any nearer to the end.
-    pub progressed: bool,
-    pub next: Next,
-    /// For a lane of a split: two cursors that together cover the one in `More`.
-    pub halves: Option<[Value; 2]>,
-    pub rest: Option<Rest>,
-    /// An estimate of what the participant still has to remove.
-    pub left: Option<u64>,
-}
-
-/// How long a participant asks us to leave it alone.
-pub struct Rest {
-    pub wait: Duration,
-    pub why: String,
-}
-
-impl Batch {
-    /// For a store that keeps no tally.
-    fn of(removed: Counts, next: Next) -> Self {
-        let progressed = !removed.is_empty() || !matches!(next, Next::Stopped(..));
-        Self {
-            size: removed.sum(),
-            removed: Removed::Now(removed),
-            progressed,
-            next,
-            halves: None,
-            rest: None,
-            left: None,
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Inventory {
-    pub left: Counts,
-    /// What the tenant's rows referred to or named, and what stays because others use it too.
-    pub spared: Counts,
-    /// Some of the tenant's data could only be found by saved keys, and those are gone.
-    pub is_incomplete: bool,
-    /// The exact count of all removals, where the participant keeps one.
-    pub tally: Option<Counts>,
-}
-
-/// What a purge would do, for `plan`.
-#[derive(Default)]
-pub struct Preview {
-    pub order: Vec<String>,
-    pub counts: Counts,
-    /// What the tenant refers to or names, and what stays because others use it too.
-    pub stays: Counts,
-    pub retained: Vec<Kept>,
-    pub owners: Vec<Ownership>,
-}
-
-/// Rows that a rule retains.
-#[derive(Serialize)]
-pub struct Kept {
-    pub resource: String,
-    pub rows: u64,
-    /// The keys that they name.
-    pub objects: u64,
-    pub why: String,
-    #[serde(rename = "seconds", serialize_with = "seconds")]
-    pub period: Duration,
-}
-
-fn seconds<S: serde::Serializer>(period: &Duration, out: S) -> Result<S::Ok, S::Error> {
-    out.serialize_u64(period.as_secs())
-}
-
-/// How a resource comes to be the tenant's.
-pub struct Ownership {
-    pub resource: String,
-    /// Another resource, or else the tenant itself.
-    pub owner: Option<String>,
-    pub how: String,
-    /// It goes only with the last row that refers to it.
-    pub shared: bool,
-}
-
-/// Something that `check` has to say.
-pub struct Finding {
-    /// Whether a purge would fail or be wrong, rather than slow or worth knowing about.
-    pub error: bool,
-    pub kind: &'static str,
-    pub message: String,
-    /// A statement that puts it right.
-    pub fix: Option<String>,
-    /// The table that lacks an index, if this finding is the advice to add one.
-    pub unindexed_table: Option<String>,
-}
-
-impl Finding {
-    /// A store that is out of reach stays an error of its own.
-    fn about(manifest: Result<Manifest>) -> Result<Vec<Self>> {
-        match manifest {
-            Err(fault) if fault.kind == FaultKind::Blocked => Ok(vec![Self::error("manifest", fault.to_string())]),
-            other => other.map(|_| Vec::new()),
-        }
-    }
-
-    pub fn error(kind: &'static str, message: String) -> Self {
-        Self { error: true, kind, message, fix: None, unindexed_table: None }
-    }
-}
-
-impl std::fmt::Display for Finding {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match &self.fix {
-            Some(fix) => write!(out, "{}. Run: {fix}", self.message),
-            None => out.write_str(&self.message),
-        }
-    }
-}
-
+/// A store or service that holds tenant data.
+///
+/// Four methods are required: [`rules`](Self::rules), [`manifest`](Self::manifest), [`remove`](Self::remove) and
+/// [`inventory`](Self::inventory). A purge calls them and the others in this order:
+///
+/// 1. The preflight, while the request can still be cancelled: `probe`, `manifest`, `blockers`.
+/// 2. The step `prepare`: `manifest`, `prepare`.
+/// 3. The step `remove`, once for each batch: `remove`.
+/// 4. The step `verify`: `manifest`, `inventory`, `retained`. If anything is left, the purge goes back to 3.
+/// 5. The recounts, hours and days after completion: `inventory`.
+///
+/// Any call may be repeated after a crash, and the next may be made by another process. So each method must be safe
+/// to repeat, and must keep its state in the cursor or the store, never in memory.
+///
+/// A transient fault is retried with a growing delay. A blocked fault fails the request until an operator retries it.
+/// A fault's summary is stored and shown, so it must hold no tenant data and no secret.
 #[async_trait]
-pub trait Participant: Send + Sync {
-    /// Its address and rules, without secrets, as they go into a plan.
+pub trait Participant: Any + Send + Sync {
+    /// Returns the participant's `kind`, its address and its rules as a JSON object, without secrets.
+    ///
+    /// They are stored in each job's plan. A worker whose own rules differ from the plan's does no work for that job.
     fn rules(&self) -> Value;
 
-    /// Whether this participant could remove what one with the `other` rules holds.
-    fn reaches_the_store_of(&self, other: &Value) -> bool {
-        let own = self.rules();
-        // A database has its own record of whether it is a copy.
-        own["kind"] != "postgres"
-            && ["kind", "address", "endpoint", "bucket"].iter().all(|name| own[name] == other[name])
-    }
-
-    /// Read afresh from the store. Blocked where the rules do not fit it.
+    /// Asks the store which resources it has, such as its tables, in removal order.
+    ///
+    /// The answer is stored in the job's plan, and the job fails if a later one differs. It must not come from a
+    /// cache. Return a blocked fault if the rules do not fit the store.
     async fn manifest(&self) -> Result<Manifest>;
 
-    /// This participant's part of the preflight: all that would stop this tenant's purge part-way, or leave its
-    /// data behind. It writes nothing. `manifest` has passed. What belongs to the `leaving` tenants is no blocker,
-    /// since they are purged first.
+    /// Removes one bounded batch of the tenant's data, and nothing of any other tenant's.
+    ///
+    /// The `authority` proves that the tenant is being deleted, and was checked just before this call. `planned` is
+    /// the manifest in the job's plan. `cursor` is what the previous batch returned, or nothing at the start of a
+    /// pass; read it with `read_cursor`.
+    async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch>;
+
+    /// Counts what the store still has of the tenant, without relying on what `remove` has reported.
+    ///
+    /// A zero lets the purge complete, so whatever cannot be counted must be a fault.
+    async fn inventory(&self, subject: &Subject) -> Result<Inventory>;
+
+    /// Fails at once if the store is out of reach. Implement it if the other methods would keep trying for long.
+    async fn probe(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Finds all that would stop this tenant's purge part-way, or leave its data behind. It must write nothing.
+    ///
+    /// It is called only after `manifest` has succeeded. The `leaving` tenants are purged before this one, so their
+    /// data is no blocker.
     async fn blockers(&self, _subject: &Subject, _leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
         Ok(Vec::new())
     }
 
-    /// Runs before any participant has removed anything for this job.
-    async fn prepare(&self, _: &Authority) -> Result<()> {
+    /// Gets ready for a job. It is called before any participant has removed anything for that job.
+    async fn prepare(&self, _authority: &Authority) -> Result<()> {
         Ok(())
     }
 
-    /// What the application's rows know it by.
+    /// Whether this release can read the stored cursor of a lane of a split; see `try_read_cursor`.
+    ///
+    /// Only a participant that answers [`Next::Split`] needs to implement it. If it cannot, the workflow ends that
+    /// lane without calling `remove`, and has the first lane start the pass again.
+    fn can_resume(&self, _cursor: &Value) -> bool {
+        true
+    }
+
+    /// Returns the participant's `ids` query, if it knows tenants by values that are in the application's rows. The
+    /// workflow then saves those values before it removes the rows.
     fn ids(&self) -> Option<&ids::Ids> {
         None
     }
 
-    async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch>;
+    /// Whether this store holds rows, which may name objects in other participants.
+    ///
+    /// Such a store is counted again before the next participant starts, so that no object is removed while a late
+    /// row names it. Any other store is assumed to spare objects for as long as another tenant has a row, so two
+    /// purges that complete at the same time count it again.
+    fn holds_rows(&self) -> bool {
+        false
+    }
 
-    /// Counts afresh. What cannot be counted is a fault, never a zero.
-    async fn inventory(&self, subject: &Subject) -> Result<Inventory>;
+    /// Returns the participant's own records of purges, if it keeps any in its store.
+    fn bookkeeping(&self) -> Option<&dyn Bookkeeping> {
+        None
+    }
 
+    /// Whether any rule retains some of a tenant's records. If not, `retained` is never called.
+    fn may_retain(&self) -> bool {
+        false
+    }
+
+    /// Counts the tenant's records that the rules retain, for the receipt. `inventory` must leave them out.
+    async fn retained(&self, _subject: &Subject) -> Result<Vec<Kept>> {
+        Ok(Vec::new())
+    }
+
+    /// Whether this participant could remove the data of one that has the `other` rules.
+    ///
+    /// A copy of the control database refuses to run while this is true for any participant of its original.
+    fn reaches_the_store_of(&self, other: &Value) -> bool {
+        let own = self.rules();
+        // A store with bookkeeping has its own record of whether it is a copy.
+        self.bookkeeping().is_none()
+            && ["kind", "address", "endpoint", "bucket"].iter().all(|name| own[name] == other[name])
+    }
+
+    /// Says what a purge of the tenant would do, for the command `plan`. It must write nothing.
     async fn preview(&self, subject: &Subject) -> Result<Preview> {
         let order = self.manifest().await?.resources;
         let Inventory { left, spared, .. } = self.inventory(subject).await?;
         Ok(Preview { order, counts: left, stays: spared, ..Preview::default() })
     }
 
+    /// Compares the rules with the store, for the command `check`. It must write nothing.
     async fn findings(&self) -> Result<Vec<Finding>> {
         Finding::about(self.manifest().await)
     }
 }
 
-/// A cursor that cannot be read, as after an upgrade, starts the participant again from the top.
-fn read_cursor<T: DeserializeOwned + Default>(cursor: Option<&Value>) -> T {
-    cursor.and_then(|value| T::deserialize(value).ok()).unwrap_or_default()
-}
+/// The records that a participant keeps in its own store, so that they commit together with its batches: the job's
+/// authority, the exact count of what was removed, and the saved keys.
+#[async_trait]
+pub trait Bookkeeping: Send + Sync {
+    /// Returns the database in which `migrate` installs the local schema, and in which `adopt` records the identity.
+    fn database(&self) -> &Database;
 
-fn write_cursor(cursor: &impl Serialize) -> Value {
-    serde_json::to_value(cursor).expect("a cursor is plain data")
+    /// Fails unless `migrate` has run in this store, and the store is no copy.
+    async fn require_ready(&self) -> Result<()>;
+
+    /// Hands the saved keys of an `earlier` request to the subject's request, which purges the same tenant again.
+    async fn inherit_saved_keys(&self, earlier: Uuid, subject: &Subject) -> Result<()>;
+
+    /// Names the rules that have saved keys here under the `old` plan, and that the `new` plan has dropped or changed.
+    /// A retry is refused unless an operator waives each of these names.
+    async fn abandoned_rules(&self, subject: &Subject, old: &Plan, new: &Plan) -> Result<Vec<String>>;
+
+    /// Whether this store has the count of a participant with the `other` rules, as it does after a rename.
+    fn has_the_count_of(&self, other: &Value) -> bool;
+
+    /// Closes the authority of a request that has ended, and drops its records. The saved keys must stay while
+    /// `request.keys_until` is set, because recounts need them; this is called again when that has passed.
+    async fn clean_up(&self, request: &Request) -> Result<()>;
+
+    /// Accepts writes for a tenant key again, because a living tenant now has the key that the `ended` requests purged.
+    async fn open_fences(&self, tenant: &str, ended: &[Uuid]) -> Result<()>;
 }

@@ -1,4 +1,5 @@
-//! The commit after which there is no way back.
+//! Starts the requests that are due. The boundary is the commit that marks a tenant `deleting` and makes its first job.
+//! Until then a request can be cancelled, and afterwards there is no way back.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,7 +10,8 @@ use tokio::sync::OnceCell;
 use uuid::Uuid;
 
 use super::preflight::Preflight;
-use super::{Deployment, decisions, notices, recovery, start_job};
+use super::{Deployment, decisions, recovery, start_job};
+use crate::config::Limits;
 use crate::database::Transaction;
 use crate::domain::blocker::{self, Blocker, PREFLIGHT_FAILED};
 use crate::domain::delay;
@@ -21,15 +23,17 @@ use crate::metrics::METRICS;
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, standings};
 
-const AT_ONCE: usize = 4;
-const RECHECK: Duration = Duration::from_secs(5);
-/// It doubles with each failure, since a preflight may read all of a large tenant.
+const CONCURRENT_REQUESTS: usize = 4;
+/// How long a request waits after anything but a failed preflight.
+const RECHECK_DELAY: Duration = Duration::from_secs(5);
+/// How long a request waits after its first failed preflight. The delay doubles with each failure, because a preflight
+/// may read all of a large tenant.
 const FIRST_PREFLIGHT_DELAY: Duration = Duration::from_secs(1);
 
 /// Why a due request does not start.
 enum Wait {
     Blocked(Vec<Blocker>),
-    /// A hold, a pause, `refuse_if`, the hourly brake, or an error.
+    /// A hold, a pause, `refuse_if`, the rate limit, or an error.
     Other(Fault),
 }
 
@@ -39,47 +43,62 @@ impl<E: Into<Fault>> From<E> for Wait {
     }
 }
 
-/// Starts the due requests among `only`, or among all. Returns whether there were any.
+/// Starts the due requests among `only`, or among all. Returns whether any were due.
 pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
-    let due = requests::due(&mut *deployment.begin().await?, only).await?;
+    let due = requests::due(&mut *deployment.control.begin_checked().await?, only).await?;
     if due.is_empty() {
         return Ok(false);
     }
-    // Held requests come up every few seconds, and must not have every store asked each time.
+    // The stores are asked only when a request gets as far as its preflight. Held requests come up every few seconds.
     let preflight = OnceCell::new();
-    let crossings: Vec<_> = due.iter().map(|request| check_and_cross(deployment, request, &preflight)).collect();
-    stream::iter(crossings).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+    let crossings: Vec<_> = due
+        .iter()
+        .map(|request| cross_or_wait(deployment, request, check_and_cross(deployment, request, &preflight)))
+        .collect();
+    stream::iter(crossings).buffer_unordered(CONCURRENT_REQUESTS).try_collect::<()>().await?;
     Ok(true)
+}
+
+/// Starts a due request that has just passed its preflight under this `plan`, or records why it waits.
+pub async fn cross_checked(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
+    let crossing = async {
+        read_ledger(deployment, request).await?;
+        Ok(cross(deployment, request, plan).await?)
+    };
+    cross_or_wait(deployment, request, crossing).await
+}
+
+/// Whatever stops one request is recorded as its reason to wait, so that it holds up no other request.
+#[tracing::instrument(name = "boundary", level = "warn", skip_all, fields(request = %request.id))]
+async fn cross_or_wait(
+    deployment: &Deployment,
+    request: &Request,
+    crossing: impl Future<Output = Result<(), Wait>>,
+) -> Result<()> {
+    match crossing.await {
+        Ok(()) => Ok(()),
+        Err(wait) => record_wait(deployment, request, wait).await,
+    }
 }
 
 async fn check_and_cross<'a>(
     deployment: &'a Deployment,
     request: &Request,
     preflight: &OnceCell<Preflight<'a>>,
-) -> Result<()> {
-    let crossed = async {
-        read_ledger(deployment, request).await?;
-        let Some((mut tx, request)) = lock_if_it_may_start(deployment, request).await? else { return Ok(()) };
-        require_room(deployment, &mut tx, 1).await?;
-        tx.rollback().await?;
-        let start = || async { Preflight::start(deployment).await.with_databases_ready().await };
-        let preflight = preflight.get_or_init(start).await;
-        let blockers = preflight.blockers_of(&request).await?;
-        if !blockers.is_empty() {
-            return Err(Wait::Blocked(blockers));
-        }
-        Ok(cross(deployment, &request, &preflight.plan).await?)
-    };
-    wait_unless(deployment, request, crossed.await).await
-}
+) -> Result<(), Wait> {
+    read_ledger(deployment, request).await?;
+    // The cheap checks come first. `cross` repeats them, because no lock may be held during the preflight.
+    let Some((mut tx, request)) = lock_if_it_may_start(deployment, request).await? else { return Ok(()) };
+    require_within_rate_limit(deployment.limits(), &mut tx, 1).await?;
+    tx.rollback().await?;
 
-/// Starts a due request that has just passed its preflight under this `plan`, or records why it waits.
-pub async fn cross_checked(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
-    let crossed = async {
-        read_ledger(deployment, request).await?;
-        Ok(cross(deployment, request, plan).await?)
-    };
-    wait_unless(deployment, request, crossed.await).await
+    let start_preflight = || async { Preflight::start(deployment).await.with_bookkeeping_ready().await };
+    let preflight = preflight.get_or_init(start_preflight).await;
+    let blockers = preflight.blockers_of(&request).await?;
+    if !blockers.is_empty() {
+        return Err(Wait::Blocked(blockers));
+    }
+    Ok(cross(deployment, &request, &preflight.plan).await?)
 }
 
 /// The ledger may know of a cancel, a hold or a pause that a restore has taken away.
@@ -88,70 +107,66 @@ async fn read_ledger(deployment: &Deployment, request: &Request) -> Result<()> {
     decisions::catch_up_on_pauses(deployment).await
 }
 
-/// Whatever stops one request is its own reason to wait, and holds up no other.
-async fn wait_unless(deployment: &Deployment, request: &Request, crossed: Result<(), Wait>) -> Result<()> {
-    let (fault, blockers, recheck) = match crossed {
-        Ok(()) => return Ok(()),
-        Err(Wait::Other(fault)) => (fault, Vec::new(), RECHECK),
-        Err(Wait::Blocked(blockers)) => {
+async fn record_wait(deployment: &Deployment, request: &Request, wait: Wait) -> Result<()> {
+    let (fault, blockers, recheck) = match wait {
+        Wait::Other(fault) => (fault, Vec::new(), RECHECK_DELAY),
+        Wait::Blocked(blockers) => {
             let fault = Fault::blocked(format!("{PREFLIGHT_FAILED}: {}", blocker::describe(&blockers)));
             (fault, blockers, delay::after(request.failed_preflights + 1, FIRST_PREFLIGHT_DELAY))
         }
     };
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.control.begin_checked().await?;
     let Some(earlier) = requests::set_waiting(&mut tx, request.id, &fault.summary, &blockers, recheck).await? else {
         return Ok(());
     };
-    // A tenant that is in use changes the counts in its blockers all the time, which is no news.
+    // Only a new reason is announced. The counts in a reason change all the time while the tenant is in use.
     let without_counts = |why: &str| why.replace(|c: char| c.is_ascii_digit(), "");
     if earlier.as_deref().map(without_counts) != Some(without_counts(&fault.summary)) {
         tracing::warn!(tenant = request.tenant, why = fault.to_string(), "a due request waits");
-        notices::announce_wait(deployment, &mut tx, request, &fault.summary, &blockers).await?;
-        decisions::record_request(deployment, &mut tx, request).await?;
+        deployment.receivers.announce_wait(&mut tx, request, &fault.summary, &blockers).await?;
+        decisions::record_request(deployment.name(), &mut tx, request).await?;
     }
     tx.commit().await?;
-    deployment.debt_added.notify_one();
+    deployment.wakeups.delivery_queued.notify_one();
     Ok(())
 }
 
-/// Locks the tenant, and fails if a decision keeps the request from starting. Returns nothing if the request is
-/// no longer the watcher's to start.
+/// Locks the tenant and reads its request again. Fails if a hold, a pause or `refuse_if` keeps the request from
+/// starting. Returns nothing if it has started, has been cancelled, or waits for an operator.
 async fn lock_if_it_may_start(deployment: &Deployment, seen: &Request) -> Result<Option<(Transaction, Request)>> {
-    let mut tx = deployment.begin().await?;
+    let tenants = &deployment.tenants;
+    let mut tx = deployment.control.begin_checked().await?;
     // A row that the application keeps locked must not keep the watcher from other tenants.
     crate::database::run(&mut tx, "SET LOCAL lock_timeout = '5s'").await?;
     standings::lock(&mut tx, &seen.tenant).await?;
-    // A request is never put off, so one that was due and is still scheduled is still due.
+    // A request is never postponed, so one that was due and is still scheduled is still due.
     let request = requests::get(&mut tx, seen.id).await?;
     if request.state != State::Scheduled || request.unconfirmed.is_some() {
         return Ok(None);
     }
-    deployment.tenants.require_same_table(&request)?;
+    tenants.require_same_table(&request)?;
     let history = entries::history_with_pauses(&mut tx, &request.tenant).await?;
-    if let Some(withdrawal) = history.withdrawal(request.id) {
-        decisions::cancel(deployment, &mut tx, &request, &withdrawal.decision).await?;
-        tx.commit().await?;
-        return Ok(None);
-    }
-    if recovery::stop_if_started_before(deployment, &mut tx, &request, &history).await? {
+    if decisions::cancel_if_withdrawn(deployment, &mut tx, &request, &history).await?
+        || recovery::stop_if_started_before(&deployment.receivers, &mut tx, &request, &history).await?
+    {
         tx.commit().await?;
         return Ok(None);
     }
     if let Some(why) = history.suspended() {
         return Err(Fault::blocked(why));
     }
-    if let Some(refusal) = deployment.tenants.refusal(&mut tx, &deployment.tenants.parse(&request.tenant)?).await? {
+    if let Some(refusal) = tenants.refusal(&mut tx, &tenants.parse(&request.tenant)?).await? {
         return Err(Fault::blocked(refusal));
     }
     Ok(Some((tx, request)))
 }
 
-/// Fails if the hourly brake does not allow so many `more` purges.
-async fn require_room(deployment: &Deployment, tx: &mut PgConnection, more: u32) -> Result<()> {
-    let most = deployment.limits().purges_per_hour.get();
+/// Fails if `purges_per_hour` does not allow so many `more` purges to start.
+async fn require_within_rate_limit(limits: &Limits, tx: &mut PgConnection, more: u32) -> Result<()> {
+    let most = limits.purges_per_hour.get();
     if requests::started_in_the_last_hour(tx).await? + more > most {
         return Err(Fault::blocked(format!(
-            "the brake: {most} purges have started in the last hour (`purges_per_hour`)"
+            "the rate limit is reached: {most} purges have started in the last hour (`purges_per_hour`)"
         )));
     }
     Ok(())
@@ -160,27 +175,29 @@ async fn require_room(deployment: &Deployment, tx: &mut PgConnection, more: u32)
 async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<()> {
     let Some((mut tx, request)) = lock_if_it_may_start(deployment, seen).await? else { return Ok(()) };
     start(deployment, &mut tx, &request, plan).await?;
-    // Last, since its lock is every watcher's. This request is now among those that it counts.
-    require_room(deployment, &mut tx, 0).await?;
+    // The rate limit is checked last, because all watchers share its lock. It counts this request by now.
+    require_within_rate_limit(deployment.limits(), &mut tx, 0).await?;
     events::add(&mut tx, request.id, EventKind::Boundary, "the tenant is deleting; there is no way back").await?;
-    deployment.commit(tx).await?;
+    tx.commit().await?;
+    deployment.wakeups.message_queued.notify_one();
     METRICS.purges.with_label_values(&["started"]).inc();
     Ok(())
 }
 
 /// Marks the tenant `deleting` and makes its job. The caller holds the tenant's lock, and commits.
 pub async fn start(deployment: &Deployment, tx: &mut PgConnection, request: &Request, plan: &Plan) -> Result<()> {
-    let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&request.tenant)?);
+    let tenants = &deployment.tenants;
+    let key = tenants.parse(&request.tenant)?;
     tenants.require_same_table(request)?;
     if tenants.has_fingerprint(tx, &key, &request.fingerprint).await? == Some(false) {
         return Err(tenants.fingerprint_mismatch(&request.fingerprint));
     }
-    if deployment.may_retain()
+    if deployment.participants.may_retain()
         && let Some(since) = entries::history(tx, &request.tenant).await?.retained_since(&request.fingerprint)
     {
         requests::set_retained_since(tx, request.id, since).await?;
     }
     standings::set(tx, &request.tenant, Standing::Deleting).await?;
     tenants.run_hook(tx, "on_deleting", tenants.config.on_deleting.as_ref(), &key, &request.fingerprint).await?;
-    start_job(deployment, tx, request.id, plan, BTreeSet::new()).await
+    start_job(deployment.limits(), tx, request.id, plan, BTreeSet::new()).await
 }

@@ -1,6 +1,6 @@
-//! The failure-consequence worker: stores each dead letter, and fails the request behind it.
+//! The failure worker: stores each dead letter, and fails the request behind it.
 
-use super::{Deployment, notices};
+use super::Deployment;
 use crate::domain::event::EventKind;
 use crate::domain::fault::{Failure, Result};
 use crate::domain::message::Message;
@@ -10,30 +10,28 @@ use crate::store::dead_letters::{self, DeadLetterKind};
 use crate::store::jobs::{self, Job, JobState};
 use crate::store::{events, requests};
 
-/// A message alone fails nothing: only a job that PostgreSQL records as failed does.
+/// Handles one message of the dead-letter queue. A message may be forged, so it fails a request only if the control
+/// database records that request's job as failed.
 pub async fn handle(deployment: &Deployment, body: &[u8]) -> Result<()> {
-    let (message, mut tx) = (Message::read(body), deployment.begin().await?);
+    let message = Message::read(body);
+    let mut tx = deployment.control.begin_checked().await?;
     let job = match &message {
         Ok(message) => jobs::get(&mut tx, message.job).await?,
         Err(_) => None,
     };
     if let Some(job) = job.as_ref().filter(|job| job.failure.is_some()) {
         tx.commit().await?;
-        return draw(deployment, job).await;
+        return fail_request(deployment, job).await;
     }
     let (kind, failure) = match message {
-        Ok(message) => (
-            DeadLetterKind::Stray,
-            Failure::new(
-                "a message came here though its job has not failed; nothing was changed",
-                Some(message.step),
-                0,
-            ),
-        ),
-        Err(why) => (
-            DeadLetterKind::Unreadable,
-            Failure::new(format!("a message of {} bytes was set aside, because {why}", body.len()), None, 0),
-        ),
+        Ok(message) => {
+            let summary = "a message came here though its job has not failed; nothing was changed";
+            (DeadLetterKind::Stray, Failure::new(summary, Some(message.step), 0))
+        }
+        Err(why) => {
+            let summary = format!("a message of {} bytes was set aside, because {why}", body.len());
+            (DeadLetterKind::Unreadable, Failure::new(summary, None, 0))
+        }
     };
     let is_new = dead_letters::add(&mut tx, &digest(body), job.map(|job| job.id), kind, &failure).await?;
     tx.commit().await?;
@@ -41,20 +39,21 @@ pub async fn handle(deployment: &Deployment, body: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Draws the consequence of a failed job. Doing so again changes nothing.
-pub(super) async fn draw(deployment: &Deployment, job: &Job) -> Result<()> {
+/// Stores a failed job's dead letter, fails its request and queues the notice. Doing so again changes nothing.
+#[tracing::instrument(name = "failure", level = "warn", skip_all, fields(request = %job.request_id, job = %job.id))]
+pub(super) async fn fail_request(deployment: &Deployment, job: &Job) -> Result<()> {
     let Some(failure) = &job.failure else { return Ok(()) };
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.control.begin_checked().await?;
     let kind = if job.state == JobState::Exhausted { DeadLetterKind::Exhausted } else { DeadLetterKind::Blocked };
     let is_new = dead_letters::add(&mut tx, &job.id.to_string(), Some(job.id), kind, failure).await?;
     let failed = requests::fail(&mut tx, job.id).await?;
     if let Some(request) = &failed {
-        events::add(&mut tx, request.id, EventKind::Failed, "the tenant stays locked until an operator retries")
-            .await?;
-        notices::announce(deployment, &mut tx, request).await?;
+        let message = "the tenant stays locked until an operator retries";
+        events::add(&mut tx, request.id, EventKind::Failed, message).await?;
+        deployment.receivers.announce(&mut tx, request).await?;
     }
     tx.commit().await?;
-    deployment.debt_added.notify_one();
+    deployment.wakeups.delivery_queued.notify_one();
     METRICS.dead_letters.inc_by(is_new.into());
     METRICS.purges.with_label_values(&["failed"]).inc_by(failed.is_some().into());
     Ok(())

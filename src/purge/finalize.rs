@@ -1,163 +1,223 @@
-//! The last step: a verification, and straight after it one transaction that removes the tenant's row and
-//! completes the request.
+//! The last step: a verification, and straight after it one transaction that removes the tenant's row and completes
+//! the request.
 //!
-//! A verification is good only for that moment. So the transaction never waits for long, and after any wait or
-//! fault the step begins again with a new verification.
+//! A verification holds only for the moment at which it was made. So the transaction never waits for long, and after
+//! any wait or transient fault the step begins again with a new verification.
 
 use std::time::{Duration, Instant};
 
 use sqlx::PgConnection;
 
-use super::steps::{check_plan, manifest, save_ids};
-use super::transition::{Outcome, Turn, lock_own_lane, note_ending};
+use super::step_result::{Outcome, StepResult};
+use super::steps::{check_plan, planned_manifest, save_ids};
+use super::transition::{add_verified_event, lock_own_lane};
 use super::verification::Verification;
-use super::{Deployment, decisions, notices, receipts, retention};
+use super::{Deployment, decisions, receipts, retention};
 use crate::database::{self, Commit};
-use crate::domain::counts::{Removed, Totals};
+use crate::domain::counts::{Counts, Removed};
 use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::event::EventKind;
-use crate::domain::fault::{Fault, Result, Within};
+use crate::domain::fault::{Fault, FaultKind, Result, Within};
+use crate::domain::gate::History;
 use crate::domain::plan::Plan;
 use crate::domain::step::{Ending, Step};
 use crate::metrics::METRICS;
-use crate::participants::postgres::Finalized;
+use crate::participants::{Finalized, Kept};
 use crate::store::authority::Authority;
-use crate::store::jobs::{self, JobState};
+use crate::store::jobs::{self, Job, JobState};
 use crate::store::lanes::{self, Lane};
 use crate::store::pending_deliveries::{self, Payload};
-use crate::store::{entries, events, recounts, requests, settings, sparing_purges, standings};
+use crate::store::requests::{self, Request};
+use crate::store::{entries, events, recounts, settings, sparing_purges, standings};
 
-const SHORT_WAITS: &str = "SET LOCAL lock_timeout = '250ms'";
-/// From the end of the verification to the first removal, for a worker that was frozen or had no connection.
+const SHORT_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '250ms'";
+/// The longest time between the last count and the first removal. More passes if a worker freezes or has to wait for a
+/// connection.
 const LONGEST_GAP: Duration = Duration::from_secs(5);
-
-/// A verification that has found nothing.
-struct Verified {
-    counts: Verification,
-    /// What `sparing_purges` had counted before it, where two purges could each leave something to the other.
-    sparing_purges: Option<i64>,
-}
 
 pub async fn verify_and_complete(
     deployment: &Deployment,
     authority: &Authority,
     plan: &Plan,
     lane: &Lane,
-) -> Result<Turn> {
-    check_plan(deployment, plan).await?;
-    save_ids(deployment, authority).await?;
-    let (name, home) = deployment.home();
-    // In a bucket, the tenant's row alone makes other purges spare what is under its prefix.
-    let has_other_stores = deployment.participants.len() > deployment.databases.len();
-    let mut sparing_purges = None;
-    if has_other_stores || home.last_rows_may_share().await.within(name)? {
-        sparing_purges = Some(sparing_purges::read(&mut *deployment.control.begin().await?).await?);
+) -> Result<StepResult> {
+    let participants = &deployment.participants;
+    check_plan(participants, plan).await?;
+    save_ids(participants, authority).await?;
+    let sparing_purges_before = count_sparing_purges(deployment).await?;
+    let verification = Verification::of(participants, &authority.subject()).await?;
+    let removed = verification.tallies.clone();
+    let verified = Outcome::Ended(Ending::Verified { left: verification.left.clone() });
+    if !verification.left.is_empty() {
+        return Ok(StepResult { removed, ..verified.into() });
     }
-    let counts = Verification::of(deployment, &authority.subject()).await?;
-    let (removed, counted) = (counts.tallies.clone(), Ending::Verified { left: counts.left.clone() });
-    if !counts.left.is_empty() {
-        return Ok(Turn { removed, ..Outcome::Ended(counted).into() });
-    }
-    let outcome = match complete(deployment, authority, plan, lane, &Verified { counts, sparing_purges }).await {
-        // The job moves on to `finalize`, so that `status` and a failure show which half of the step is at fault.
-        Err(fault) if lane.step == Step::Verify => {
-            tracing::info!(job = %lane.job_id, fault = fault.to_string(), "cannot complete; will verify again");
-            Outcome::Ended(counted)
-        }
-        other => other?,
-    };
-    Ok(Turn { removed, ..outcome.into() })
-}
-
-/// Two purges may each spare what the other's last rows refer to or name. So such completions take turns, and
-/// the later one looks again: for rows in its own transaction, and for objects with another verification.
-async fn must_verify_again(deployment: &Deployment, tx: &mut PgConnection, verified: &Verified) -> Result<bool> {
-    let spared = &verified.counts.spared;
-    let Some(before) = verified.sparing_purges.filter(|_| !spared.is_empty()) else { return Ok(false) };
-    let has_spared_elsewhere = spared.iter().any(|(participant, _)| participant != deployment.home().0);
-    Ok(sparing_purges::add_one(tx).await? != before && has_spared_elsewhere)
-}
-
-async fn complete(
-    deployment: &Deployment,
-    authority: &Authority,
-    plan: &Plan,
-    lane: &Lane,
-    verified: &Verified,
-) -> Result<Outcome> {
-    let (name, home) = deployment.home();
-    let model = home.final_model(manifest(plan, name)?).await.within(name)?;
-    let kept = retention::count(deployment, &authority.subject()).await?;
-    let (tenant, counted_at) = (&authority.request().tenant, Instant::now());
-
-    let mut tx = deployment.begin_as(model.start(), Commit::Durably).await?;
-    database::run(&mut tx, SHORT_WAITS).await?;
-    standings::lock(&mut tx, tenant).await?;
-    let history = entries::history_with_pauses(&mut tx, tenant).await?;
-    if history.suspended().is_some() {
-        return Ok(Outcome::Braked);
-    }
-    if must_verify_again(deployment, &mut tx, verified).await? {
-        return Ok(Outcome::Again);
-    }
-    let (mut job, _) = lock_own_lane(&mut tx, lane).await?.ok_or_else(Fault::superseded)?;
-    let authority = Authority::check(&mut tx, &deployment.tenants, &job).await?;
-    if counted_at.elapsed() > LONGEST_GAP {
-        return Err(Fault::transient("too much time has passed since the verification"));
-    }
-    let (tally, row_stays) = match home.finalize(&mut tx, &authority, &model).await.within(name)? {
-        Finalized::Removed { row_stays: true, .. } if kept.is_empty() => {
-            return Err(Fault::transient("a row that is to be retained came late"));
-        }
-        Finalized::Removed { tally, row_stays } => (tally, row_stays),
-        Finalized::LateObjects { table } => {
-            tx.commit().await?;
-            return Ok(Outcome::Ended(Ending::LateRow { table }));
-        }
-        Finalized::LateRow { table } => {
-            tx.rollback().await?;
-            return Ok(Outcome::Ended(Ending::LateRow { table }));
+    let completion = Completion { deployment, plan, lane, verification, sparing_purges_before };
+    let outcome = match completion.run(authority).await {
+        Ok(outcome) => outcome,
+        Err(fault) if lane.step == Step::Finalize => return Err(fault),
+        // In both cases the job moves on to `finalize`, so that `status` shows which half of the step is at fault.
+        Err(fault) if fault.kind == FaultKind::Blocked => Outcome::FinalizationBlocked(fault),
+        Err(fault) => {
+            tracing::info!(fault = fault.to_string(), "cannot complete; will verify again");
+            verified
         }
     };
-    for (participant, removed) in verified.counts.tallies.iter().filter(|(participant, _)| participant != name) {
-        requests::record_removed(&mut tx, job.request_id, participant, removed).await?;
+    Ok(StepResult { removed, ..outcome.into() })
+}
+
+/// Counts the completed purges that have spared something, unless no two purges can leave anything to each other.
+async fn count_sparing_purges(deployment: &Deployment) -> Result<Option<i64>> {
+    let tenant_database = &deployment.participants.tenant_database;
+    // A bucket spares whatever is under the prefix of a tenant that still has a row.
+    let has_other_stores = deployment.participants.iter().any(|(_, participant)| !participant.holds_rows());
+    if !has_other_stores && !tenant_database.last_rows_may_share().await.within(&tenant_database.name)? {
+        return Ok(None);
     }
-    if lane.step == Step::Verify {
-        note_ending(&mut tx, &job, &lane.step, &Ending::Verified { left: Totals::default() }).await?;
+    Ok(Some(sparing_purges::read(&mut *deployment.control.begin_unchecked().await?).await?))
+}
+
+/// The last transaction of a purge whose verification has found nothing.
+struct Completion<'a> {
+    deployment: &'a Deployment,
+    plan: &'a Plan,
+    lane: &'a Lane,
+    verification: Verification,
+    /// What `count_sparing_purges` returned before the verification.
+    sparing_purges_before: Option<i64>,
+}
+
+/// What the removal of the last rows has come to.
+struct LastRemoval {
+    /// All that the request has removed from the tenant database.
+    tally: Counts,
+    /// Whether the tenant's own row stays, stripped, because retained records refer to it.
+    row_stays: bool,
+    retained: Vec<(String, Kept)>,
+}
+
+impl Completion<'_> {
+    async fn run(&self, earlier_authority: &Authority) -> Result<Outcome> {
+        let Deployment { control, participants, tenants, .. } = self.deployment;
+        let name = &participants.tenant_database.name;
+        let manifest = planned_manifest(self.plan, name)?;
+        let finalization = participants.tenant_database.plan_finalization(manifest).await.within(name)?;
+        let retained = retention::count(participants, &earlier_authority.subject()).await?;
+        let counted_at = Instant::now();
+
+        let tenant = &earlier_authority.request().tenant;
+        let mut tx = control.begin_checked_as(finalization.start(), Commit::Durably).await?;
+        database::run(&mut tx, SHORT_LOCK_TIMEOUT).await?;
+        standings::lock(&mut tx, tenant).await?;
+        let history = entries::history_with_pauses(&mut tx, tenant).await?;
+        if history.suspended().is_some() {
+            return Ok(Outcome::Suspended);
+        }
+        if self.must_verify_again(&mut tx).await? {
+            return Ok(Outcome::Repeat);
+        }
+        let (mut job, _) = lock_own_lane(&mut tx, self.lane).await?.ok_or_else(Fault::superseded)?;
+        let authority = Authority::check(&mut tx, tenants, &job).await?;
+        if counted_at.elapsed() > LONGEST_GAP {
+            return Err(Fault::transient("too much time has passed since the verification"));
+        }
+        let removal = match finalization.run(&mut tx, &authority).await.within(name)? {
+            Finalized::Removed { row_stays: true, .. } if retained.is_empty() => {
+                return Err(Fault::transient("a row that is to be retained came late"));
+            }
+            Finalized::Removed { tally, row_stays } => LastRemoval { tally, row_stays, retained },
+            Finalized::LateObjects { table } => {
+                tx.commit().await?;
+                return Ok(Outcome::Ended(Ending::LateRow { table }));
+            }
+            Finalized::LateRow { table } => {
+                tx.rollback().await?;
+                return Ok(Outcome::Ended(Ending::LateRow { table }));
+            }
+        };
+        self.complete_job(&mut tx, &mut job).await?;
+        let request = self.complete_request(&mut tx, authority.request(), removal).await?;
+        self.queue_deliveries(&mut tx, &request, &job, &history).await?;
+        tx.commit().await?;
+
+        self.deployment.wakeups.delivery_queued.notify_one();
+        let removed_now = request.totals.sum().saturating_sub(authority.request().totals.sum());
+        METRICS.removed.with_label_values(&[name]).inc_by(removed_now);
+        METRICS.purges.with_label_values(&["completed"]).inc();
+        Ok(Outcome::Recorded)
     }
-    job.state = JobState::Completed;
-    jobs::save(&mut tx, &job).await?;
-    lanes::end(&mut tx, job.id, None).await?;
-    // While its row stays the tenant stays `deleting` here, which keeps the fences closed.
-    if !row_stays {
-        standings::remove(&mut tx, tenant).await?;
+
+    /// Two purges may each spare what the other's last rows refer to or name, and then neither would remove it. So such
+    /// completions take turns, by the lock on a counter, and the later one looks again. Its own transaction does that
+    /// for the tenant database. For any other participant it takes another verification.
+    async fn must_verify_again(&self, tx: &mut PgConnection) -> Result<bool> {
+        let spared = &self.verification.spared;
+        let Some(before) = self.sparing_purges_before.filter(|_| !spared.is_empty()) else { return Ok(false) };
+        let another_has_completed = sparing_purges::add_one(tx).await? != before;
+        let tenant_database = &self.deployment.participants.tenant_database;
+        Ok(another_has_completed && spared.iter().any(|(participant, _)| *participant != tenant_database.name))
     }
-    requests::record_removed(&mut tx, job.request_id, name, &Removed::SoFar(tally)).await?;
-    let (now, since) = (settings::now(&mut tx).await?, authority.request().retained_since);
-    if since.is_some() {
-        requests::end_retention(&mut tx, tenant).await?;
+
+    async fn complete_job(&self, tx: &mut PgConnection, job: &mut Job) -> Result<()> {
+        add_verified_event(tx, job, self.lane).await?;
+        job.state = JobState::Completed;
+        jobs::save(tx, job).await?;
+        lanes::end(tx, job.id, None).await
     }
-    let retention = retention::dated(kept, since.unwrap_or(now), row_stays);
-    requests::complete(&mut tx, job.request_id, now, retention.as_ref(), &verified.counts.spared).await?;
-    let request = recounts::plan_first(&mut tx, job.request_id, &deployment.limits().recounts).await?;
-    for record in retention.iter().flat_map(|retention| &retention.records) {
-        events::add(&mut tx, request.id, EventKind::Retained, &record.to_string()).await?;
+
+    /// Records the totals and what is retained, and returns the request as it then stands.
+    async fn complete_request(
+        &self,
+        tx: &mut PgConnection,
+        request: &Request,
+        removal: LastRemoval,
+    ) -> Result<Request> {
+        let tenant_database = &self.deployment.participants.tenant_database.name;
+        for (participant, removed) in self.verification.tallies.iter().filter(|(name, _)| name != tenant_database) {
+            requests::record_removed(tx, request.id, participant, removed).await?;
+        }
+        requests::record_removed(tx, request.id, tenant_database, &Removed::SoFar(removal.tally)).await?;
+        // A tenant whose row stays remains `deleting` in this table, which keeps the fences closed.
+        if !removal.row_stays {
+            standings::remove(tx, &request.tenant).await?;
+        }
+        let now = settings::now(tx).await?;
+        if request.retained_since.is_some() {
+            requests::end_retention(tx, &request.tenant).await?;
+        }
+        let since = request.retained_since.unwrap_or(now);
+        let retention = retention::with_end_dates(removal.retained, since, removal.row_stays);
+        requests::complete(tx, request.id, now, retention.as_ref(), &self.verification.spared).await?;
+        let completed = recounts::plan_first(tx, request.id, &self.deployment.limits().recounts).await?;
+        for record in retention.iter().flat_map(|retention| &retention.records) {
+            events::add(tx, request.id, EventKind::Retained, &record.to_string()).await?;
+        }
+        events::add(tx, request.id, EventKind::Completed, &format!("removed {} in all", completed.totals.sum()))
+            .await?;
+        Ok(completed)
     }
-    events::add(&mut tx, request.id, EventKind::Completed, &format!("removed {} in all", request.totals.sum())).await?;
-    let entry = decisions::entry_about(deployment, EntryKind::Completed, &request, None, now);
-    let receipt = receipts::issue(deployment, &request, &job, plan, &verified.counts);
-    let repeat = Some(history.completions(request.id)).filter(|before| *before > 0);
-    decisions::record(&mut tx, Entry { receipt: Some(receipt), repeat, ..entry }).await?;
-    if deployment.databases.len() > 1 || !home.clean_up_at_once(&mut tx, &request).await? {
-        pending_deliveries::add(&mut tx, tenant, Some(request.id), &Payload::Cleanup).await?;
+
+    /// Queues the ledger's entry with the receipt, the clean-up, and the notice.
+    async fn queue_deliveries(
+        &self,
+        tx: &mut PgConnection,
+        request: &Request,
+        job: &Job,
+        history: &History,
+    ) -> Result<()> {
+        let deployment = self.deployment;
+        let completed_at = request.finished_at.expect("a completed request has a time");
+        let entry = Entry {
+            receipt: Some(receipts::issue(deployment, request, job, self.plan, &self.verification)),
+            // A restore can make one request complete twice.
+            repeat: Some(history.completions(request.id)).filter(|earlier| *earlier > 0),
+            ..decisions::entry_about(deployment.name(), EntryKind::Completed, request, None, completed_at)
+        };
+        decisions::record(tx, entry).await?;
+        let participants = &deployment.participants;
+        let others_need_clean_up = participants.other_bookkeeping().next().is_some();
+        if others_need_clean_up || !participants.tenant_database.clean_up_at_once(tx, request).await? {
+            pending_deliveries::add(tx, &request.tenant, Some(request.id), &Payload::Cleanup).await?;
+        }
+        deployment.receivers.announce(tx, request).await
     }
-    notices::announce(deployment, &mut tx, &request).await?;
-    tx.commit().await?;
-    deployment.debt_added.notify_one();
-    METRICS
-        .removed
-        .with_label_values(&[name])
-        .inc_by(request.totals.sum().saturating_sub(authority.request().totals.sum()));
-    METRICS.purges.with_label_values(&["completed"]).inc();
-    Ok(Outcome::Settled)
 }

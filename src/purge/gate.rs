@@ -1,43 +1,40 @@
-//! Gathers what `domain::gate` decides a standing from.
+//! Reads the facts from which `domain::gate` decides a tenant's standing.
 
 use sqlx::PgConnection;
 
-use super::{Deployment, binding};
+use super::{ControlSchema, binding};
 use crate::domain::fault::Result;
 use crate::domain::gate::{self, Deletion, History};
 use crate::domain::request::{Standing, State};
 use crate::domain::tenant::TenantKey;
-use crate::store::requests;
+use crate::store::tenant_table::TenantTable;
 
-/// `is_installed`: the control schema is there, which after a restore it may not be.
+/// Returns the standing of whoever has this tenant key, or nothing if it names no tenant.
 pub async fn standing(
-    deployment: &Deployment,
+    tenants: &TenantTable,
     tx: &mut PgConnection,
     key: &TenantKey,
     history: &History,
-    is_installed: bool,
+    schema: ControlSchema,
 ) -> Result<Option<Standing>> {
-    let tenants = &deployment.tenants;
-    let latest = if is_installed { requests::latest(tx, &key.to_string()).await? } else { None };
-    let mut request = latest.as_ref().map(|request| request.state);
+    let latest = schema.latest_request(tx, &key.to_string()).await?;
+    let mut state = latest.as_ref().map(|request| request.state);
     if let Some(open) = latest.filter(|request| request.state.is_open()) {
         let is_withdrawn = open.state == State::Scheduled && history.withdrawal(open.id).is_some();
         if is_withdrawn || tenants.is_about_another(tx, &open).await? {
-            request = Some(State::Cancelled);
+            state = Some(State::Cancelled);
         }
     }
     let mut deletions = Vec::new();
-    let entries =
-        if is_installed { binding::own_deletions(deployment, tx, history).await? } else { history.deletions() };
-    for entry in entries {
-        let is_known = is_installed
-            && entry.fingerprint.columns.is_empty()
-            && requests::get_all(tx, entry.request.as_slice())
-                .await?
-                .iter()
-                .any(|known| known.state == State::Completed && !known.keeps_row());
-        deletions
-            .push(Deletion { likeness: tenants.compare_fingerprint(tx, key, &entry.fingerprint).await?, is_known });
+    for deletion in binding::own_deletions(tenants, tx, schema, history).await? {
+        let fingerprint = &deletion.entry.fingerprint;
+        let removed_row =
+            deletion.request.is_some_and(|request| request.state == State::Completed && !request.keeps_row());
+        deletions.push(Deletion {
+            likeness: tenants.compare_fingerprint(tx, key, fingerprint).await?,
+            is_known: fingerprint.columns.is_empty() && removed_row,
+        });
     }
-    Ok(gate::standing(tenants.find(tx, key).await?.is_some(), request, &deletions))
+    let has_row = tenants.find(tx, key).await?.is_some();
+    Ok(gate::standing(has_row, state, &deletions))
 }

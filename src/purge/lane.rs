@@ -1,77 +1,92 @@
-//! Handles one message: takes its lane, checks the authority, does the step's work, and settles.
+//! Handles one message: takes its lane, checks the authority, runs the step, and records the result.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sqlx::PgConnection;
 
-use super::transition::{self, Outcome, Turn};
-use super::{Deployment, decisions, finalize, steps};
+use super::step_result::{Outcome, StepResult};
+use super::{ControlDatabase, Deployment, finalize, steps, transition};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::message::Message;
 use crate::domain::plan::Plan;
 use crate::domain::step::Step;
 use crate::metrics::METRICS;
 use crate::store::authority::Authority;
-use crate::store::jobs;
 use crate::store::lanes::{self, Lane};
+use crate::store::{entries, jobs};
 
-/// Returns false for a message that is late, repeated or forged. An error means that PostgreSQL
-/// could not record anything; calling again is safe.
+/// Returns false for a message that is late, repeated or forged. An error means that the control database could not
+/// record anything, and calling again is safe.
 pub async fn handle(deployment: &Deployment, message: &Message) -> Result<bool> {
-    let Some((lane, situation)) = take(deployment, message).await? else { return Ok(false) };
-    METRICS.queue_lag.observe((lane.taken_at - lane.due_at).as_seconds_f64());
-    let started = Instant::now();
-    let settled = async {
-        let turn = work(deployment, &lane, situation).await.unwrap_or_else(Turn::from);
-        transition::settle(deployment, &lane, turn).await
-    };
-    tokio::select! {
-        settled = settled => settled?,
-        () = keep_lease(deployment, &lane) => {}
-    }
-    METRICS.step_seconds.with_label_values(&[&lane.step.to_string()]).observe(started.elapsed().as_secs_f64());
+    let Some((lane, context)) = take(deployment, message).await? else { return Ok(false) };
+    run_and_record(deployment, &lane, context).await?;
     Ok(true)
 }
 
-/// What a worker finds when it takes a lane.
-struct Situation {
+// The spans of this crate have the level `warn`, so that a warning names its purge even where only warnings are logged.
+#[tracing::instrument(
+    name = "job",
+    level = "warn",
+    skip_all,
+    fields(request = %lane.request_id, job = %lane.job_id, step = %lane.step, lane = lane.lane)
+)]
+async fn run_and_record(deployment: &Deployment, lane: &Lane, context: Result<JobContext>) -> Result<()> {
+    METRICS.queue_lag.observe((lane.taken_at - lane.due_at).as_seconds_f64());
+    let started = Instant::now();
+    let work = async {
+        let result = run_step(deployment, lane, context).await.unwrap_or_else(StepResult::from);
+        transition::record(deployment, lane, result).await
+    };
+    tokio::select! {
+        recorded = work => recorded?,
+        () = keep_lease(&deployment.control, lane, deployment.limits().lease) => {}
+    }
+    METRICS.step_seconds.with_label_values(&[&lane.step.to_string()]).observe(started.elapsed().as_secs_f64());
+    Ok(())
+}
+
+/// What a worker reads about the job in the transaction that takes the lane.
+struct JobContext {
     plan: Arc<Plan>,
     authority: Result<Authority>,
-    is_braked: bool,
+    /// Whether the tenant is held, or all removal is paused.
+    is_suspended: bool,
 }
 
-/// If a crash loses this commit, the lane is merely queued again.
-async fn take(deployment: &Deployment, message: &Message) -> Result<Option<(Lane, Result<Situation>)>> {
-    let (mut tx, lease) = (deployment.begin_lightly().await?, deployment.limits().lease);
+/// Takes the message's lane and counts the attempt, unless the message is not the lane's current one.
+async fn take(deployment: &Deployment, message: &Message) -> Result<Option<(Lane, Result<JobContext>)>> {
+    let lease = deployment.limits().lease;
+    // If a crash loses this commit, the reconciler queues the lane again.
+    let mut tx = deployment.control.begin_checked_asynchronous().await?;
     let Some(mut lane) = lanes::take(&mut tx, message, lease).await? else { return Ok(None) };
-    let situation = look(deployment, &mut tx, &lane).await;
-    if !situation.as_ref().is_ok_and(|situation| situation.authority.is_ok()) {
-        // The error may have spoilt the transaction, and the attempt must count all the same.
+    let context = read_context(deployment, &mut tx, &lane).await;
+    if !context.as_ref().is_ok_and(|context| context.authority.is_ok()) {
+        // The error may have aborted the transaction, and the attempt must count all the same.
         tx.rollback().await?;
-        tx = deployment.begin_lightly().await?;
-        let Some(again) = lanes::take(&mut tx, message, lease).await? else { return Ok(None) };
-        lane = again;
+        tx = deployment.control.begin_checked_asynchronous().await?;
+        let Some(taken_again) = lanes::take(&mut tx, message, lease).await? else { return Ok(None) };
+        lane = taken_again;
     }
     tx.commit().await?;
-    Ok(Some((lane, situation)))
+    Ok(Some((lane, context)))
 }
 
-async fn look(deployment: &Deployment, tx: &mut PgConnection, lane: &Lane) -> Result<Situation> {
+async fn read_context(deployment: &Deployment, tx: &mut PgConnection, lane: &Lane) -> Result<JobContext> {
     let job = jobs::get(tx, lane.job_id).await?.ok_or_else(Fault::superseded)?;
-    let plan = deployment.stored_plan(tx, &job.plan).await?;
+    let plan = deployment.stored_plans.get(tx, &job.plan).await?;
     let authority = Authority::check(tx, &deployment.tenants, &job).await;
-    let is_braked = match &authority {
-        Ok(authority) => decisions::is_suspended(tx, &authority.request().tenant).await?,
+    let is_suspended = match &authority {
+        Ok(authority) => entries::history_with_pauses(tx, &authority.request().tenant).await?.suspended().is_some(),
         Err(_) => false,
     };
-    Ok(Situation { plan, authority, is_braked })
+    Ok(JobContext { plan, authority, is_suspended })
 }
 
-async fn work(deployment: &Deployment, lane: &Lane, situation: Result<Situation>) -> Result<Turn> {
-    let Situation { plan, authority, is_braked } = situation?;
-    if is_braked {
-        return Ok(Outcome::Braked.into());
+async fn run_step(deployment: &Deployment, lane: &Lane, context: Result<JobContext>) -> Result<StepResult> {
+    let JobContext { plan, authority, is_suspended } = context?;
+    if is_suspended {
+        return Ok(Outcome::Suspended.into());
     }
     if let Some(difference) = plan.configuration_difference(&deployment.own_plan) {
         return Ok(Outcome::HandedBack(difference).into());
@@ -82,17 +97,17 @@ async fn work(deployment: &Deployment, lane: &Lane, situation: Result<Situation>
     let authority = authority?;
     match &lane.step {
         Step::Prepare => steps::prepare(deployment, &authority, &plan, lane).await,
-        Step::Remove(participant) => steps::remove(deployment, &authority, &plan, participant, lane).await,
+        Step::Remove(name) => steps::remove(&deployment.participants, &authority, &plan, name, lane).await,
         Step::Verify | Step::Finalize => finalize::verify_and_complete(deployment, &authority, &plan, lane).await,
     }
 }
 
-/// Never returns. If renewals fail, the lane is revived elsewhere and this worker cannot advance it.
-async fn keep_lease(deployment: &Deployment, lane: &Lane) {
-    let lease = deployment.limits().lease;
+/// Renews the lane's lease for ever. If the renewals fail, the reconciler gives the lane to another worker, and this
+/// one can no longer advance it.
+async fn keep_lease(control: &ControlDatabase, lane: &Lane, lease: Duration) {
     loop {
         tokio::time::sleep(lease / 4).await;
-        if let Err(fault) = lanes::renew(&deployment.control, lane, lease).await {
+        if let Err(fault) = lanes::renew(&control.database, lane, lease).await {
             tracing::warn!(%fault, "cannot renew a lane's lease");
         }
     }

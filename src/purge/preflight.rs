@@ -4,72 +4,78 @@
 
 use std::time::Duration;
 
-use super::Deployment;
+use super::{Deployment, plans};
 use crate::domain::blocker::{self, Blocker, Waiver};
 use crate::domain::delay;
 use crate::domain::fault::{Fault, FaultKind, Result, Within};
 use crate::domain::plan::Plan;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::domain::text::argument;
+use crate::participants::{Participant, Participants};
 use crate::store::requests::Request;
 
-/// For a store that has just answered, and then throttles a call or times out.
-const TRIES: u32 = 4;
-/// Not `retry_delay`, which may be minutes: a person or the watcher waits through these.
+/// How often a participant is asked for its blockers. A store that has just answered may still throttle a call.
+const ATTEMPTS: u32 = 4;
+/// The delay before the second attempt. `retry_delay` would not do: it may be minutes, and a person may be waiting.
 const FIRST_DELAY: Duration = Duration::from_millis(200);
 
 /// The part of the preflight that is the same for every tenant: whether each store answers, and the rules fit it.
 pub struct Preflight<'a> {
     deployment: &'a Deployment,
-    /// Today's plan. A participant has its manifest there unless it is among the `unfit`.
+    /// Today's plan. It has the manifest of each participant that has given one.
     pub plan: Plan,
-    unfit: Vec<Blocker>,
+    /// One blocker for each participant that cannot be used for any tenant.
+    unusable: Vec<Blocker>,
 }
 
 impl<'a> Preflight<'a> {
     pub async fn start(deployment: &'a Deployment) -> Self {
-        let (mut plan, mut unfit) = (deployment.own_plan.clone(), Vec::new());
-        for planned in &mut plan.participants {
-            match deployment.manifest(&planned.name).await {
+        let mut plan = deployment.own_plan.clone();
+        let mut unusable = Vec::new();
+        for (planned, (name, participant)) in plan.participants.iter_mut().zip(&deployment.participants) {
+            match plans::probe_and_read_manifest(&**participant).await {
                 Ok(manifest) => planned.manifest = Some(manifest),
-                Err(fault) => unfit.push(from_fault(&planned.name, fault)),
+                Err(fault) => unusable.push(blocker_from_fault(name, fault)),
             }
         }
-        Self { deployment, plan, unfit }
+        Self { deployment, plan, unusable }
     }
 
-    /// Also demands that each further database is set up and is no copy. `delete` sets them up after its preflight.
-    pub async fn with_databases_ready(mut self) -> Self {
-        for (name, postgres) in self.deployment.databases.iter().filter(|(_, postgres)| !postgres.is_home) {
-            if self.is_fit(name)
-                && let Err(fault) = postgres.require_ready().await
+    /// Also checks that `migrate` has set up each other database, and that none is a copy. `delete` leaves this out,
+    /// because it runs `migrate` after its preflight.
+    pub async fn with_bookkeeping_ready(mut self) -> Self {
+        let deployment = self.deployment;
+        for (name, bookkeeping) in deployment.participants.other_bookkeeping() {
+            if self.is_usable(name)
+                && let Err(fault) = bookkeeping.require_ready().await
             {
-                self.unfit.push(from_fault(name, fault));
+                self.unusable.push(blocker_from_fault(name, fault));
             }
         }
         self
     }
 
-    fn is_fit(&self, participant: &str) -> bool {
-        self.unfit.iter().all(|blocker| blocker.participant != participant)
+    fn is_usable(&self, participant: &str) -> bool {
+        self.unusable.iter().all(|blocker| blocker.participant != participant)
     }
 
-    /// Every blocker of one tenant that is not `waived`. The `leaving` tenants are purged before it.
+    /// Returns every blocker of one tenant that is not `waived`. The `leaving` tenants are purged before this one.
     pub async fn blockers(&self, subject: &Subject, leaving: &[TenantKey], waived: &[String]) -> Vec<Blocker> {
-        let mut all = self.unfit.clone();
-        for (name, _) in self.deployment.participants.iter().filter(|(name, _)| self.is_fit(name)) {
-            let mut found = unwaived(self.deployment, name, subject, leaving, waived).await;
-            for failures in 1..TRIES {
+        let mut all = self.unusable.clone();
+        for (name, participant) in self.deployment.participants.iter().filter(|(name, _)| self.is_usable(name)) {
+            let ask = || unwaived_blockers(name, &**participant, subject, leaving, waived);
+            let mut found = ask().await;
+            for failures in 1..ATTEMPTS {
                 if found.as_ref().is_err_and(|fault| fault.kind == FaultKind::Transient) {
                     tokio::time::sleep(delay::after(failures, FIRST_DELAY)).await;
-                    found = unwaived(self.deployment, name, subject, leaving, waived).await;
+                    found = ask().await;
                 }
             }
             match found {
                 Ok(found) => all.extend(found),
-                // A bucket asks the databases too, and then repeats what is wrong with one.
+                // A bucket asks the databases too, and would repeat what is wrong with one of them.
                 Err(fault) if all.iter().any(|known| fault.summary.ends_with(&known.summary)) => {}
-                Err(fault) => all.push(from_fault(name, fault)),
+                Err(fault) => all.push(blocker_from_fault(name, fault)),
             }
         }
         all
@@ -81,36 +87,39 @@ impl<'a> Preflight<'a> {
     }
 }
 
-/// The preflight of a job whose plan check has passed. A passing fault stays one, so that the step is tried again.
-pub async fn require_passed(deployment: &Deployment, request: &Request, subject: &Subject) -> Result<()> {
+/// Runs the preflight inside a job, after its plan check. A transient fault is returned as such, and not as a blocker,
+/// so that the step is tried again.
+pub async fn require_passed(participants: &Participants, request: &Request, subject: &Subject) -> Result<()> {
     let mut all = Vec::new();
-    for (name, _) in &deployment.participants {
-        all.extend(unwaived(deployment, name, subject, &[], &waived_by(request)).await.within(name)?);
+    for (name, participant) in participants {
+        all.extend(unwaived_blockers(name, &**participant, subject, &[], &waived_by(request)).await.within(name)?);
     }
     if all.is_empty() {
         return Ok(());
     }
-    let (found, tenant) = (blocker::describe(&all), argument(&request.tenant));
-    Err(Fault::blocked(format!("{found}. `tenant-purge plan {tenant}` shows the rows")))
+    let tenant = argument(&request.tenant);
+    Err(Fault::blocked(format!("{}. `tenant-purge plan {tenant}` shows the rows", blocker::describe(&all))))
 }
 
-async fn unwaived(
-    deployment: &Deployment,
-    participant: &str,
+async fn unwaived_blockers(
+    name: &str,
+    participant: &dyn Participant,
     subject: &Subject,
     leaving: &[TenantKey],
     waived: &[String],
 ) -> Result<Vec<Blocker>> {
-    let mut found = deployment.participant(participant)?.blockers(subject, leaving).await?;
+    let mut found = participant.blockers(subject, leaving).await?;
     found.retain(|blocker| blocker.waiver.as_ref().is_none_or(|waiver| !waived.contains(waiver)));
-    Ok(found.into_iter().map(|blocker| Blocker { participant: participant.to_owned(), ..blocker }).collect())
+    Ok(found.into_iter().map(|blocker| Blocker { participant: name.to_owned(), ..blocker }).collect())
 }
 
+/// Returns the names that an operator has waived for this request.
 pub fn waived_by(request: &Request) -> Vec<String> {
     request.waivers.iter().map(Waiver::name).collect()
 }
 
-fn from_fault(participant: &str, fault: Fault) -> Blocker {
+fn blocker_from_fault(participant: &str, fault: Fault) -> Blocker {
+    // The blocker has only the summary, because it is stored. The diagnostics may quote data, so they are only logged.
     if fault.diagnostics.is_some() {
         tracing::warn!(participant, fault = fault.to_string(), "the preflight has failed");
     }

@@ -1,52 +1,64 @@
-//! Makes up for lost messages and dead workers.
+//! The reconciler: queues a lane again when its message was lost or its worker has died.
 
 use std::time::Duration;
 
+use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::transition::send;
+use super::transition::queue_lane;
 use super::{Deployment, consequence};
+use crate::config::Limits;
 use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 use crate::metrics::METRICS;
+use crate::store::jobs::{self, Job};
 use crate::store::lanes::{self, LaneState};
-use crate::store::{events, jobs, outbox};
+use crate::store::{events, outbox};
 
-/// Revives one job's overdue lanes, or else draws the consequences that were lost. Returns whether
+/// Revives one job's overdue lanes. If there are none, fails the requests whose dead letter was lost. Returns whether
 /// there may be more to do.
 pub async fn once(deployment: &Deployment) -> Result<bool> {
-    let mut tx = deployment.begin().await?;
-    let Some(job) = jobs::lock_overdue(&mut tx).await? else {
-        let lost = jobs::without_consequence(&mut tx, deployment.limits().lost_after).await?;
+    let mut tx = deployment.control.begin_checked().await?;
+    if let Some(job) = jobs::lock_overdue(&mut tx).await? {
+        revive_overdue_lanes(&mut tx, deployment.limits(), &job).await?;
         tx.commit().await?;
-        for job in &lost {
-            consequence::draw(deployment, job).await?;
-        }
-        return Ok(false);
-    };
-    for mut lane in lanes::lock_overdue(&mut tx, job.id).await? {
-        let why = match lane.state {
-            LaneState::Taken => "its worker has gone quiet",
-            _ => "no worker has taken its message",
-        };
-        lane.progress.revivals += u32::from(lane.state != LaneState::Taken);
-        lane.progress.waiting = Some(format!("{}: {why}", lane.step));
-        send(&mut tx, deployment.limits(), &lane, Duration::ZERO).await?;
-        events::add(&mut tx, job.request_id, EventKind::Revived, &format!("{} is queued again: {why}", lane.step))
-            .await?;
-        METRICS.revivals.inc();
+        deployment.wakeups.message_queued.notify_one();
+        return Ok(true);
     }
-    deployment.commit(tx).await?;
-    Ok(true)
+    let failed_jobs = jobs::without_consequence(&mut tx, deployment.limits().lost_after).await?;
+    tx.commit().await?;
+    for job in &failed_jobs {
+        consequence::fail_request(deployment, job).await?;
+    }
+    Ok(false)
 }
 
-/// Sends the current message of each queued lane again, in case it died with a process's own
-/// queue. If it did not, the repeat changes nothing.
+#[tracing::instrument(name = "reconcile", level = "warn", skip_all, fields(request = %job.request_id, job = %job.id))]
+async fn revive_overdue_lanes(tx: &mut PgConnection, limits: &Limits, job: &Job) -> Result<()> {
+    for mut lane in lanes::lock_overdue(tx, job.id).await? {
+        let why = if lane.state == LaneState::Taken {
+            "its worker has gone quiet"
+        } else {
+            lane.progress.revivals += 1;
+            "no worker has taken its message"
+        };
+        lane.progress.waiting = Some(format!("{}: {why}", lane.step));
+        queue_lane(tx, limits, &lane, Duration::ZERO).await?;
+        events::add(tx, job.request_id, EventKind::Revived, &format!("{} is queued again: {why}", lane.step)).await?;
+        METRICS.revivals.inc();
+    }
+    Ok(())
+}
+
+/// Sends the current message of each queued lane again, in case it was lost with an in-process queue. If it was not,
+/// the repeat changes nothing.
 pub async fn resend(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<()> {
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.control.begin_checked().await?;
     for lane in lanes::queued(&mut tx, only).await? {
         outbox::put(&mut tx, &Queue::of(&lane.step), &lane).await?;
     }
-    deployment.commit(tx).await
+    tx.commit().await?;
+    deployment.wakeups.message_queued.notify_one();
+    Ok(())
 }

@@ -1,13 +1,15 @@
 //! Scheduled requests after a restore: those that it took away, and those that it put back to before their start.
 //!
-//! Neither kind may start by itself unless that is certainly what was decided. The first may have been cancelled
-//! in the moments that the restore has lost. The second may be a tenant that was restored on purpose.
+//! Neither kind may start by itself unless that is certainly what was decided. A request that was taken away may have
+//! been cancelled in the moments that the restore has lost. One that was put back may be for a tenant that was restored
+//! on purpose.
 
 use std::time::Duration;
 
 use sqlx::PgConnection;
 
-use super::{Deployment, decisions, notices};
+use super::notices::Receivers;
+use super::{Deployment, decisions};
 use crate::domain::entry::Entry;
 use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
@@ -18,92 +20,98 @@ use crate::store::{entries, events, settings, standings};
 
 const LONGEST_LEDGER_WAIT: Duration = Duration::from_secs(5);
 
-/// Brings a tenant's request in step with the ledger. Fails if any of the tenant's entries cannot be read.
-pub async fn align(deployment: &Deployment, tenant: &str) -> Result<()> {
+/// Makes a tenant's request agree with the ledger. Fails if any of the tenant's entries cannot be read.
+pub async fn sync_with_ledger(deployment: &Deployment, tenant: &str) -> Result<()> {
     decisions::catch_up(deployment, tenant).await?;
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.control.begin_checked().await?;
     standings::lock(&mut tx, tenant).await?;
-    let (history, latest) = (entries::history(&mut tx, tenant).await?, requests::latest(&mut tx, tenant).await?);
-    let is_changed = match (&latest, lost_request(&history, latest.as_ref())) {
-        (_, Some(entry)) => recover(deployment, &mut tx, entry).await?,
-        (Some(request), None) => stop_if_started_before(deployment, &mut tx, request, &history).await?,
-        (None, None) => false,
+    let history = entries::history(&mut tx, tenant).await?;
+    let latest = requests::latest(&mut tx, tenant).await?;
+    let has_changed = if let Some(entry) = lost_request(&history, latest.as_ref()) {
+        recover(deployment, &mut tx, entry).await?
+    } else if let Some(request) = &latest {
+        stop_if_started_before(&deployment.receivers, &mut tx, request, &history).await?
+    } else {
+        false
     };
-    if is_changed {
+    if has_changed {
         tx.commit().await?;
     }
     Ok(())
 }
 
-/// For a decision that takes effect even while the ledger is out of reach.
-pub async fn align_or_log(deployment: &Deployment, tenant: &str) {
-    match tokio::time::timeout(LONGEST_LEDGER_WAIT, align(deployment, tenant)).await {
+/// Tries `sync_with_ledger` briefly, before a decision that must take effect even while the ledger is out of reach.
+pub async fn try_sync_with_ledger(deployment: &Deployment, tenant: &str) {
+    match tokio::time::timeout(LONGEST_LEDGER_WAIT, sync_with_ledger(deployment, tenant)).await {
         Ok(Ok(())) => {}
         Ok(Err(fault)) => tracing::info!(fault = fault.to_string(), "cannot read the ledger"),
         Err(_) => tracing::info!("the ledger has not answered in time"),
     }
 }
 
-/// The entry of a scheduled request that the database, whose `latest` request this is, no longer has.
+/// Returns the entry of a scheduled request that the database no longer has. `latest` is the last that it does have.
 pub fn lost_request<'a>(history: &'a History, latest: Option<&Request>) -> Option<&'a Entry> {
     let is_over = |latest: &Request| !latest.state.is_open() || history.withdrawal(latest.id).is_some();
     history.scheduled().filter(|entry| latest.is_none_or(|latest| is_over(latest) && latest.requested_at < entry.at))
 }
 
-/// Returns false if another tenant has the key by now.
+/// Makes a lost request again from its ledger entry. Returns false if another tenant has the tenant key by now.
 async fn recover(deployment: &Deployment, tx: &mut PgConnection, entry: &Entry) -> Result<bool> {
-    let (tenants, key) = (&deployment.tenants, deployment.tenants.parse(&entry.tenant)?);
-    let likeness = tenants.compare_fingerprint(tx, &key, &entry.fingerprint).await?;
-    if likeness == FingerprintMatch::Different {
+    let Deployment { tenants, receivers, .. } = deployment;
+    let key = tenants.parse(&entry.tenant)?;
+    let row_match = tenants.compare_fingerprint(tx, &key, &entry.fingerprint).await?;
+    if row_match == FingerprintMatch::Different {
         return Ok(false);
     }
     let request = requests::insert_from_ledger(tx, entry).await?;
     standings::set(tx, &request.tenant, Standing::Scheduled).await?;
     // With no fingerprint the row may be a new tenant's, which the hook must not touch.
-    if likeness == FingerprintMatch::Same {
+    if row_match == FingerprintMatch::Same {
         tenants.run_hook(tx, "on_scheduled", tenants.config.on_scheduled.as_ref(), &key, &request.fingerprint).await?;
     }
     events::add(tx, request.id, EventKind::Recovered, "a restore took this request away, and the ledger has it")
         .await?;
-    notices::announce(deployment, tx, &request).await?;
+    receivers.announce(tx, &request).await?;
     if let Some(decision) = events::cancel_without_a_request(tx, &request.tenant, entry.at).await? {
-        decisions::cancel_on_record(deployment, tx, &request, &decision).await?;
-    } else if likeness == FingerprintMatch::Unclear || entry.fingerprint.columns.is_empty() {
+        decisions::cancel_and_record(deployment, tx, &request, &decision).await?;
+    } else if row_match == FingerprintMatch::Unclear || entry.fingerprint.columns.is_empty() {
         let why = "it was recovered from the ledger, and no fingerprint shows that it is about this tenant";
-        ask_for_confirmation(deployment, tx, &request, why).await?;
+        ask_for_confirmation(receivers, tx, &request, why).await?;
     } else if request.due_at <= settings::now(tx).await? {
         let why = "it was recovered from the ledger and is already due, so a cancel may have been lost";
-        ask_for_confirmation(deployment, tx, &request, why).await?;
+        ask_for_confirmation(receivers, tx, &request, why).await?;
     }
     Ok(true)
 }
 
-/// Has a scheduled request wait for an operator if the ledger knows that it has run. Returns whether it did.
+/// Makes a scheduled request wait for an operator if the ledger knows that it has run. Returns whether it did.
 pub async fn stop_if_started_before(
-    deployment: &Deployment,
+    receivers: &Receivers,
     tx: &mut PgConnection,
     request: &Request,
     history: &History,
 ) -> Result<bool> {
     let would_start = request.state == State::Scheduled && request.unconfirmed.is_none();
-    // One that follows another purge is of a tenant that is deleted in any case, or has been confirmed.
+    // A request that follows another purge has been confirmed, or is for a tenant that is deleted in any case.
     let must_stop = would_start && request.follows.is_none() && history.has_started(request.id);
     if must_stop {
-        ask_for_confirmation(deployment, tx, request, "its purge had started before the database was restored").await?;
+        ask_for_confirmation(receivers, tx, request, "its purge had started before the database was restored").await?;
     }
     Ok(must_stop)
 }
 
+/// Keeps a scheduled request from starting until an operator confirms it, and announces why.
 pub async fn ask_for_confirmation(
-    deployment: &Deployment,
+    receivers: &Receivers,
     tx: &mut PgConnection,
     request: &Request,
     why: &str,
 ) -> Result<()> {
     requests::set_unconfirmed(tx, request.id, why).await?;
-    notices::announce_wait(deployment, tx, request, &describe_unconfirmed(why), &[]).await
+    receivers.announce_wait(tx, request, &describe_unconfirmed(why), &[]).await
 }
 
+/// Returns the words that follow "waits" for an unconfirmed request.
 pub fn describe_unconfirmed(why: &str) -> String {
     format!("for an operator, because {why}. `reapply --apply` lets it run, and `ledger revoke` cancels it")
 }
@@ -116,9 +124,10 @@ pub async fn confirm(
     decision: &Decision,
 ) -> Result<()> {
     requests::confirm(tx, &deployment.tenants, request.id).await?;
+    // A request that has run before follows itself, which keeps `stop_if_started_before` from stopping it again.
     if entries::history(tx, &request.tenant).await?.has_started(request.id) {
         requests::set_follows(tx, request.id, request.id).await?;
     }
-    decisions::record_request(deployment, tx, request).await?;
+    decisions::record_request(deployment.name(), tx, request).await?;
     events::add_decision(tx, None, Some(request.id), EventKind::Confirmed, decision).await
 }

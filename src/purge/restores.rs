@@ -1,4 +1,4 @@
-//! The watcher's look at the ledger: it notices a restore by what the database has forgotten.
+//! Notices that the control database has been restored, by comparing it with the ledger, and repairs what it has lost.
 
 use std::time::Instant;
 
@@ -9,59 +9,66 @@ use crate::domain::fault::Result;
 use crate::metrics::METRICS;
 use crate::store::{entries, requests};
 
+const CONCURRENT_READS: usize = 8;
+
+/// What the watcher remembers from one pass to the next.
 #[derive(Default)]
 pub struct Watch {
     compared_at: Option<Instant>,
-    newest: Option<String>,
+    /// The path of the newest entry that the database had. If that entry disappears, there has been a restore.
+    newest_entry: Option<String>,
     reused_keys: reused_keys::Scan,
 }
 
 impl Watch {
-    /// Compares the database with the ledger at the start, every so often, and at once if the
-    /// database has lost an entry that it had.
+    /// Compares the database with the ledger on the first call, every `ledger_check`, and at once if the database has
+    /// lost an entry. Always returns false, because no pass leaves work for the next.
     pub async fn once(&mut self, deployment: &Deployment) -> Result<bool> {
-        let (newest, is_intact) = entries::newest(&mut *deployment.begin().await?, self.newest.as_deref()).await?;
-        if !is_intact || self.compared_at.is_none_or(|at| at.elapsed() >= deployment.limits().ledger_check) {
+        let (newest_entry, is_intact) =
+            entries::newest(&mut *deployment.control.begin_checked().await?, self.newest_entry.as_deref()).await?;
+        let is_due = self.compared_at.is_none_or(|at| at.elapsed() >= deployment.limits().ledger_check);
+        if is_due || !is_intact {
             catch_up_on_running(deployment).await?;
-            compare(deployment).await?;
-            self.reused_keys.all(deployment).await?;
+            compare_with_ledger(deployment).await?;
+            self.reused_keys.examine_known(deployment).await?;
             self.compared_at = Some(Instant::now());
         }
-        self.newest = newest;
-        self.reused_keys.changed(deployment).await?;
+        self.newest_entry = newest_entry;
+        self.reused_keys.examine_changed(deployment).await?;
         Ok(false)
     }
 }
 
-/// A restore may have taken away a pause, or the hold or the revocation of a purge that it has brought back. One tenant's
-/// unreadable entry holds up no other.
+/// Imports the ledger's entries that could stop a purge under way. A restore may have brought the purge back, and taken
+/// away a pause, its hold or its revocation. An unreadable entry is logged, so that it holds up no other tenant.
 pub async fn catch_up_on_running(deployment: &Deployment) -> Result<()> {
     if let Err(fault) = decisions::catch_up_on_pauses(deployment).await {
         tracing::warn!(fault = fault.to_string(), "cannot read the ledger's pauses");
     }
-    let open = requests::under_way(&mut *deployment.begin().await?, i64::MAX).await?;
-    for request in open {
-        if let Err(fault) = decisions::catch_up(deployment, &request.tenant).await {
-            tracing::warn!(
-                tenant = request.tenant,
-                fault = fault.to_string(),
-                "cannot read the tenant's ledger entries"
-            );
+    let under_way = requests::under_way(&mut *deployment.control.begin_checked().await?, i64::MAX).await?;
+    for tenant in under_way.into_iter().map(|request| request.tenant) {
+        if let Err(fault) = decisions::catch_up(deployment, &tenant).await {
+            tracing::warn!(tenant, fault = fault.to_string(), "cannot read the tenant's ledger entries");
         }
     }
     Ok(())
 }
 
-async fn compare(deployment: &Deployment) -> Result<()> {
-    // The database first, so that an entry which is written meanwhile is not taken for lost.
-    let mut only_here = entries::paths(&mut *deployment.begin().await?).await?;
-    let mut only_there = deployment.ledger.list_all().await?;
-    only_there.retain(|path| !only_here.remove(path));
-    let mut reads = stream::iter(only_there).map(|path| async move { deployment.ledger.read(&path).await }).buffered(8);
+/// Copies the entries that the database or the ledger lacks from the other, and then repairs the requests.
+#[tracing::instrument(name = "ledger_check", level = "warn", skip_all)]
+async fn compare_with_ledger(deployment: &Deployment) -> Result<()> {
+    let Deployment { control, ledger, .. } = deployment;
+    // The database is read first, so that an entry which is written meanwhile is not taken for one the ledger has lost.
+    let mut only_in_database = entries::paths(&mut *control.begin_checked().await?).await?;
+    let mut only_in_ledger = ledger.list_all().await?;
+    only_in_ledger.retain(|path| !only_in_database.remove(path));
+
+    let read = |path: String| async move { ledger.read(&path).await };
+    let mut reads = stream::iter(only_in_ledger).map(read).buffered(CONCURRENT_READS);
     let mut unreadable = 0;
     while let Some(read) = reads.next().await {
         match read {
-            Ok(entry) => decisions::take_in(deployment, &entry.tenant.clone(), &[entry]).await?,
+            Ok(entry) => decisions::import(deployment, &entry.tenant, std::slice::from_ref(&entry)).await?,
             Err(fault) => {
                 unreadable += 1;
                 tracing::warn!(fault = fault.to_string(), "cannot read a ledger entry");
@@ -69,13 +76,13 @@ async fn compare(deployment: &Deployment) -> Result<()> {
         }
     }
     METRICS.set("unreadable_ledger_entries", unreadable.into());
-    for path in only_here {
-        let entry = entries::get(&mut *deployment.begin().await?, &path).await?;
-        deployment.ledger.append(&entry).await?;
+    for path in only_in_database {
+        let entry = entries::get(&mut *control.begin_checked().await?, &path).await?;
+        ledger.append(&entry).await?;
     }
-    let out_of_step = entries::tenants_with_rewound_requests(&mut *deployment.begin().await?).await?;
-    for tenant in out_of_step {
-        if let Err(fault) = recovery::align(deployment, &tenant).await {
+    let rewound = entries::tenants_with_rewound_requests(&mut *control.begin_checked().await?).await?;
+    for tenant in rewound {
+        if let Err(fault) = recovery::sync_with_ledger(deployment, &tenant).await {
             tracing::warn!(tenant, fault = fault.to_string(), "cannot recover the tenant's request");
         }
     }

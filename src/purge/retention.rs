@@ -12,80 +12,91 @@ use crate::domain::gate::History;
 use crate::domain::request::{Decision, Terms};
 use crate::domain::retention::{Retained, Retention};
 use crate::domain::tenant::{Fingerprint, Subject};
-use crate::participants::Kept;
+use crate::participants::{Kept, Participants};
 use crate::store::requests::{self, Request};
+use crate::store::tenant_table::TenantTable;
 use crate::store::{entries, events, standings};
 
-/// By participant.
-pub async fn count(deployment: &Deployment, subject: &Subject) -> Result<Vec<(String, Kept)>> {
+/// Counts the tenant's retained records. Each count comes with its participant's name.
+pub async fn count(participants: &Participants, subject: &Subject) -> Result<Vec<(String, Kept)>> {
     let mut all = Vec::new();
-    for (name, postgres) in deployment.databases.iter().filter(|(_, postgres)| postgres.may_retain()) {
-        all.extend(postgres.retained(subject).await.within(name)?.into_iter().map(|kept| (name.clone(), kept)));
+    for (name, participant) in participants.iter().filter(|(_, participant)| participant.may_retain()) {
+        all.extend(participant.retained(subject).await.within(name)?.into_iter().map(|kept| (name.clone(), kept)));
     }
     Ok(all)
 }
 
-pub fn dated(kept: Vec<(String, Kept)>, since: DateTime<Utc>, row_stays: bool) -> Option<Retention> {
-    let date = |(participant, Kept { resource, rows, objects, why, period })| Retained {
-        participant,
-        resource,
-        rows,
-        objects,
-        why,
-        until: since + period,
-    };
-    (!kept.is_empty()).then(|| Retention { since, row_stays, records: kept.into_iter().map(date).collect() })
+/// Gives each count the date at which its period ends. Returns nothing if no record is retained.
+pub fn with_end_dates(counts: Vec<(String, Kept)>, since: DateTime<Utc>, row_stays: bool) -> Option<Retention> {
+    if counts.is_empty() {
+        return None;
+    }
+    let mut records = Vec::new();
+    for (participant, Kept { resource, rows, objects, why, period }) in counts {
+        records.push(Retained { participant, resource, rows, objects, why, until: since + period });
+    }
+    Some(Retention { since, row_stays, records })
 }
 
-/// For how long the records of the tenant with this fingerprint have been retained by now.
-pub fn served(history: &History, fingerprint: &Fingerprint) -> Duration {
+/// Returns for how long the records of the tenant with this fingerprint have been retained by now.
+pub fn time_retained(history: &History, fingerprint: &Fingerprint) -> Duration {
     history.retained_since(fingerprint).and_then(|since| (Utc::now() - since).to_std().ok()).unwrap_or_default()
 }
 
-/// Returns whether a period had ended.
+/// Requests the purge of one tenant's expired records, and returns whether there were any.
 pub async fn expire_one(deployment: &Deployment) -> Result<bool> {
-    let Some(ended) = requests::expired(&mut *deployment.begin().await?, None).await? else { return Ok(false) };
-    expire(deployment, &ended.tenant).await.map(|_| true)
+    let expired = requests::expired(&mut *deployment.control.begin_checked().await?, None).await?;
+    let Some(expired) = expired else { return Ok(false) };
+    expire(deployment, &expired.tenant).await?;
+    Ok(true)
 }
 
-/// Requests a purge of what is due. That waits for holds, `refuse_if` and the brake like any other.
+/// Requests the purge of a tenant's records whose period has ended, if it has any. Like any other request, that one
+/// waits for holds, `refuse_if` and the rate limit.
+#[tracing::instrument(name = "expiry", level = "warn", skip(deployment))]
 pub async fn expire(deployment: &Deployment, tenant: &str) -> Result<Option<Request>> {
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.control.begin_checked().await?;
     standings::lock(&mut tx, tenant).await?;
-    let Some(ended) = requests::expired(&mut tx, Some(tenant)).await? else { return Ok(None) };
-    let request = if entries::history(&mut tx, tenant).await?.withdrawal(ended.id).is_some() {
+    let Some(expired) = requests::expired(&mut tx, Some(tenant)).await? else { return Ok(None) };
+    let request = if entries::history(&mut tx, tenant).await?.withdrawal(expired.id).is_some() {
         requests::end_retention(&mut tx, tenant).await?;
         None
     } else {
-        let decision = Decision { by: "the watcher".into(), reason: "a period of retention has ended".into() };
-        Some(request_sequel(deployment, &mut tx, &ended, &decision).await?)
+        let reason = "a period of retention has ended".to_owned();
+        Some(request_follow_up(&deployment.tenants, &mut tx, &expired, reason).await?)
     };
     tx.commit().await?;
-    deployment.request_made.notify_one();
+    deployment.wakeups.request_made.notify_one();
     Ok(request)
 }
 
-/// Another purge of a tenant that is deleted already. The caller holds its lock.
-pub async fn request_sequel(
-    deployment: &Deployment,
+/// Requests another purge of a tenant that is deleted already, in the watcher's name. The caller holds its lock.
+pub async fn request_follow_up(
+    tenants: &TenantTable,
     tx: &mut PgConnection,
     earlier: &Request,
-    decision: &Decision,
+    reason: String,
 ) -> Result<Request> {
-    let (fingerprint, terms) = match earlier.keeps_row() {
-        true => (earlier.fingerprint.clone(), Terms { with_parent: earlier.with_parent, ..Terms::default() }),
-        false => (earlier.fingerprint.matching_no_row(), Terms::default()),
-    };
-    let request = requests::insert(tx, &deployment.tenants, &earlier.tenant, &fingerprint, decision, terms).await?;
+    let decision = Decision { by: "the watcher".into(), reason };
+    // If the earlier purge left no row, any row with this tenant key is another tenant's, and must stop this purge.
+    let fingerprint =
+        if earlier.keeps_row() { earlier.fingerprint.clone() } else { earlier.fingerprint.matching_no_row() };
+    let terms = Terms { with_parent: follow_up_takes_parent(earlier), ..Terms::default() };
+    let request = requests::insert(tx, tenants, &earlier.tenant, &fingerprint, &decision, terms).await?;
     requests::set_follows(tx, request.id, earlier.id).await?;
     if let Some(retention) = &earlier.retention {
         requests::set_retained_since(tx, request.id, retention.since).await?;
     }
-    events::add_decision(tx, None, Some(request.id), EventKind::Requested, decision).await?;
+    events::add_decision(tx, None, Some(request.id), EventKind::Requested, &decision).await?;
     requests::get(tx, request.id).await
 }
 
-/// The tenant lives on, so nothing of it expires. The caller holds its lock.
+/// The parent can only go with the tenant's row. So a purge that had to leave the row leaves the parent to the next.
+pub fn follow_up_takes_parent(earlier: &Request) -> bool {
+    earlier.with_parent && earlier.keeps_row()
+}
+
+/// Stops a tenant's retained records from expiring, because its deletion is revoked. The caller holds its lock.
 pub async fn revoke(deployment: &Deployment, tx: &mut PgConnection, tenant: &str, decision: &Decision) -> Result<()> {
     let Some(latest) = requests::latest(tx, tenant).await? else { return Ok(()) };
     if latest.state.is_open() && latest.follows.is_some() {

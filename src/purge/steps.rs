@@ -1,36 +1,36 @@
-//! The work of the steps before the verification.
+//! The steps `prepare` and `remove`. The last steps are in `finalize`.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::transition::{Outcome, Turn};
+use super::step_result::{FirstLane, NextBatch, Outcome, StepResult};
 use super::{Deployment, decisions, preflight};
 use crate::domain::entry::EntryKind;
 use crate::domain::fault::{Fault, Result, Within};
 use crate::domain::plan::{Manifest, Plan};
 use crate::domain::step::Ending;
 use crate::metrics::METRICS;
-use crate::participants::Next;
+use crate::participants::{Next, Participant, Participants};
 use crate::store::authority::Authority;
 use crate::store::lanes::{Lane, Pace};
 
-pub fn manifest<'a>(plan: &'a Plan, participant: &str) -> Result<&'a Manifest> {
+pub fn planned_manifest<'a>(plan: &'a Plan, participant: &str) -> Result<&'a Manifest> {
     let manifest = plan.participant(participant).and_then(|planned| planned.manifest.as_ref());
     manifest.ok_or_else(|| Fault::blocked(format!("the plan has no manifest for {participant}")))
 }
 
-/// Compares the plan with each live manifest. Returns it with those that it lacked filled in.
-pub async fn check_plan(deployment: &Deployment, plan: &Plan) -> Result<Plan> {
+/// Compares the plan with each live manifest. Returns the plan, with any manifest that it lacked filled in.
+pub async fn check_plan(participants: &Participants, plan: &Plan) -> Result<Plan> {
     let mut checked = plan.clone();
     for planned in &mut checked.participants {
-        let live = deployment.participant(&planned.name)?.manifest().await.within(&planned.name)?;
+        let live = participants.get(&planned.name)?.manifest().await.within(&planned.name)?;
         planned.manifest.get_or_insert_with(|| live.clone()).require_same(&live).within(&planned.name)?;
     }
     Ok(checked)
 }
 
-/// Again before each batch that could remove their rows, since a row may have come in the meantime.
-pub async fn save_ids(deployment: &Deployment, authority: &Authority) -> Result<()> {
-    for (name, participant) in &deployment.participants {
+/// Runs each participant's `ids` query on the tenant database, and saves what it finds.
+pub async fn save_ids(participants: &Participants, authority: &Authority) -> Result<()> {
+    for (name, participant) in participants {
         if let Some(ids) = participant.ids() {
             ids.save(authority).await.within(name)?;
         }
@@ -38,78 +38,100 @@ pub async fn save_ids(deployment: &Deployment, authority: &Authority) -> Result<
     Ok(())
 }
 
-pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan, lane: &Lane) -> Result<Turn> {
-    let (checked, request) = (check_plan(deployment, plan).await?, authority.request());
-    for (name, participant) in &deployment.participants {
+/// Does all that must precede the first removal.
+pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan, lane: &Lane) -> Result<StepResult> {
+    let participants = &deployment.participants;
+    let request = authority.request();
+    let checked = check_plan(participants, plan).await?;
+    for (name, participant) in participants {
         participant.prepare(authority).await.within(name)?;
     }
     if let Some(earlier) = request.follows {
-        for (name, postgres) in &deployment.databases {
-            postgres.inherit_saved_keys(earlier, &authority.subject()).await.within(name)?;
+        for (name, bookkeeping) in participants.bookkeeping() {
+            bookkeeping.inherit_saved_keys(earlier, &authority.subject()).await.within(name)?;
         }
     }
     // A retry or a `reapply` has not come through the boundary's preflight.
     if authority.is_retry() || request.follows.is_some() {
-        preflight::require_passed(deployment, request, &authority.subject()).await?;
+        preflight::require_passed(participants, request, &authority.subject()).await?;
     }
-    save_ids(deployment, authority).await?;
-    let intent = decisions::entry_about(deployment, EntryKind::Intent, request, None, lane.taken_at);
+    save_ids(participants, authority).await?;
+    let intent = decisions::entry_about(deployment.name(), EntryKind::Intent, request, None, lane.taken_at);
     deployment.ledger.append(&intent).await?;
-    // That reads the intent back, and any hold that a restore has taken away.
+    // This copies the intent into the database, along with any hold that a restore has taken away.
     decisions::catch_up(deployment, &intent.tenant).await?;
-    Ok(Turn { plan: (checked != *plan).then_some(checked), ..Turn::from(Outcome::Ended(Ending::Prepared)) })
+    let new_plan = Some(checked).filter(|checked| checked != plan);
+    Ok(StepResult { plan: new_plan, ..Outcome::Ended(Ending::Prepared).into() })
 }
 
+/// Runs one batch of the participant called `name`.
 pub async fn remove(
-    deployment: &Deployment,
+    participants: &Participants,
     authority: &Authority,
     plan: &Plan,
     name: &str,
     lane: &Lane,
-) -> Result<Turn> {
-    let (participant, started) = (deployment.participant(name)?, Instant::now());
-    if name == deployment.home().0 {
-        save_ids(deployment, authority).await?;
+) -> Result<StepResult> {
+    let participant = participants.get(name)?;
+    let cursor = lane.progress.cursor.as_ref();
+    let is_first_lane = lane.lane == 0;
+    // Only its cursor says which share of the pass a lane of a split has, so the first lane must cover it again.
+    if !is_first_lane && !cursor.is_some_and(|cursor| participant.can_resume(cursor)) {
+        tracing::info!("the cursor was stored by another release, so this lane ends and the pass starts again");
+        return Ok(Outcome::Joined(FirstLane::StartsAgain).into());
     }
-    let batch =
-        participant.remove(authority, manifest(plan, name)?, lane.progress.cursor.as_ref()).await.within(name)?;
+    let started = Instant::now();
+    // The application may have added a row with a new id since `prepare`. This batch could remove that row, and then
+    // nothing would ever tell us of the id again. So the ids are saved before every batch of the tenant database.
+    if name == participants.tenant_database.name {
+        save_ids(participants, authority).await?;
+    }
+    let batch = participant.remove(authority, planned_manifest(plan, name)?, cursor).await.within(name)?;
     METRICS.removed.with_label_values(&[name]).inc_by(batch.size);
+    let more = |cursor| {
+        let wait = batch.rest.as_ref().map_or(Duration::ZERO, |rest| rest.wait);
+        let slowed = batch.rest.map(|rest| rest.why);
+        let pace = Pace { rate: rate(lane, batch.size, started.elapsed() + wait), left: batch.left, slowed };
+        Outcome::More(NextBatch { cursor, halves: batch.halves, progressed: batch.progressed, wait, pace })
+    };
     let outcome = match batch.next {
-        Next::More(cursor) => {
-            let (wait, slowed) = batch.rest.map(|rest| (rest.wait, rest.why)).unzip();
-            let wait = wait.unwrap_or_default();
-            // A batch that only waited says nothing of the rate.
-            let rate = match batch.size {
-                0 => lane.progress.pace.rate,
-                size => {
-                    size as f64
-                        / ((lane.taken_at - lane.due_at).as_seconds_f64() + (started.elapsed() + wait).as_secs_f64())
-                }
-            };
-            let pace = Pace { rate, left: batch.left, slowed };
-            Outcome::More { cursor, halves: batch.halves, progressed: batch.progressed, wait, pace }
+        Next::More(cursor) => more(cursor),
+        Next::RestartAt(cursor) if is_first_lane => more(cursor),
+        Next::RestartAt(cursor) => Outcome::Joined(FirstLane::RestartsAt(cursor)),
+        Next::Split { lanes, then } if is_first_lane => Outcome::Split { lanes, then },
+        Next::Split { .. } => {
+            Fault::blocked("a lane of a split tried to split again; this is a bug").within(name).into()
         }
-        Next::Abandoned(instead) => Outcome::Joined { instead: Some(instead) },
-        Next::NotApplicable => Outcome::Ended(Ending::NotApplicable),
-        Next::Split { lanes, then } => Outcome::Split { lanes, then },
         Next::Stopped(fault, cursor) => {
             Outcome::Failed { fault: fault.within(name), progressed: batch.progressed, cursor }
         }
-        Next::Done if lane.lane > 0 => Outcome::Joined { instead: None },
-        Next::Done => match leaves_rows_behind(deployment, authority, plan, name).await.within(name) {
-            Ok(false) => Outcome::Ended(Ending::Removed),
-            Ok(true) => Outcome::Ended(Ending::RowsRemain),
-            Err(fault) => Outcome::Failed { fault, progressed: false, cursor: None },
+        Next::Done | Next::NotApplicable if !is_first_lane => Outcome::Joined(FirstLane::Continues),
+        Next::NotApplicable => Outcome::Ended(Ending::NotApplicable),
+        Next::Done => match end_pass(participant, authority, plan, name).await {
+            Ok(ending) => Outcome::Ended(ending),
+            Err(fault) => fault.within(name).into(),
         },
     };
-    Ok(Turn { removed: vec![(name.to_owned(), batch.removed)], ..Turn::from(outcome) })
+    Ok(StepResult { removed: vec![(name.to_owned(), batch.removed)], ..outcome.into() })
 }
 
-/// A row that came in behind the removal may name an object that a later participant would delete.
-async fn leaves_rows_behind(deployment: &Deployment, authority: &Authority, plan: &Plan, name: &str) -> Result<bool> {
-    let is_database = deployment.databases.iter().any(|(database, _)| database == name);
-    if !is_database || plan.order().last() == Some(&name) {
-        return Ok(false);
+/// Returns the rows or objects a second of a batch that `took` so long, including its message's time in the queue.
+fn rate(lane: &Lane, removed: u64, took: Duration) -> f64 {
+    // A batch that only waited says nothing of the rate.
+    if removed == 0 {
+        return lane.progress.pace.rate;
     }
-    Ok(!deployment.participant(name)?.inventory(&authority.subject()).await?.left.is_empty())
+    let queued = lane.taken_at - lane.due_at;
+    removed as f64 / (queued.as_seconds_f64() + took.as_secs_f64())
+}
+
+/// Counts a store of rows before the next participant starts. A row that was written after the pass had gone by may
+/// name an object that a later participant would remove.
+async fn end_pass(participant: &dyn Participant, authority: &Authority, plan: &Plan, name: &str) -> Result<Ending> {
+    let is_last = plan.order().last() == Some(&name);
+    if is_last || !participant.holds_rows() || participant.inventory(&authority.subject()).await?.left.is_empty() {
+        Ok(Ending::Removed)
+    } else {
+        Ok(Ending::RowsRemain)
+    }
 }

@@ -1,14 +1,15 @@
 //! Counts all that the participants still hold of a tenant.
 
-use super::Deployment;
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::fault::{Result, Within};
 use crate::domain::tenant::Subject;
+use crate::participants::Participants;
 
 #[derive(Default)]
 pub struct Verification {
-    /// Other than what is retained and stripped.
+    /// What is yet to be removed. Records that are retained and have been stripped are not included.
     pub left: Totals,
+    /// What stays because other tenants use it too.
     pub spared: Totals,
     /// The participants that could not look for everything, because the saved keys are gone.
     pub uncounted: Vec<String>,
@@ -17,21 +18,27 @@ pub struct Verification {
 }
 
 impl Verification {
-    pub async fn of(deployment: &Deployment, subject: &Subject) -> Result<Self> {
+    pub async fn of(participants: &Participants, subject: &Subject) -> Result<Self> {
         let mut all = Self::default();
-        for (name, participant) in &deployment.participants {
+        for (name, participant) in participants {
             let inventory = participant.inventory(subject).await.within(name)?;
             all.left.record(name, &Removed::Now(inventory.left));
             all.spared.record(name, &Removed::Now(inventory.spared));
-            all.uncounted.extend(inventory.is_incomplete.then(|| name.clone()));
-            all.tallies.extend(inventory.tally.map(|tally| (name.clone(), Removed::SoFar(tally))));
+            if inventory.is_incomplete {
+                all.uncounted.push(name.clone());
+            }
+            if let Some(tally) = inventory.tally {
+                all.tallies.push((name.clone(), Removed::SoFar(tally)));
+            }
         }
         Ok(all)
     }
 
-    /// For an event or a report, if any participant is uncounted.
+    /// Names the uncounted participants for an event or a report, if there are any.
     pub fn describe_uncounted(&self) -> Option<String> {
-        let names = self.uncounted.join(", ");
-        (!names.is_empty()).then(|| format!("uncounted, since the purge's saved keys are gone: {names}"))
+        if self.uncounted.is_empty() {
+            return None;
+        }
+        Some(format!("uncounted, since the purge's saved keys are gone: {}", self.uncounted.join(", ")))
     }
 }

@@ -63,3 +63,8 @@ pub async fn record(connection: &mut PgConnection, deployment: &str, addresses: 
     .await?;
     Ok(())
 }
+
+/// Returns the number that `initdb` gave the server. A physical backup keeps it, and a dump does not.
+pub async fn system_identifier(connection: &mut PgConnection) -> Result<String> {
+    Ok(sqlx::query_scalar("SELECT system_identifier::text FROM pg_control_system()").fetch_one(connection).await?)
+}

@@ -120,3 +120,12 @@ pub async fn without_consequence(connection: &mut PgConnection, ago: Duration) -
                  AND j.ended_at < now() - make_interval(secs => $1)";
     Ok(sqlx::query_as(sql).bind(ago.as_secs_f64()).fetch_all(connection).await?)
 }
+
+/// Returns the tenant key of each executing or failed request, with the tenant table that its job's plan names. This
+/// also works on the schema of an earlier release, whose requests do not record their table.
+pub async fn tenant_tables_under_way(connection: &mut PgConnection) -> Result<Vec<(String, String)>> {
+    let sql = "SELECT tenant, p.body #>> '{sections, tenants, table}' FROM tenant_purge.requests r
+               JOIN tenant_purge.jobs j ON j.id = r.job_id JOIN tenant_purge.plans p ON p.digest = j.plan
+               WHERE r.state IN ('executing', 'failed')";
+    Ok(sqlx::query_as(sql).fetch_all(connection).await?)
+}

@@ -11,6 +11,7 @@ use crate::domain::message::{Message, Queue};
 use crate::metrics::METRICS;
 use crate::purge::{consequence, lane};
 
+/// Consumes a queue until the worker stops, and subscribes again whenever the subscription is lost.
 pub async fn run(worker: Arc<Worker>, queue: Queue) {
     let concurrency = usize::from(worker.queues.settings(&queue).concurrency.get());
     let mut failures = 0;
@@ -19,8 +20,10 @@ pub async fn run(worker: Arc<Worker>, queue: Queue) {
             Ok(deliveries) => {
                 failures = 0;
                 let each = |delivery| async {
-                    // A task of its own, so that one batch's computing holds up no other.
-                    if let Err(panic) = tokio::spawn(deliver(worker.clone(), queue.clone(), delivery)).await {
+                    // Each message gets a task of its own, so that the CPU work of one batch holds up no other.
+                    if let Err(panic) =
+                        tokio::spawn(handle_and_acknowledge(worker.clone(), queue.clone(), delivery)).await
+                    {
                         std::panic::resume_unwind(panic.into_panic());
                     }
                 };
@@ -35,9 +38,9 @@ pub async fn run(worker: Arc<Worker>, queue: Queue) {
     }
 }
 
-/// Acknowledges only after the commit. While PostgreSQL is away the message is kept, since each
-/// return to the broker would count toward its delivery limit.
-async fn deliver(worker: Arc<Worker>, queue: Queue, delivery: Delivery) {
+/// Handles one message, and acknowledges it only after the commit. While the control database is out of reach the
+/// worker keeps the message, because each return to the broker would count toward its delivery limit.
+async fn handle_and_acknowledge(worker: Arc<Worker>, queue: Queue, delivery: Delivery) {
     let mut failures = 0;
     loop {
         match handle(&worker, &queue, &delivery.body).await {

@@ -1,37 +1,24 @@
 //! Moves committed messages from the outbox to the broker.
 
+use uuid::Uuid;
+
 use super::Worker;
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
 use crate::store::outbox;
 
-/// A message leaves the outbox only once the broker has confirmed it. Returns whether more
-/// may be due.
+/// Publishes the messages that are due, and returns whether there may be more. A message leaves the outbox only once
+/// the broker has confirmed it.
 pub async fn once(worker: &Worker) -> Result<bool> {
     let roles = &worker.roles;
-    // A queue inside this process must get only what this process will handle.
-    let (mut queues, mut except, mut only) = (None, Vec::new(), None);
-    if !worker.broker.is_shared() {
-        only = worker.only.as_deref();
-        match roles.queues.contains(&Queue::Verifier) {
-            true => {
-                except = roles
-                    .all_queues
-                    .iter()
-                    .filter(|queue| !roles.queues.contains(queue))
-                    .map(Queue::to_string)
-                    .collect()
-            }
-            false => queues = Some(roles.queues.iter().map(Queue::to_string).collect::<Vec<_>>()),
-        }
-    }
+    let Share { queues, except, requests } = Share::of(worker);
     // If a crash loses this commit, the messages are merely sent twice.
-    let mut tx = worker.deployment.begin_lightly().await?;
-    let due = outbox::claim(&mut tx, queues.as_deref(), &except, only).await?;
+    let mut tx = worker.deployment.control.begin_checked_asynchronous().await?;
+    let due = outbox::claim(&mut tx, queues.as_deref(), &except, requests).await?;
     let is_full = due.len() == outbox::CLAIM_LIMIT;
     if !due.is_empty() {
-        // Nobody may consume for a participant that has left the configuration. The verifier hands
-        // such a message back, and in the end fails the request.
+        // A participant that has left the configuration may have no consumer, so its messages go to the verifier. That
+        // hands them back, and in the end fails the request.
         let known = |name: &str| {
             roles.all_queues.iter().find(|queue| queue.to_string() == name).cloned().unwrap_or(Queue::Verifier)
         };
@@ -41,4 +28,35 @@ pub async fn once(worker: &Worker) -> Result<bool> {
     }
     tx.commit().await?;
     Ok(is_full)
+}
+
+/// The messages that one process relays. The default is all of them.
+#[derive(Default)]
+struct Share<'a> {
+    /// If set, only the messages for these queues.
+    queues: Option<Vec<String>>,
+    /// No message for these queues.
+    except: Vec<String>,
+    /// If set, only the messages of these requests.
+    requests: Option<&'a [Uuid]>,
+}
+
+impl<'a> Share<'a> {
+    /// With a shared broker, any process relays any message. An in-process queue must get only those that this process
+    /// will handle.
+    fn of(worker: &'a Worker) -> Self {
+        if worker.broker.is_shared() {
+            return Self::default();
+        }
+        let roles = &worker.roles;
+        let mut share = Self { requests: worker.only.as_deref(), ..Self::default() };
+        if roles.queues.contains(&Queue::Verifier) {
+            // The verifier also takes the messages for queues that are not in the configuration.
+            let others = roles.all_queues.iter().filter(|queue| !roles.queues.contains(queue));
+            share.except = others.map(Queue::to_string).collect();
+        } else {
+            share.queues = Some(roles.queues.iter().map(Queue::to_string).collect());
+        }
+        share
+    }
 }

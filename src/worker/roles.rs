@@ -10,7 +10,7 @@ use crate::purge::Deployment;
 #[derive(Clone, PartialEq)]
 pub enum Role {
     Watcher,
-    /// One participant, or all.
+    /// Runs the batches of the named participant, or of all.
     Participant(Option<String>),
     Verifier,
     Failure,
@@ -22,13 +22,16 @@ impl FromStr for Role {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let names = ["watcher", "participant", "verifier", "failure", "api"];
-        match (text.trim(), text.trim().strip_prefix("participant:")) {
-            ("watcher", _) => Ok(Self::Watcher),
-            ("verifier", _) => Ok(Self::Verifier),
-            ("api", _) => Ok(Self::Api),
-            ("failure", _) => Ok(Self::Failure),
-            ("participant", name) | (_, name @ Some(_)) => Ok(Self::Participant(name.map(String::from))),
-            (other, None) => Err(format!("the roles are {}{}", names.join(", "), nearest(other, names))),
+        match text.trim() {
+            "watcher" => Ok(Self::Watcher),
+            "verifier" => Ok(Self::Verifier),
+            "api" => Ok(Self::Api),
+            "failure" => Ok(Self::Failure),
+            "participant" => Ok(Self::Participant(None)),
+            other => match other.strip_prefix("participant:") {
+                Some(name) => Ok(Self::Participant(Some(name.to_owned()))),
+                None => Err(format!("the roles are {}{}", names.join(", "), nearest(other, names))),
+            },
         }
     }
 }
@@ -36,13 +39,14 @@ impl FromStr for Role {
 pub struct Roles {
     pub watches: bool,
     pub serves_api: bool,
-    /// Those that this process consumes.
+    /// The queues that this process consumes.
     pub queues: Vec<Queue>,
+    /// Every queue of the deployment.
     pub all_queues: Vec<Queue>,
 }
 
 impl Roles {
-    /// None means all.
+    /// An empty list of `roles` means all of them.
     pub fn new(roles: &[Role], deployment: &Deployment) -> Result<Self> {
         let participants = deployment.own_plan.order();
         for role in roles {
@@ -71,8 +75,8 @@ impl Roles {
         })
     }
 
-    /// These two need the ledger anyway.
-    pub fn pays_debts(&self) -> bool {
+    /// Whether this process needs the ledger, as the watcher and the verifier do. Those also make the deliveries.
+    pub fn uses_ledger(&self) -> bool {
         self.watches || self.queues.contains(&Queue::Verifier)
     }
 }

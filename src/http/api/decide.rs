@@ -13,11 +13,12 @@ use crate::domain::request::Terms;
 use crate::domain::text::duration;
 use crate::http::preflight_briefly;
 use crate::operator;
-use crate::operator::brakes::{self, Change, Hold};
+use crate::operator::known_tenant::KnownTenant;
 use crate::operator::reapply::{Reapplication, Report};
-use crate::operator::request::{Lookup, require_cancelled};
+use crate::operator::request::require_cancelled;
 use crate::operator::revoke::Revocation;
 use crate::operator::status::{self, Status};
+use crate::operator::suspensions::{self, Change, Hold};
 use crate::store::dead_letters::DeadLetter;
 use crate::store::tokens::{Scope, Token};
 
@@ -77,12 +78,14 @@ pub async fn request(
     }
     let decision = token.decision(&body.reason)?;
     let terms = Terms { after, with_parent: body.with_parent };
-    let request = match Lookup::of(&app, &tenant).await? {
-        Lookup { row: Some(row), .. } => operator::request::submit(&app, &row, &decision, terms, &body.waive).await?,
-        Lookup { key, request, .. } => request.ok_or_else(|| app.tenants.unknown_tenant(&key))?,
+    let request = match KnownTenant::of(&app, &tenant).await? {
+        KnownTenant { row: Some(row), .. } => {
+            operator::request::submit(&app, &row, &decision, terms, &body.waive).await?
+        }
+        KnownTenant { key, request, .. } => request.ok_or_else(|| app.tenants.unknown_tenant(&key))?,
     };
     let request = preflight_briefly(&app, request).await?;
-    Ok(Json(status::of_one(&app, request).await?))
+    Ok(Json(status::of_one(&app.control, request).await?))
 }
 
 /// Cancel a scheduled purge. Fails with 409 once the purge has started
@@ -100,15 +103,15 @@ pub async fn cancel(
     Path(tenant): Path<String>,
     Body(body): Body<Reason>,
 ) -> JsonResult<Status> {
-    let key = Lookup::of(&app, &tenant).await?.key;
+    let key = KnownTenant::of(&app, &tenant).await?.key;
     let request = operator::request::cancel(&app, &key, &token.decision(&body.reason)?).await?;
     require_cancelled(&request)?;
-    Ok(Json(status::of_one(&app, request).await?))
+    Ok(Json(status::of_one(&app.control, request).await?))
 }
 
 async fn change_hold(token: &Token, app: &App, tenant: &str, change: Change<'_>, reason: &str) -> JsonResult<Hold> {
-    let lookup = Lookup::of(app, tenant).await?;
-    Ok(Json(brakes::change_hold(app, &lookup, change, &token.decision(reason)?).await?))
+    let lookup = KnownTenant::of(app, tenant).await?;
+    Ok(Json(suspensions::change_hold(app, &lookup, change, &token.decision(reason)?).await?))
 }
 
 /// Stop removing a tenant's data until the hold is released
@@ -171,10 +174,10 @@ pub async fn retry(
     Path(tenant): Path<String>,
     Body(body): Body<Retry>,
 ) -> JsonResult<Status> {
-    let key = Lookup::of(&app, &tenant).await?.key;
+    let key = KnownTenant::of(&app, &tenant).await?.key;
     let decision = token.decision(&body.reason)?;
     let request = operator::retry::retry(&app, &key, &app.full_plan().await?, &body.waive, &decision).await?;
-    Ok(Json(status::of_one(&app, request).await?))
+    Ok(Json(status::of_one(&app.control, request).await?))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -219,7 +222,7 @@ pub async fn pause(
     State(app): State<App>,
     Body(body): Body<Reason>,
 ) -> Result<StatusCode, Problem> {
-    brakes::change_pause(&app, Change::Add, &token.decision(&body.reason)?).await?;
+    suspensions::change_pause(&app, Change::Add, &token.decision(&body.reason)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -236,7 +239,7 @@ pub async fn resume(
     State(app): State<App>,
     Body(body): Body<Lift>,
 ) -> Result<StatusCode, Problem> {
-    brakes::change_pause(&app, Change::Lift(body.id.as_deref()), &token.decision(&body.reason)?).await?;
+    suspensions::change_pause(&app, Change::Lift(body.id.as_deref()), &token.decision(&body.reason)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -255,7 +258,7 @@ pub async fn discard(
     Path(id): Path<i64>,
     Body(body): Body<Reason>,
 ) -> JsonResult<DeadLetter> {
-    Ok(Json(operator::dead_letters::discard(&app, id, &token.decision(&body.reason)?).await?))
+    Ok(Json(operator::dead_letters::discard(&app.control, id, &token.decision(&body.reason)?).await?))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -366,7 +369,7 @@ pub async fn create_token(
         token.require_scope(*scope)?;
     }
     let decision = token.decision(&body.reason)?;
-    let secret = operator::tokens::create(&app, &body.name, &body.scopes, &decision).await?;
+    let secret = operator::tokens::create(&app.control, &body.name, &body.scopes, &decision).await?;
     Ok(Json(Secret { token: secret }))
 }
 
@@ -385,6 +388,6 @@ pub async fn revoke_token(
     Path(name): Path<String>,
     Body(body): Body<Reason>,
 ) -> Result<StatusCode, Problem> {
-    operator::tokens::revoke(&app, &name, &token.decision(&body.reason)?).await?;
+    operator::tokens::revoke(&app.control, &name, &token.decision(&body.reason)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }

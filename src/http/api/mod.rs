@@ -82,7 +82,8 @@ impl<const SCOPE: usize> FromRequestParts<App> for Caller<SCOPE> {
             || Problem::new(StatusCode::UNAUTHORIZED, "this needs a valid token, as `Authorization: Bearer TOKEN`");
         let given = parts.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let (_, secret) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unauthorized)?;
-        let found = async { tokens::find(&mut *deployment.begin().await?, &digest(secret.trim())).await };
+        let found =
+            async { tokens::find(&mut *deployment.control.begin_checked().await?, &digest(secret.trim())).await };
         // The caller is not authenticated yet, so the error must not describe the database.
         let found = found
             .await

@@ -6,7 +6,8 @@ use axum::extract::State;
 use super::{App, JsonResult, Operator, Page, Paging, Path, Query, Reader, StandingReader};
 use crate::domain::entry::{Entry, Suspension};
 use crate::operator;
-use crate::operator::request::{Lookup, no_request};
+use crate::operator::known_tenant::KnownTenant;
+use crate::operator::request::no_request;
 use crate::operator::standing::Gate;
 use crate::operator::status::{self, Status};
 use crate::receipt::Receipt;
@@ -37,7 +38,7 @@ pub async fn standing(_: StandingReader, State(app): State<App>, Path(tenant): P
     responses((status = 200, body = Page<Status>))
 )]
 pub async fn purges(_: Reader, State(app): State<App>, Query(paging): Query<Paging>) -> JsonResult<Page<Status>> {
-    let mut tx = app.begin().await?;
+    let mut tx = app.control.begin_checked().await?;
     let found = requests::page(&mut tx, paging.before()?, paging.limit()).await?;
     let last = found.last().map(|request| request.number);
     Ok(paging.page(status::of(&mut tx, found).await?, last))
@@ -52,7 +53,7 @@ pub async fn purges(_: Reader, State(app): State<App>, Query(paging): Query<Pagi
     responses((status = 200, body = Status))
 )]
 pub async fn purge(_: Reader, State(app): State<App>, Path(tenant): Path<String>) -> JsonResult<Status> {
-    let lookup = Lookup::of(&app, &tenant).await?;
+    let lookup = KnownTenant::of(&app, &tenant).await?;
     let request = lookup.request.ok_or_else(|| no_request(&lookup.key))?;
     Ok(Json(status::with_live_blockers(&app, request).await?))
 }
@@ -65,7 +66,7 @@ pub async fn purge(_: Reader, State(app): State<App>, Path(tenant): Path<String>
     responses((status = 200, body = Vec<Suspension>))
 )]
 pub async fn pauses(_: Reader, State(app): State<App>) -> JsonResult<Vec<Suspension>> {
-    Ok(Json(entries::pauses(&mut *app.begin().await?).await?))
+    Ok(Json(entries::pauses(&mut *app.control.begin_checked().await?).await?))
 }
 
 /// List a tenant's events, the newest first
@@ -82,8 +83,10 @@ pub async fn events(
     Path(tenant): Path<String>,
     Query(paging): Query<Paging>,
 ) -> JsonResult<Page<Event>> {
-    let key = Lookup::of(&app, &tenant).await?.key.to_string();
-    let found = store::events::page(&mut *app.begin().await?, Some(&key), paging.before()?, paging.limit()).await?;
+    let key = KnownTenant::of(&app, &tenant).await?.key.to_string();
+    let found =
+        store::events::page(&mut *app.control.begin_checked().await?, Some(&key), paging.before()?, paging.limit())
+            .await?;
     let last = found.last().map(|event| event.id);
     Ok(paging.page(found, last))
 }
@@ -101,7 +104,8 @@ pub async fn dead_letters(
     State(app): State<App>,
     Query(paging): Query<Paging>,
 ) -> JsonResult<Page<DeadLetter>> {
-    let found = store::dead_letters::list(&mut *app.begin().await?, paging.before()?, paging.limit()).await?;
+    let found =
+        store::dead_letters::list(&mut *app.control.begin_checked().await?, paging.before()?, paging.limit()).await?;
     let last = found.last().map(|letter| letter.id);
     Ok(paging.page(found, last))
 }
@@ -115,7 +119,7 @@ pub async fn dead_letters(
     responses((status = 200, body = DeadLetter))
 )]
 pub async fn dead_letter(_: Reader, State(app): State<App>, Path(id): Path<i64>) -> JsonResult<DeadLetter> {
-    Ok(Json(operator::dead_letters::get(&app, id).await?))
+    Ok(Json(operator::dead_letters::get(&app.control, id).await?))
 }
 
 /// List ledger entries from the database's copy, the newest first
@@ -127,7 +131,7 @@ pub async fn dead_letter(_: Reader, State(app): State<App>, Path(id): Path<i64>)
     responses((status = 200, body = Page<Entry>))
 )]
 pub async fn ledger(_: Reader, State(app): State<App>, Query(paging): Query<Paging>) -> JsonResult<Page<Entry>> {
-    let numbered = entries::page(&mut *app.begin().await?, paging.before()?, paging.limit()).await?;
+    let numbered = entries::page(&mut *app.control.begin_checked().await?, paging.before()?, paging.limit()).await?;
     let (numbers, found): (Vec<i64>, Vec<Entry>) = numbered.into_iter().unzip();
     Ok(paging.page(found, numbers.last()))
 }
@@ -141,7 +145,8 @@ pub async fn ledger(_: Reader, State(app): State<App>, Query(paging): Query<Pagi
     responses((status = 200, body = Vec<Entry>))
 )]
 pub async fn tenant_ledger(_: Reader, State(app): State<App>, Path(tenant): Path<String>) -> JsonResult<Vec<Entry>> {
-    let key = operator::standing::spell(&app, &mut *app.begin().await?, &tenant).await?;
+    let key =
+        operator::known_tenant::canonical_key(&app.tenants, &mut *app.control.begin_checked().await?, &tenant).await?;
     Ok(Json(app.ledger.history(&key.to_string()).await?.0))
 }
 
@@ -170,7 +175,7 @@ pub async fn receipts(
     responses((status = 200, body = Page<Restored>))
 )]
 pub async fn restored(_: Reader, State(app): State<App>, Query(paging): Query<Paging>) -> JsonResult<Page<Restored>> {
-    let found = entries::restored(&mut *app.begin().await?, paging.after(), paging.limit()).await?;
+    let found = entries::restored(&mut *app.control.begin_checked().await?, paging.after(), paging.limit()).await?;
     let last = found.last().map(|restored| restored.tenant.clone());
     Ok(paging.page(found, last))
 }
@@ -184,7 +189,7 @@ pub async fn restored(_: Reader, State(app): State<App>, Query(paging): Query<Pa
     responses((status = 200, body = Page<Token>))
 )]
 pub async fn tokens(_: Operator, State(app): State<App>, Query(paging): Query<Paging>) -> JsonResult<Page<Token>> {
-    let found = store::tokens::list(&mut *app.begin().await?, paging.after(), paging.limit()).await?;
+    let found = store::tokens::list(&mut *app.control.begin_checked().await?, paging.after(), paging.limit()).await?;
     let last = found.last().map(|token| token.name.clone());
     Ok(paging.page(found, last))
 }

@@ -14,10 +14,11 @@ use super::{App, ErrorPage, Problem};
 use crate::domain::fault::{self, Fault};
 use crate::domain::request::{Decision, Terms};
 use crate::http::preflight_briefly;
-use crate::operator::brakes::{self, Change};
+use crate::operator::known_tenant::KnownTenant;
 use crate::operator::reapply::{Outcome, Reapplication, Report};
-use crate::operator::request::{self, Lookup};
+use crate::operator::request;
 use crate::operator::revoke::Revocation;
+use crate::operator::suspensions::{self, Change};
 use crate::operator::{dead_letters, retry};
 use crate::store::entries;
 
@@ -79,14 +80,14 @@ pub(super) async fn submit(
     let decision = session.token.decision(&fields.reason)?;
     match fields.action {
         Action::Pause | Action::Resume => {
-            let pauses = entries::pauses(&mut *app.begin().await?).await?;
+            let pauses = entries::pauses(&mut *app.control.begin_checked().await?).await?;
             fields.require_unchanged(&Target::deployment(&pauses))?;
-            brakes::change_pause(&app, fields.change(), &decision).await?;
+            suspensions::change_pause(&app, fields.change(), &decision).await?;
             Ok(Redirect::to("/"))
         }
         Action::Discard => {
             // No dead letter has the number 0, so a target that is not a number is reported as not found.
-            dead_letters::discard(&app, fields.target.parse().unwrap_or(0), &decision).await?;
+            dead_letters::discard(&app.control, fields.target.parse().unwrap_or(0), &decision).await?;
             Ok(Redirect::to("/dead-letters"))
         }
         _ => {
@@ -97,8 +98,8 @@ pub(super) async fn submit(
 }
 
 async fn act_on_tenant(app: &App, fields: &Fields, decision: &Decision) -> Result<(), Problem> {
-    let lookup = Lookup::of(app, &fields.target).await?;
-    let target = Target::tenant(&mut *app.begin().await?, &lookup).await?;
+    let lookup = KnownTenant::of(app, &fields.target).await?;
+    let target = Target::tenant(&mut *app.control.begin_checked().await?, &lookup).await?;
     fields.require_unchanged(&target)?;
     fields.require_label(&target.label)?;
     match fields.action {
@@ -114,7 +115,7 @@ async fn act_on_tenant(app: &App, fields: &Fields, decision: &Decision) -> Resul
             request::require_cancelled(&request)?;
         }
         Action::Hold | Action::Release => {
-            brakes::change_hold(app, &lookup, fields.change(), decision).await?;
+            suspensions::change_hold(app, &lookup, fields.change(), decision).await?;
         }
         Action::Retry => {
             let waive: Vec<String> = fields.waive.replace(',', " ").split_whitespace().map(String::from).collect();

@@ -7,19 +7,19 @@ use super::forms::{Action, Target};
 use super::layout::{self, badge, link_to_older, tenant_path, time};
 use super::session::Session;
 use super::{App, PAGE_SIZE, Page, Paging};
-use crate::operator::request::Lookup;
+use crate::operator::known_tenant::KnownTenant;
 use crate::store::dead_letters::{self, DeadLetter};
 
 pub(super) async fn page(session: Session, State(app): State<App>, Query(paging): Query<Paging>) -> Page {
-    let letters = dead_letters::list(&mut *app.begin().await?, paging.before(), PAGE_SIZE).await?;
+    let letters = dead_letters::list(&mut *app.control.begin_checked().await?, paging.before(), PAGE_SIZE).await?;
     let mut cards = Vec::new();
     for letter in &letters {
         let mut tenant_to_retry = None;
         if let Some(tenant) = &letter.tenant
             && letter.open
         {
-            let lookup = Lookup::of(&app, tenant).await?;
-            tenant_to_retry = Some(Target::tenant(&mut *app.begin().await?, &lookup).await?);
+            let lookup = KnownTenant::of(&app, tenant).await?;
+            tenant_to_retry = Some(Target::tenant(&mut *app.control.begin_checked().await?, &lookup).await?);
         }
         cards.push(card(&session, letter, tenant_to_retry.as_ref()));
     }

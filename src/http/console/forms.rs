@@ -9,7 +9,7 @@ use super::session::Session;
 use crate::domain::entry::{Entry, EntryKind, Suspension};
 use crate::domain::fault::Result;
 use crate::domain::text::digest;
-use crate::operator::request::Lookup;
+use crate::operator::known_tenant::KnownTenant;
 use crate::store::entries;
 use crate::store::tokens::Scope;
 
@@ -141,7 +141,7 @@ pub struct Target {
 
 impl Target {
     /// A tenant as a target. Its state covers its row, its request, and every hold, release and revocation.
-    pub async fn tenant(tx: &mut PgConnection, lookup: &Lookup) -> Result<Self> {
+    pub async fn tenant(tx: &mut PgConnection, lookup: &KnownTenant) -> Result<Self> {
         let key = lookup.key.to_string();
         let fingerprint = lookup.row.as_ref().map(|row| &row.fingerprint);
         let request = lookup.request.as_ref().map(|known| (known.id, known.state, known.job_id, &known.unconfirmed));

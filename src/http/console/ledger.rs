@@ -12,7 +12,7 @@ use crate::store::entries::{self, Restored};
 
 pub(super) async fn page(session: Session, State(app): State<App>, Query(paging): Query<Paging>) -> Page {
     let ledger_fault = app.ledger.require().await.err();
-    let mut tx = app.begin().await?;
+    let mut tx = app.control.begin_checked().await?;
     let restored = entries::restored(&mut tx, "", PAGE_SIZE).await?;
     let shown = entries::page(&mut tx, paging.before(), PAGE_SIZE).await?;
     let body = html! {

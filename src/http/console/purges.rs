@@ -18,7 +18,7 @@ use crate::store::entries;
 use crate::store::requests::{self, Request};
 
 pub(super) async fn page(session: Session, State(app): State<App>, Query(paging): Query<Paging>) -> Page {
-    let mut tx = app.begin().await?;
+    let mut tx = app.control.begin_checked().await?;
     let newest = requests::page(&mut tx, paging.before(), PAGE_SIZE).await?;
     let older = link_to_older("/", newest.len(), newest.last().map(|request| request.number));
     // The first page begins with the purges that have started and not completed, however old they are.

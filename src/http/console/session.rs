@@ -12,6 +12,7 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::{App, ErrorPage, Problem, layout};
+use crate::domain::fault::Fault;
 use crate::domain::text::digest;
 use crate::operator::tokens::secret;
 use crate::store::tokens::{self, Scope, Token};
@@ -35,7 +36,7 @@ impl FromRequestParts<App> for Session {
             .get(COOKIE)
             .map(|cookie| cookie.value().to_owned())
             .ok_or_else(sign_in)?;
-        let found = async { tokens::of_session(&mut *app.begin().await?, &digest(&secret)).await };
+        let found = async { tokens::of_session(&mut *app.control.begin_checked().await?, &digest(&secret)).await };
         let token = found.await.map_err(|_| unavailable().into_response())?.ok_or_else(sign_in)?;
         Ok(Self { token, deployment: app.name().to_owned(), secret })
     }
@@ -106,7 +107,7 @@ pub(super) async fn sign_in(
         return Err(forged_form());
     }
     let token_hash = digest(fields.token.trim());
-    let mut tx = app.begin().await.map_err(|_| unavailable())?;
+    let mut tx = app.control.begin_checked().await.map_err(|_| unavailable())?;
     let token = tokens::find(&mut tx, &token_hash).await?;
     if !token.is_some_and(|token| token.scopes.contains(&Scope::Read)) {
         let page = sign_in_page(Some("That token is unknown, is revoked, or lacks the scope read."));
@@ -114,7 +115,7 @@ pub(super) async fn sign_in(
     }
     let session_secret = secret();
     tokens::open_session(&mut tx, &digest(&session_secret), &token_hash).await?;
-    app.commit(tx).await?;
+    tx.commit().await.map_err(Fault::from)?;
     let is_https = headers.get(header::ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
     let cookie =
         Cookie::build((COOKIE, session_secret)).path("/").http_only(true).same_site(SameSite::Strict).secure(is_https);
@@ -128,8 +129,8 @@ pub(super) async fn sign_out(
     Form(fields): Form<Fields>,
 ) -> Result<Response, ErrorPage> {
     session.verify_csrf(&fields.csrf)?;
-    let mut tx = app.begin().await?;
+    let mut tx = app.control.begin_checked().await?;
     tokens::close_session(&mut tx, &digest(&session.secret)).await?;
-    app.commit(tx).await?;
+    tx.commit().await.map_err(Fault::from)?;
     Ok((jar.remove(Cookie::build(COOKIE).path("/")), Redirect::to("/sign-in")).into_response())
 }

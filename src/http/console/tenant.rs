@@ -16,10 +16,10 @@ use crate::domain::fault::Result;
 use crate::domain::request::{Standing, State as RequestState};
 use crate::domain::step::Step;
 use crate::domain::text::list;
-use crate::operator::request::Lookup;
+use crate::operator::known_tenant::KnownTenant;
 use crate::operator::revoke::Revocation;
 use crate::operator::status::{self, Status};
-use crate::purge::gate;
+use crate::purge::{ControlSchema, gate};
 use crate::store::events::{self, Event};
 use crate::store::{entries, requests};
 
@@ -41,12 +41,12 @@ struct TenantView {
 
 impl TenantView {
     async fn read(app: &App, typed_key: &str, headers: &HeaderMap) -> Result<Self> {
-        let lookup = Lookup::of(app, typed_key).await?;
+        let lookup = KnownTenant::of(app, typed_key).await?;
         let key = lookup.key.to_string();
         let has_row = lookup.row.is_some();
-        let mut tx = app.begin().await?;
+        let mut tx = app.control.begin_checked().await?;
         let history = entries::history(&mut tx, &key).await?;
-        let standing = gate::standing(app, &mut tx, &lookup.key, &history, true).await?;
+        let standing = gate::standing(&app.tenants, &mut tx, &lookup.key, &history, ControlSchema::Installed).await?;
         // The watcher may not have noticed the row yet. A row that stays for retained records does not count.
         let is_restored = entries::is_restored(&mut tx, &key).await?
             || (standing == Some(Standing::Deleted) && has_row && !requests::keeps_row(&mut tx, &key).await?);
@@ -58,7 +58,7 @@ impl TenantView {
         drop(tx);
         let status = match lookup.request {
             // `console.js` refreshes the page every second or two, which is too often to query a blocker's rows.
-            Some(request) if headers.contains_key("x-refresh") => Some(status::of_one(app, request).await?),
+            Some(request) if headers.contains_key("x-refresh") => Some(status::of_one(&app.control, request).await?),
             Some(request) => Some(status::with_live_blockers(app, request).await?),
             None => None,
         };

@@ -1,5 +1,6 @@
 //! After a restore: finds the deleted tenants that are back, and purges them again.
 
+mod examine;
 mod folder;
 mod unstarted;
 
@@ -8,21 +9,16 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use self::folder::Folder;
-use self::unstarted::Unstarted;
 use super::install;
-use super::standing::spell;
-use crate::domain::entry::{self, Entry, EntryKind, TENANTS};
-use crate::domain::event::EventKind;
-use crate::domain::fault::{Fault, Result};
-use crate::domain::gate::{FingerprintMatch, History};
+use super::known_tenant::canonical_key;
+use crate::domain::entry::{self, TENANTS};
+use crate::domain::fault::Result;
+use crate::domain::gate::History;
 use crate::domain::plan::Plan;
-use crate::domain::request::{Decision, State, Terms};
-use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
-use crate::purge::verification::Verification;
-use crate::purge::{Deployment, binding, boundary, decisions, recount, retention};
-use crate::store::{entries, events, requests, standings};
+use crate::domain::request::Decision;
+use crate::purge::{ControlSchema, Deployment, decisions};
 
-const AT_ONCE: usize = 4;
+const CONCURRENT_TENANTS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Serialize, utoipa::ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
@@ -69,24 +65,26 @@ impl Report {
     }
 }
 
+/// One run of `reapply`.
 pub struct Reapplication<'a> {
     deployment: &'a Deployment,
     plan: Plan,
-    /// Without one, nothing is written.
+    /// The decision behind `--apply`. Without one, nothing is written.
     decision: Option<Decision>,
-    is_installed: bool,
+    schema: ControlSchema,
     pub folders: Vec<Folder>,
 }
 
 impl<'a> Reapplication<'a> {
-    /// Lists the ledger, or the folders of the `named` tenants, and fails if it cannot.
+    /// Lists the ledger, or the folders of the `named` tenants, and fails if it cannot. With a `decision`, also migrates,
+    /// and moves the tenant key's sequence past all keys in the ledger, because a restore rewinds it.
     pub async fn prepare(deployment: &'a Deployment, named: &[String], decision: Option<Decision>) -> Result<Self> {
-        let all =
-            if named.is_empty() || decision.is_some() { deployment.ledger.list(TENANTS).await? } else { Vec::new() };
+        let Deployment { control, tenants, ledger, .. } = deployment;
+        let all = if named.is_empty() || decision.is_some() { ledger.list(TENANTS).await? } else { Vec::new() };
         let mut folders = Vec::new();
         for typed in named {
-            let key = spell(deployment, &mut *deployment.control.begin().await?, typed).await?.to_string();
-            let paths = deployment.ledger.list(&entry::folder_of(&key)).await?;
+            let key = canonical_key(tenants, &mut *control.begin_unchecked().await?, typed).await?.to_string();
+            let paths = ledger.list(&entry::folder_of(&key)).await?;
             folders.push(Folder { key: Some(key), is_named: true, paths });
         }
         let plan = deployment.full_plan().await?;
@@ -94,30 +92,32 @@ impl<'a> Reapplication<'a> {
             install::migrate(deployment).await?;
             decisions::catch_up_on_pauses(deployment).await?;
             let highest = all.iter().filter_map(|path| entry::tenant_in(path).parse::<i64>().ok()).max();
-            deployment.tenants.move_sequence_past(&deployment.control, highest).await?;
+            tenants.move_sequence_past(&control.database, highest).await?;
         }
-        let is_installed = deployment.is_installed().await?;
+        let schema = control.schema().await?;
         if named.is_empty() {
-            folders = Folder::all_in_doubt(deployment, &all, is_installed).await?;
+            folders = Folder::all_in_doubt(control, &all, schema).await?;
         }
-        Ok(Self { deployment, plan, decision, is_installed, folders })
+        Ok(Self { deployment, plan, decision, schema, folders })
     }
 
-    /// Narrows it to the tenants after `cursor`, and returns the cursor for the rest.
+    /// Keeps only one page of the tenants after `cursor`. Returns the cursor of the next page, if there is one.
     pub fn keep_page(&mut self, cursor: Option<&str>, size: usize) -> Option<String> {
         self.folders.retain(|folder| Some(folder.position().as_str()) > cursor);
-        let is_cut = self.folders.len() > size;
+        let has_more = self.folders.len() > size;
         self.folders.truncate(size);
-        self.folders.last().filter(|_| is_cut).map(Folder::position)
+        self.folders.last().filter(|_| has_more).map(Folder::position)
     }
 
-    /// One tenant's trouble stops no other.
+    /// Examines each tenant, and with a decision purges those that are back. A fault goes into that tenant's report, and
+    /// stops no other.
     pub fn reports(&self) -> impl Stream<Item = Report> {
-        stream::iter(0..self.folders.len()).map(|at| self.report(&self.folders[at])).buffered(AT_ONCE)
+        stream::iter(0..self.folders.len()).map(|at| self.report(&self.folders[at])).buffered(CONCURRENT_TENANTS)
     }
 
     async fn report(&self, folder: &Folder) -> Report {
-        let (mut history, mut unreadable) = (History::default(), None);
+        let mut history = History::default();
+        let mut unreadable = None;
         for path in &folder.paths {
             match self.deployment.ledger.read(path).await {
                 Ok(entry) => history.0.push(entry),
@@ -128,134 +128,13 @@ impl<'a> Reapplication<'a> {
         let tenant = tenant.unwrap_or_else(|| entry::tenant_in(&folder.paths[0]).to_owned());
         let mut report =
             Report { tenant, outcome: Outcome::Unreadable, detail: unreadable, request: None, uncounted: Vec::new() };
-        // The entry that cannot be read may be a revocation or a hold.
+        // Nothing is decided while an entry cannot be read, because that entry may be a revocation or a hold.
         if report.detail.is_none() {
-            report.outcome = self.examine(history, folder.is_named, &mut report).await.unwrap_or_else(|fault| {
+            report.outcome = self.examine(history, folder, &mut report).await.unwrap_or_else(|fault| {
                 report.detail = Some(fault.summary);
                 Outcome::Error
             });
         }
         report
-    }
-
-    async fn examine(&self, mut history: History, is_named: bool, report: &mut Report) -> Result<Outcome> {
-        let (deployment, tenant) = (self.deployment, report.tenant.clone());
-        let (key, mut tx) = (deployment.tenants.parse(&tenant)?, deployment.control.begin().await?);
-        let (mut latest, mut was_stripped) = (None, false);
-        if self.is_installed {
-            history.0.extend(entries::history(&mut tx, &tenant).await?.0);
-            was_stripped = requests::keeps_row(&mut tx, &tenant).await?;
-            latest = requests::latest(&mut tx, &tenant).await?;
-        }
-        let open = latest.as_ref().filter(|request| request.state.is_under_way());
-        let scheduled = latest.as_ref().filter(|request| request.state == State::Scheduled);
-        let (row, mut deletions) = (deployment.tenants.find(&mut tx, &key).await?, Vec::new());
-        let on_record = match self.is_installed {
-            true => binding::own_deletions(deployment, &mut tx, &history).await?,
-            false => history.deletions(),
-        };
-        for deletion in on_record {
-            deletions
-                .push((deployment.tenants.compare_fingerprint(&mut tx, &key, &deletion.fingerprint).await?, deletion));
-        }
-        tx.commit().await?;
-        let with =
-            |wanted| deletions.iter().rev().find(|(likeness, _)| *likeness == wanted).map(|(_, deletion)| *deletion);
-        if with(FingerprintMatch::Same).is_none()
-            && let Some(unstarted) = Unstarted::find(&history, latest.as_ref())
-        {
-            return unstarted.confirm(deployment, &key, self.decision.as_ref(), is_named, report).await;
-        }
-        let deletion = match (
-            with(FingerprintMatch::Same).or(with(FingerprintMatch::NoRow)),
-            with(FingerprintMatch::Unclear),
-        ) {
-            _ if deletions.is_empty() => {
-                report.detail = history
-                    .0
-                    .iter()
-                    .any(|entry| entry.kind == EntryKind::Revoked)
-                    .then(|| "its deletion was revoked".to_owned());
-                return Ok(Outcome::NoEntry);
-            }
-            (None, None) => return Ok(Outcome::DifferentTenant),
-            _ if open.is_some() => {
-                report.request = open.filter(|request| request.state == State::Executing).map(|request| request.id);
-                report.detail = report.request.is_none().then(|| "its purge has failed, and needs `retry`".to_owned());
-                return Ok(Outcome::AlreadyDeleting);
-            }
-            (Some(deletion), _) => deletion,
-            (None, Some(deletion)) if is_named || was_stripped => deletion,
-            (None, Some(_)) => {
-                report.detail = Some("no fingerprint tells whether this is the deleted tenant or a new one; if it is the former, name it with --tenant".into());
-                return Ok(Outcome::Ambiguous);
-            }
-        };
-        let completed = latest.as_ref().filter(|request| request.state == State::Completed);
-        let served = retention::served(&history, &deletion.fingerprint);
-        let subject = Subject { served, ..recount::subject(&key, completed) };
-        if row.is_none() || (was_stripped && deployment.home().1.has_stripped_row(&subject).await?) {
-            let counted = Verification::of(deployment, &subject).await?;
-            if counted.left.is_empty() && scheduled.is_none_or(|request| request.unconfirmed.is_none()) {
-                report.detail = counted.describe_uncounted();
-                report.uncounted = counted.uncounted;
-                return Ok(Outcome::StillDeleted);
-            }
-            report.detail = (!counted.left.is_empty()).then(|| counted.left.to_string());
-        }
-        if let Some(held) = history.suspended() {
-            report.detail = Some(held);
-            return Ok(Outcome::Held);
-        }
-        let Some(decision) = &self.decision else { return Ok(Outcome::Back) };
-        decisions::take_in(deployment, &tenant, &history.0).await?;
-        // A new tenant may take the key at any moment, so the row vouches only for itself, and only if named.
-        let fingerprint = match row {
-            Some(_) if with(FingerprintMatch::Same).is_some() => deletion.fingerprint.clone(),
-            Some(row) if (is_named || was_stripped) && with(FingerprintMatch::NoRow).is_none() => row.fingerprint,
-            _ => deletion.fingerprint.matching_no_row(),
-        };
-        report.request = Some(self.start(&key, &fingerprint, deletion, decision).await?);
-        Ok(Outcome::Reapplied)
-    }
-
-    /// The boundary again, without a grace period, `refuse_if` or the hourly brake: all that was decided once.
-    async fn start(
-        &self,
-        key: &TenantKey,
-        fingerprint: &Fingerprint,
-        deletion: &Entry,
-        decision: &Decision,
-    ) -> Result<Uuid> {
-        let (deployment, tenant) = (self.deployment, key.to_string());
-        let mut tx = deployment.begin().await?;
-        standings::lock(&mut tx, &tenant).await?;
-        let history = entries::history(&mut tx, &tenant).await?;
-        if !history.holds().is_empty()
-            || deletion
-                .request
-                .is_some_and(|request| history.deletions().iter().all(|other| other.request != Some(request)))
-        {
-            return Err(Fault::blocked("it has just been held, or its deletion revoked"));
-        }
-        let terms = Terms {
-            with_parent: deletion.with_parent && deployment.tenants.config.parent.is_some(),
-            ..Terms::default()
-        };
-        let request = match requests::latest(&mut tx, &tenant).await?.filter(|request| request.state.is_open()) {
-            Some(open) if open.state == State::Scheduled => open,
-            Some(running) => return Ok(running.id),
-            None => requests::insert(&mut tx, &deployment.tenants, &tenant, fingerprint, decision, terms).await?,
-        };
-        requests::confirm(&mut tx, &deployment.tenants, request.id).await?;
-        if let Some(earlier) = request.follows.or(deletion.request) {
-            requests::set_follows(&mut tx, request.id, earlier).await?;
-        }
-        events::add_decision(&mut tx, None, Some(request.id), EventKind::Reapplied, decision).await?;
-        boundary::start(deployment, &mut tx, &request, &self.plan).await?;
-        requests::exempt_from_rate_limit(&mut tx, request.id).await?;
-        entries::set_restored(&mut tx, &tenant, false).await?;
-        deployment.commit(tx).await?;
-        Ok(request.id)
     }
 }

@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
+use super::folder::Folder;
 use super::{Outcome, Report};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::{FingerprintMatch, History};
@@ -18,24 +19,24 @@ pub struct Unstarted<'a> {
     id: Option<Uuid>,
     fingerprint: &'a Fingerprint,
     due_at: DateTime<Utc>,
-    /// It is known to be about this tenant table.
+    /// True when the request is known to be about this tenant table.
     is_bound: bool,
-    /// Only the ledger has it, and a watcher is yet to put it back.
+    /// True when only the ledger has the request, and a watcher is yet to put it back.
     is_lost: bool,
+    /// Why the request is in doubt, for the report.
     doubt: &'a str,
 }
 
 impl<'a> Unstarted<'a> {
     pub fn find(history: &'a History, latest: Option<&'a Request>) -> Option<Self> {
         if let Some(entry) = recovery::lost_request(history, latest) {
-            let (due_at, doubt) = (entry.due_at.unwrap_or(entry.at), "a restore has taken that request away");
             return Some(Self {
                 id: entry.request,
                 fingerprint: &entry.fingerprint,
-                due_at,
+                due_at: entry.due_at.unwrap_or(entry.at),
                 is_bound: true,
                 is_lost: true,
-                doubt,
+                doubt: "a restore has taken that request away",
             });
         }
         let request = latest.filter(|request| request.state == State::Scheduled && !history.has_started(request.id))?;
@@ -49,48 +50,60 @@ impl<'a> Unstarted<'a> {
         })
     }
 
-    /// With a `decision`, lets the request take its usual way, with its grace period and its preflight.
-    pub async fn confirm(
+    /// Reports on the request. With a `decision`, also confirms it, so that it starts in the usual way: after its grace
+    /// period and its preflight.
+    pub async fn examine(
         &self,
         deployment: &Deployment,
         key: &TenantKey,
         decision: Option<&Decision>,
-        is_named: bool,
+        folder: &Folder,
         report: &mut Report,
     ) -> Result<Outcome> {
-        let tenant = key.to_string();
-        let mut tx = deployment.control.begin().await?;
-        let likeness = deployment.tenants.compare_fingerprint(&mut tx, key, self.fingerprint).await?;
+        let mut tx = deployment.control.begin_unchecked().await?;
+        let row_match = deployment.tenants.compare_fingerprint(&mut tx, key, self.fingerprint).await?;
         let is_due = self.due_at <= settings::now(&mut tx).await?;
         tx.commit().await?;
-        report.detail = Some(format!("its purge is scheduled for {}, and {}", time(&self.due_at), self.doubt));
-        let is_recognised = likeness != FingerprintMatch::Unclear && !self.fingerprint.columns.is_empty();
-        let decision = match decision {
-            _ if likeness == FingerprintMatch::Different => return Ok(Outcome::DifferentTenant),
-            _ if !is_named && (!is_recognised || !self.is_bound) => {
-                report.detail =
-                    report.detail.take().map(|why| why + "; if it is about this tenant, name that with --tenant");
-                return Ok(Outcome::Ambiguous);
-            }
-            None if self.is_lost && is_recognised && !is_due => {
-                report.detail = report.detail.take().map(|why| why + "; a watcher puts it back, and `cancel` stops it");
+        let detail = format!("its purge is scheduled for {}, and {}", time(&self.due_at), self.doubt);
+        report.detail = Some(detail.clone());
+        if row_match == FingerprintMatch::Different {
+            return Ok(Outcome::DifferentTenant);
+        }
+        let is_recognised = row_match != FingerprintMatch::Unclear && !self.fingerprint.columns.is_empty();
+        let is_certain = is_recognised && self.is_bound;
+        if !is_certain && !folder.is_named {
+            report.detail = Some(format!("{detail}; if it is about this tenant, name that with --tenant"));
+            return Ok(Outcome::Ambiguous);
+        }
+        let Some(decision) = decision else {
+            if self.is_lost && is_recognised && !is_due {
+                report.detail = Some(format!("{detail}; a watcher puts it back, and `cancel` stops it"));
                 return Ok(Outcome::Scheduled);
             }
-            None => return Ok(Outcome::Unconfirmed),
-            Some(decision) => decision,
+            return Ok(Outcome::Unconfirmed);
         };
-        recovery::align(deployment, &tenant).await?;
-        let mut tx = deployment.begin().await?;
-        standings::lock(&mut tx, &tenant).await?;
-        let request = requests::latest(&mut tx, &tenant).await?.filter(|request| Some(request.id) == self.id);
+        let request = self.confirm(deployment, &key.to_string(), decision).await?;
+        if is_due {
+            report.detail = None;
+            report.request = Some(request.id);
+            Ok(Outcome::Reapplied)
+        } else {
+            report.detail = Some(format!("its purge starts on {}", time(&request.due_at)));
+            Ok(Outcome::Scheduled)
+        }
+    }
+
+    async fn confirm(&self, deployment: &Deployment, tenant: &str, decision: &Decision) -> Result<Request> {
+        recovery::sync_with_ledger(deployment, tenant).await?;
+        let mut tx = deployment.control.begin_checked().await?;
+        standings::lock(&mut tx, tenant).await?;
+        let request = requests::latest(&mut tx, tenant).await?.filter(|request| Some(request.id) == self.id);
         let request = request.filter(|request| request.state.is_open());
         let request = request.ok_or_else(|| Fault::blocked("its request has just been cancelled or replaced"))?;
         if request.unconfirmed.is_some() {
             recovery::confirm(deployment, &mut tx, &request, decision).await?;
         }
         tx.commit().await?;
-        report.detail = (!is_due).then(|| format!("its purge starts on {}", time(&request.due_at)));
-        report.request = is_due.then_some(request.id);
-        Ok(if is_due { Outcome::Reapplied } else { Outcome::Scheduled })
+        Ok(request)
     }
 }

@@ -11,8 +11,10 @@ pub mod objects;
 mod reading;
 mod removal;
 mod retained;
+mod section;
 mod sql;
 pub mod suggest;
+pub mod tenant_database;
 mod wal;
 mod wording;
 
@@ -28,15 +30,18 @@ use self::model::Model;
 use self::removal::cursor::Cursor;
 use self::removal::{Trouble, Work, read_ahead};
 use self::wal::WalWaker;
-use super::{Batch, Finding, Inventory, Next, Participant, Preview, Rest, read_cursor, write_cursor};
+use super::{
+    Batch, Bookkeeping, Context, Finding, Inventory, Kept, Next, Participant, Preview, Rest, VersionedCursor,
+    read_cursor, try_read_cursor, write_cursor,
+};
 use crate::config::{self, Limits};
 use crate::database::{self, Commit, Database, Start, Transaction};
 use crate::domain::blocker::Blocker;
-use crate::domain::counts::{Counts, Removed};
+use crate::domain::counts::Removed;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
 use crate::domain::tenant::{Subject, TenantKey};
-use crate::store::authority::{self, Authority};
+use crate::store::authority::Authority;
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
 use crate::store::{identity, pace};
@@ -46,11 +51,11 @@ const COUNT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub struct Postgres {
     pub database: Database,
-    config: config::Postgres,
+    pub config: config::Postgres,
     /// The database with the tenant table and the control schema.
     control: Database,
-    /// Whether that is this one.
-    pub is_home: bool,
+    /// Whether this participant's database is the control database.
+    pub is_control: bool,
     tenants: Arc<TenantTable>,
     deployment: String,
     limits: Limits,
@@ -59,40 +64,20 @@ pub struct Postgres {
     wal: WalWaker,
 }
 
-/// What all PostgreSQL participants of a deployment share.
-pub struct Surroundings<'a> {
-    pub control: &'a Database,
-    pub tenants: &'a Arc<TenantTable>,
-    pub deployment: &'a str,
-    pub limits: &'a Limits,
-}
-
-/// How a finalization went.
-pub enum Finalized {
-    Removed {
-        tally: Counts,
-        row_stays: bool,
-    },
-    /// Must be rolled back.
-    LateRow {
-        table: String,
-    },
-    /// Nothing was done but to save the keys of more objects, which must be committed.
-    LateObjects {
-        table: String,
-    },
+impl VersionedCursor for Cursor {
+    const VERSION: u32 = 1;
 }
 
 impl Postgres {
-    pub fn new(config: config::Postgres, database: Database, is_home: bool, around: &Surroundings) -> Self {
+    pub fn new(config: config::Postgres, database: Database, is_control: bool, context: &Context) -> Self {
         Self {
             database,
             config,
-            control: around.control.clone(),
-            is_home,
-            tenants: around.tenants.clone(),
-            deployment: around.deployment.to_owned(),
-            limits: around.limits.clone(),
+            control: context.control.clone(),
+            is_control,
+            tenants: context.tenants.clone(),
+            deployment: context.deployment.to_owned(),
+            limits: context.limits.clone(),
             reading: Mutex::default(),
             wal: WalWaker::default(),
         }
@@ -105,7 +90,7 @@ impl Postgres {
 
     /// Beside the control schema, a crash that loses a batch loses all that was recorded of it too.
     async fn begin_batch(&self, start: Start) -> Result<Transaction> {
-        self.database.begin_as(start, if self.is_home { Commit::Lightly } else { Commit::Durably }).await
+        self.database.begin_as(start, if self.is_control { Commit::Lightly } else { Commit::Durably }).await
     }
 
     async fn try_batch(&self, authority: &Authority, model: &Model, mut cursor: Cursor) -> Result<Batch, Trouble> {
@@ -130,7 +115,7 @@ impl Postgres {
         }
         let rest = strain.into_iter().chain(self.capped(&mut tx).await?).max_by_key(|rest| rest.wait);
         // Objects may go next, so all rows must be gone for good.
-        if self.is_home && !cursor.is_forked() && matches!(next, Next::Done) {
+        if self.is_control && !cursor.is_forked() && matches!(next, Next::Done) {
             database::run(&mut tx, database::DURABLY).await?;
         }
         tx.commit().await?;
@@ -162,36 +147,6 @@ impl Postgres {
         Fault::blocked(wording::in_the_way(model, first.summary, blockers, &subject.key))
     }
 
-    /// Runs in the caller's transaction, which completes the request too.
-    pub async fn finalize(
-        &self,
-        tx: &mut PgConnection,
-        authority: &Authority,
-        model: &FinalModel,
-    ) -> Result<Finalized> {
-        let (subject, request) = (authority.subject(), authority.request());
-        let mut work = Work::begin(tx, &model.0, &subject, &self.config.settings, COUNT_TIMEOUT).await?;
-        work.give_way_in_finalization();
-        if let Some(table) = work.save_last_objects(true).await? {
-            return Ok(Finalized::LateObjects { table });
-        }
-        // Waits for any batch that is still on its way.
-        authority::close(work.connection.ready().await?, request.id, &request.tenant).await?;
-        match work.finalize().await {
-            Ok(Some(table)) => Ok(Finalized::LateRow { table }),
-            Ok(None) => Ok(Finalized::Removed { row_stays: work.row_stays, tally: work.total().await? }),
-            Err(Trouble::InTheWay(fault)) => {
-                Err(Fault::blocked(wording::in_the_way(&model.0, fault.summary, Vec::new(), &subject.key)))
-            }
-            Err(trouble) => Err(trouble.into()),
-        }
-    }
-
-    /// Read before finalization takes its locks.
-    pub async fn final_model(&self, planned: &Manifest) -> Result<FinalModel> {
-        self.planned_model(planned, true).await.map(FinalModel)
-    }
-
     pub async fn guards(&self) -> Result<String> {
         let model = self.model_for_sql().await?;
         Ok(sql::guards::write(&model, self.tenants.key_type(), self.config.loading_if.as_deref()))
@@ -215,19 +170,11 @@ fn start_for(model: &Model) -> Start {
     if model.leaves.values().any(|leaf| leaf.silent) { Start::AsReplica } else { Start::Plainly }
 }
 
-pub struct FinalModel(Arc<Model>);
-
-impl FinalModel {
-    pub fn start(&self) -> Start {
-        start_for(&self.0)
-    }
-}
-
 #[async_trait]
 impl Participant for Postgres {
     fn rules(&self) -> Value {
         // The control database's addresses are guarded by its identity, and may change by `adopt`.
-        let address = if self.is_home { "the control database" } else { &self.database.address };
+        let address = if self.is_control { "the control database" } else { &self.database.address };
         json!({ "kind": "postgres", "address": address, "settings": self.config.settings, "tables": self.config.tables })
     }
 
@@ -239,14 +186,37 @@ impl Participant for Postgres {
         }
     }
 
+    async fn probe(&self) -> Result<()> {
+        // The control database was probed when the process started.
+        if self.is_control { Ok(()) } else { self.database.probe().await }
+    }
+
+    fn can_resume(&self, cursor: &Value) -> bool {
+        try_read_cursor::<Cursor>(cursor).is_some()
+    }
+
+    fn holds_rows(&self) -> bool {
+        true
+    }
+
+    fn bookkeeping(&self) -> Option<&dyn Bookkeeping> {
+        Some(self)
+    }
+
+    fn may_retain(&self) -> bool {
+        Postgres::may_retain(self)
+    }
+
+    async fn retained(&self, subject: &Subject) -> Result<Vec<Kept>> {
+        Postgres::retained(self, subject).await
+    }
+
     async fn blockers(&self, subject: &Subject, leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
         self.find_blockers(&*self.model().await?, subject, leaving).await
     }
 
     async fn prepare(&self, authority: &Authority) -> Result<()> {
-        if !self.is_home {
-            schema::require(&self.database, Part::Local).await?;
-        }
+        schema::require(&self.database, Part::Local).await?;
         let (model, subject) = (self.model().await?, authority.subject());
         self.require_clear_key(&model, &subject).await?;
         let mut tx = self.begin_batch(Start::Plainly).await?;

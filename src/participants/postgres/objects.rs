@@ -103,10 +103,6 @@ impl Values<'_> {
 }
 
 impl Postgres {
-    pub fn names_objects_in(&self, store: &str) -> bool {
-        self.config.tables.values().flat_map(|rule| &rule.objects).any(|objects| objects.store == store)
-    }
-
     pub async fn object_rules(&self, subject: &Subject, store: &str) -> Result<Vec<ObjectRule>> {
         let model = self.model().await?;
         let describe = |(id, objects): (TableId, &Objects)| {

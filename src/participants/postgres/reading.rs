@@ -25,7 +25,7 @@ pub struct Reading {
 impl Postgres {
     /// With its problems, if it has any.
     pub(super) async fn read_model(&self) -> Result<Model> {
-        let tenants = self.is_home.then_some(&self.tenants.config);
+        let tenants = self.is_control.then_some(&self.tenants.config);
         let key_equality = KeyEquality::read(&self.control, &self.tenants.config).await?;
         Ok(Model::new(Catalog::read(&self.database).await?, &self.config.tables, tenants, key_equality))
     }

@@ -8,6 +8,7 @@ mod misspelling;
 pub mod prefix;
 mod preflight;
 mod removal;
+pub mod section;
 mod sparing;
 
 use std::collections::HashSet;

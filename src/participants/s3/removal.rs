@@ -11,7 +11,7 @@ use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::tenant::Subject;
 use crate::domain::text::digest;
-use crate::participants::{Batch, Next, write_cursor};
+use crate::participants::{Batch, Next, VersionedCursor, write_cursor};
 use crate::store::authority::Authority;
 
 /// The most that S3 takes. Smaller requests cost a store more for each key.
@@ -30,6 +30,10 @@ pub struct Cursor {
     last_page: String,
     /// Why some version would not go. It blocks once all else is gone.
     refusal: Option<String>,
+}
+
+impl VersionedCursor for Cursor {
+    const VERSION: u32 = 1;
 }
 
 /// What one batch has come to so far.
@@ -59,7 +63,7 @@ impl S3 {
                 }
             };
             if !removed.is_empty() && !cursor.is_unsettled {
-                let signature = digest(write_cursor(&listed).to_string());
+                let signature = digest(serde_json::json!(listed).to_string());
                 if std::mem::replace(&mut cursor.last_page, signature.clone()) == signature {
                     let again = Next::More(write_cursor(&cursor));
                     return Ok(Batch { progressed: false, ..Batch::of(Counts::default(), again) });

@@ -2,6 +2,7 @@
 //! alone is not enough: a row may be wrong, or name something that tenants share.
 
 pub mod cognito;
+pub mod section;
 pub mod ses;
 
 use std::collections::{BTreeMap, HashMap};
@@ -10,7 +11,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::ids::Ids;
-use super::{Batch, Inventory, Next, Participant, read_cursor, write_cursor};
+use super::{Batch, Inventory, Next, Participant, VersionedCursor, read_cursor, write_cursor};
 use crate::domain::blocker::Blocker;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, FaultKind, Result};
@@ -51,6 +52,10 @@ struct Cursor {
     done: usize,
     /// The first reason to block, which waits until all else is gone.
     obstacle: Option<String>,
+}
+
+impl VersionedCursor for Cursor {
+    const VERSION: u32 = 1;
 }
 
 impl Tagged {

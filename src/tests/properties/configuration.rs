@@ -5,8 +5,10 @@ use std::path::Path;
 use fastrand::Rng;
 
 use super::{awkward, for_seeds, garble, one_of, text_of};
-use crate::config::{Config, Expanded, Kind, Source};
+use crate::config::{Config, Expanded, Postgres, Source};
 use crate::domain::fault::Result;
+use crate::participants::Sections;
+use crate::participants::s3::section::S3Section;
 
 const VALID: &str = r#"deployment = "test"
 [tenants]
@@ -67,8 +69,9 @@ const VALUES: [&str; 14] = [
     "2020-01-01",
 ];
 
-fn parse(text: &str) -> Result<Config> {
-    Config::parse(&Source::new(Path::new("purge.toml"), text.to_owned()))
+fn parse(text: &str) -> Result<(Config, Sections)> {
+    let source = Source::new(Path::new("purge.toml"), text.to_owned());
+    Ok((Config::parse(&source)?, Sections::parse(&source)?))
 }
 
 fn mutate(rng: &mut Rng) -> String {
@@ -98,15 +101,16 @@ fn a_mutated_file_is_refused_by_name_or_keeps_the_rules_that_protect_neighbours(
             assert!(why.starts_with("purge.toml") && !why.contains("hunter2"), "{why}");
             refused += 1;
         }
-        Ok(config) => {
+        Ok((config, sections)) => {
             assert!(config.tenants.on_deleting.is_none_or(|sql| sql.contains("$1")));
-            let mut has_database = false;
-            for participant in &config.participants {
-                has_database |= matches!(participant.kind, Kind::Postgres(_));
-                if let Kind::S3(s3) = &participant.kind {
-                    assert!(!has_database, "objects would go before their rows");
-                    assert!(s3.prefixes.iter().all(|prefix| prefix.contains("{tenant}") && prefix.ends_with('/')));
+            for (store, s3) in sections.of_kind::<S3Section>() {
+                for (database, _) in sections.of_kind::<Postgres>() {
+                    assert!(
+                        sections.position(store) < sections.position(database),
+                        "objects would go before their rows"
+                    );
                 }
+                assert!(s3.prefixes.iter().all(|prefix| prefix.contains("{tenant}") && prefix.ends_with('/')));
             }
             accepted += 1;
         }

@@ -13,12 +13,13 @@ use crate::domain::message::{Message, Queue};
 use crate::domain::request::{Decision, Standing, State, Terms};
 use crate::domain::step::Step;
 use crate::domain::tenant::TenantKey;
-use crate::operator::brakes::{self, Change};
+use crate::operator::known_tenant::KnownTenant;
 use crate::operator::reapply::Reapplication;
-use crate::operator::request::{self, Lookup};
+use crate::operator::request;
 use crate::operator::revoke::Revocation;
+use crate::operator::suspensions::{self, Change};
 use crate::operator::{retry, standing};
-use crate::purge::{Deployment, boundary, consequence, debts, lane, reconcile, recount, restores};
+use crate::purge::{Deployment, boundary, consequence, deliveries, lane, reconcile, recount, restores};
 use crate::store::outbox;
 
 const TENANT: &str = "1";
@@ -132,14 +133,16 @@ impl Errand {
             Self::Relay => relay(deployment, broker).await?,
             Self::Watch => _ = boundary::cross_due(deployment, None).await?,
             Self::Reconcile => _ = reconcile::once(deployment).await?,
-            Self::PayDebts => _ = debts::pay_due(deployment, None).await?,
+            Self::PayDebts => _ = deliveries::deliver_due(deployment, None).await?,
             Self::Recount => _ = recount::once(deployment).await?,
             Self::CompareLedger => _ = restores::Watch::default().once(deployment).await?,
             Self::Resend => reconcile::resend(deployment, None).await?,
             Self::StartUp => restores::catch_up_on_running(deployment).await?,
             Self::Request { has_grace } => {
-                let row =
-                    Lookup::of(deployment, TENANT).await?.row.ok_or_else(|| deployment.tenants.unknown_tenant(&KEY))?;
+                let row = KnownTenant::of(deployment, TENANT)
+                    .await?
+                    .row
+                    .ok_or_else(|| deployment.tenants.unknown_tenant(&KEY))?;
                 let after = Duration::from_secs(if *has_grace { 1800 } else { 0 });
                 request::submit(deployment, &row, decision, Terms { after, ..Terms::default() }, &[]).await?;
             }
@@ -188,15 +191,17 @@ impl fmt::Display for Errand {
 async fn change(deployment: &Deployment, scope: Scope, change: Change<'_>, decision: &Decision) -> Result<()> {
     match scope {
         Scope::Hold => {
-            brakes::change_hold(deployment, &Lookup::of(deployment, TENANT).await?, change, decision).await.map(drop)
+            suspensions::change_hold(deployment, &KnownTenant::of(deployment, TENANT).await?, change, decision)
+                .await
+                .map(drop)
         }
-        Scope::Pause => brakes::change_pause(deployment, change, decision).await.map(drop),
+        Scope::Pause => suspensions::change_pause(deployment, change, decision).await.map(drop),
     }
 }
 
 /// As `worker::relay` does, for a broker that is a list.
 async fn relay(deployment: &Deployment, broker: &Broker) -> Result<()> {
-    let mut tx = deployment.begin().await?;
+    let mut tx = deployment.control.begin_checked().await?;
     let read = |due: outbox::Outgoing| Letter {
         message: Message::read(due.body.as_bytes()).unwrap(),
         is_dead: due.queue == Queue::DeadLetter.to_string(),
@@ -209,7 +214,7 @@ async fn relay(deployment: &Deployment, broker: &Broker) -> Result<()> {
 
 /// In a transaction, so that a write that has waited for a lock still commits in a step of its own.
 async fn write(deployment: &Deployment, sql: &str) -> Result<()> {
-    let mut tx = deployment.control.begin().await?;
+    let mut tx = deployment.control.begin_unchecked().await?;
     database::run(&mut tx, sql).await?;
     Ok(tx.commit().await?)
 }

@@ -2,7 +2,6 @@
 
 use std::num::NonZeroU32;
 use std::ops::Range;
-use std::sync::Arc;
 
 use fastrand::Rng;
 
@@ -10,12 +9,11 @@ use super::driver::complete;
 use super::errand::{Errand, Letter};
 use super::stores::Stores;
 use super::wire::Wire;
-use crate::config::{Config, Kind, Source};
+use crate::config::{self, Config, Source};
 use crate::database::Database;
 use crate::domain::message::Queue;
 use crate::operator::install;
-use crate::participants::Participant;
-use crate::participants::postgres::{Postgres, Surroundings};
+use crate::participants::{Context, LocatedDatabase, Participants, Sections};
 use crate::purge::Deployment;
 
 /// How many handlers may be under way at once. Fewer than a pool has connections.
@@ -129,10 +127,16 @@ impl Role {
 /// Each handler that is under way has a process to itself, with that process's caches and locks.
 /// All are connected once and share their pools, since connecting costs more than a schedule does.
 pub struct Processes {
-    alone: Vec<Deployment>,
-    with_crm: Vec<Deployment>,
-    /// In removal order.
+    alone: Fleet,
+    with_crm: Fleet,
+    /// The pools of `app` and of `crm`.
     pools: [Database; 2],
+}
+
+/// The processes that have one configuration.
+struct Fleet {
+    sections: Sections,
+    processes: Vec<Deployment>,
 }
 
 impl Processes {
@@ -141,14 +145,15 @@ impl Processes {
         let pools = urls.each_ref().map(|url| Database::new(url, "the proxy's address").unwrap());
         let (app, crm) = (section("app", &urls[0], APP_TABLES), section("crm", &urls[1], CRM_TABLES));
         let mut connect = async |sections: &str| {
-            let (source, mut all): (_, Vec<Deployment>) =
-                (Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}")), Vec::new());
+            let source = Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}"));
+            let sections = Sections::parse(&source).unwrap();
+            let mut processes = Vec::new();
             for _ in 0..Role::ALL.len() * REPLICAS {
-                let connecting = Deployment::connect(Config::parse(&source).unwrap(), pools[0].clone());
-                all.push(complete(wire, connecting).await.unwrap());
+                let connecting = Deployment::connect(Config::parse(&source).unwrap(), &sections, pools[0].clone());
+                processes.push(complete(wire, connecting).await.unwrap());
             }
-            complete(wire, install::migrate(&all[0])).await.unwrap();
-            all
+            complete(wire, install::migrate(&processes[0])).await.unwrap();
+            Fleet { sections, processes }
         };
         let (alone, with_crm) = (connect(&app).await, connect(&format!("{crm}{app}")).await);
         stores.remember_as_blank().await;
@@ -157,8 +162,10 @@ impl Processes {
 
     /// Where the schema will change, the first process of each role has read the catalog, as one that has run for long.
     pub async fn set_up(&mut self, wire: &mut Wire, setting: &Setting) -> &[Deployment] {
-        let processes = if setting.uses_crm { &mut self.with_crm } else { &mut self.alone };
-        processes.iter_mut().for_each(|process| renew(process, setting, &self.pools));
+        let Fleet { sections, processes } = if setting.uses_crm { &mut self.with_crm } else { &mut self.alone };
+        for process in processes.iter_mut() {
+            renew(process, sections, setting, &self.pools).await;
+        }
         if setting.changes_schema {
             let roles = if setting.splits_roles { &Role::ALL[..] } else { &[Role::Watcher, Role::Other] };
             for role in roles {
@@ -179,16 +186,18 @@ fn section(name: &str, url: &str, tables: &str) -> String {
 }
 
 /// The participants are made anew, so that they remember no earlier schedule.
-fn renew(process: &mut Deployment, setting: &Setting, pools: &[Database]) {
+async fn renew(process: &mut Deployment, sections: &Sections, setting: &Setting, [app, crm]: &[Database; 2]) {
     let limits = &mut process.config.limits;
     [limits.batch_rows, limits.lanes, limits.attempts, limits.rounds] =
         [setting.batch_rows, setting.lanes, setting.attempts, setting.rounds].map(|n| NonZeroU32::new(n).unwrap());
-    let Deployment { config, control, tenants, databases, participants, .. } = process;
-    let around = Surroundings { control, tenants, deployment: &config.deployment.0, limits: &config.limits };
-    participants.clear();
-    for (((name, postgres), section), pool) in databases.iter_mut().zip(config.participants.iter().rev()).zip(pools) {
-        let Kind::Postgres(own) = &section.kind else { unreachable!() };
-        *postgres = Arc::new(Postgres::new(own.clone(), pool.clone(), postgres.is_home, &around));
-        participants.push((name.clone(), postgres.clone() as Arc<dyn Participant>));
+    let mut located = Vec::new();
+    for (position, (name, config)) in sections.of_kind::<config::Postgres>().enumerate() {
+        let is_control = name == "app";
+        let database = if is_control { app.clone() } else { crm.clone() };
+        located.push(LocatedDatabase { name, position, config, database, is_control });
     }
+    let Deployment { config, control, tenants, ledger, participants, .. } = process;
+    let context =
+        Context { control: &control.database, tenants, deployment: &config.deployment.0, limits: &config.limits };
+    *participants = Participants::assemble(sections, located, context, ledger).await.unwrap();
 }

@@ -88,7 +88,7 @@ async fn the_application_can_request_and_cancel_and_nothing_else() {
 }
 
 #[tokio::test]
-async fn its_request_waits_for_holds_refusals_and_the_brake_and_cannot_be_cancelled_once_started() {
+async fn its_request_waits_for_holds_refusals_and_the_rate_limit_and_cannot_be_cancelled_once_started() {
     let mut world = crm(Queue::RabbitMq).await;
     world.db.run("CREATE TABLE harness.debts AS SELECT 1 AS id; INSERT INTO workspaces VALUES (3)").await;
     world.config.tables += "'harness.debts' = { keep = 'for the test' }";
@@ -108,7 +108,7 @@ async fn its_request_waits_for_holds_refusals_and_the_brake_and_cannot_be_cancel
     world.decide(&["release", "1"]).await.succeeded();
     waits("owes money").await;
     world.db.run("DELETE FROM harness.debts").await;
-    waits("the brake").await;
+    waits("the rate limit").await;
     world
         .db
         .run("UPDATE tenant_purge.requests SET started_at = started_at - interval '1 hour', recheck_at = NULL")

@@ -165,16 +165,16 @@ async fn a_refused_tenant_waits_at_the_boundary() {
 }
 
 #[tokio::test]
-async fn the_brake_holds_across_commands_and_watchers() {
+async fn the_rate_limit_holds_across_commands_and_watchers() {
     let mut world = crm(Queue::InProcess).await;
     world.config.limits += "purges_per_hour = 1";
     let run = world.decide(&["delete", "1", "2", "--yes"]).await;
-    assert!(run.code == 1 && run.stderr.contains("the brake"), "{run:?}");
+    assert!(run.code == 1 && run.stderr.contains("the rate limit"), "{run:?}");
     world.db.assert_untouched().await;
     world.purges_cleanly().await;
     world.decide(&["request", "2", "--after", "0s", "--yes"]).await.succeeded();
     let _worker = world.serve_all().await;
-    waits_because(&world, "the brake").await;
+    waits_because(&world, "the rate limit").await;
 }
 
 const SUCCESSOR: &str = "UPDATE workspaces SET created_at = '2030-01-01' WHERE id = 1";

@@ -123,7 +123,7 @@ impl Work<'_> {
                 Flow::Stay if rows == 0 => break,
                 Flow::Stay | Flow::Moved => {}
                 Flow::Pause => break,
-                Flow::Abandon => return Ok((Next::Abandoned(write_cursor(&cursor.back_on_foot())), true)),
+                Flow::Abandon => return Ok((Next::RestartAt(write_cursor(&cursor.back_on_foot())), true)),
             }
             needs_savepoint = !matches!(flow, Flow::Nothing);
             writing_steps += usize::from(!matches!(flow, Flow::Nothing | Flow::Moved));

@@ -1,5 +1,7 @@
 //! A service that owns its own removal. `docs/participant.openapi.yaml` has the protocol.
 
+pub mod section;
+
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
@@ -8,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::ids::Ids;
-use super::{Batch, Inventory, Next, Participant, Rest, read_cursor, write_cursor};
+use super::{Batch, Inventory, Next, Participant, Rest, VersionedCursor, read_cursor, write_cursor};
 use crate::domain::blocker::Blocker;
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Result};
@@ -67,6 +69,10 @@ struct Cursor {
     /// Its lowest inventory so far, and how much it has claimed to remove since.
     counted: Option<u64>,
     claimed: u64,
+}
+
+impl VersionedCursor for Cursor {
+    const VERSION: u32 = 1;
 }
 
 /// It may be a proxy's page during a restart, so it is tried again. It is never taken for a zero.

@@ -1,0 +1,152 @@
+//! What a participant answers: the result of a batch, of a count, of a preview and of a check.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::domain::counts::{Counts, Removed};
+use crate::domain::fault::{Fault, FaultKind, Result};
+use crate::domain::plan::Manifest;
+
+/// What the workflow is to do after a batch. Each `Value` is a cursor from `write_cursor`.
+pub enum Next {
+    /// Run another batch from this cursor.
+    More(Value),
+    /// Work in parallel. Each cursor in `lanes` gets a lane of its own, which runs until it answers `Done`. The first
+    /// lane waits for all of them, and then goes on from `then`. Only the first lane may split.
+    Split { lanes: Vec<Value>, then: Value },
+    /// End this lane of a split with its work unfinished. Once the other lanes have ended, the first lane goes on from
+    /// this cursor instead of `then`, so the cursor must cover all that is left of the pass.
+    RestartAt(Value),
+    /// The pass is complete, or this lane's share of it.
+    Done,
+    /// The tenant has nothing to do with this participant.
+    NotApplicable,
+    /// The batch met this fault, but what it had removed by then counts. A cursor replaces the lane's for the retry.
+    Stopped(Fault, Option<Value>),
+}
+
+/// The result of one call of `Participant::remove`.
+pub struct Batch {
+    pub removed: Removed,
+    /// How many rows or objects this batch alone has removed. It feeds the metrics and the rate that `status` shows.
+    pub size: u64,
+    /// Whether the batch got any nearer to the end. `idle_batches` in a row that did not will fail the job.
+    pub progressed: bool,
+    pub next: Next,
+    /// For a lane of a split: two cursors that together cover the one in `More`.
+    pub halves: Option<[Value; 2]>,
+    pub rest: Option<Rest>,
+    /// An estimate of how many rows or objects the participant still has to remove.
+    pub left: Option<u64>,
+}
+
+impl Batch {
+    /// Describes a batch of a store that keeps no running total, and so reports only what it has just removed.
+    pub fn of(removed: Counts, next: Next) -> Self {
+        let progressed = !removed.is_empty() || !matches!(next, Next::Stopped(..));
+        Self {
+            size: removed.sum(),
+            removed: Removed::Now(removed),
+            progressed,
+            next,
+            halves: None,
+            rest: None,
+            left: None,
+        }
+    }
+}
+
+/// A wait that the participant asks for before its next batch.
+pub struct Rest {
+    pub wait: Duration,
+    /// The reason, which `status` shows.
+    pub why: String,
+}
+
+/// What a participant still has of a tenant.
+#[derive(Default)]
+pub struct Inventory {
+    /// What is yet to be removed. A purge completes only when this is empty for every participant.
+    pub left: Counts,
+    /// What the tenant's rows referred to or named, and what stays because others use it too.
+    pub spared: Counts,
+    /// True when some of the tenant's data could only be found by saved keys, and those are gone.
+    pub is_incomplete: bool,
+    /// The exact count of all that the request has removed, if the participant keeps one.
+    pub tally: Option<Counts>,
+}
+
+/// What a purge would do in one participant, which `plan` shows.
+#[derive(Default)]
+pub struct Preview {
+    /// The resources in removal order.
+    pub order: Vec<String>,
+    pub counts: Counts,
+    /// What the tenant refers to or names, and what stays because others use it too.
+    pub stays: Counts,
+    pub retained: Vec<Kept>,
+    pub owners: Vec<Ownership>,
+}
+
+/// The rows of one resource that a rule retains.
+#[derive(Serialize)]
+pub struct Kept {
+    pub resource: String,
+    pub rows: u64,
+    /// How many object keys these rows name.
+    pub objects: u64,
+    pub why: String,
+    #[serde(rename = "seconds", serialize_with = "seconds")]
+    pub period: Duration,
+}
+
+fn seconds<S: serde::Serializer>(period: &Duration, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_u64(period.as_secs())
+}
+
+/// How a resource comes to be the tenant's.
+pub struct Ownership {
+    pub resource: String,
+    /// The resource through which it belongs to the tenant, or nothing if it belongs to the tenant directly.
+    pub owner: Option<String>,
+    pub how: String,
+    /// True when a row of this resource is removed only with the last row that refers to it.
+    pub shared: bool,
+}
+
+/// An error or a warning that `check` prints.
+pub struct Finding {
+    /// True when a purge would fail or be wrong. False when it would be slow, or for something worth knowing.
+    pub error: bool,
+    pub kind: &'static str,
+    pub message: String,
+    /// A statement that puts it right.
+    pub fix: Option<String>,
+    /// The table that lacks an index, if this finding is the advice to add one.
+    pub unindexed_table: Option<String>,
+}
+
+impl Finding {
+    /// Turns a manifest that is blocked into a finding. A store that is out of reach stays an error of the command.
+    pub(super) fn about(manifest: Result<Manifest>) -> Result<Vec<Self>> {
+        match manifest {
+            Err(fault) if fault.kind == FaultKind::Blocked => Ok(vec![Self::error("manifest", fault.to_string())]),
+            other => other.map(|_| Vec::new()),
+        }
+    }
+
+    pub fn error(kind: &'static str, message: String) -> Self {
+        Self { error: true, kind, message, fix: None, unindexed_table: None }
+    }
+}
+
+impl std::fmt::Display for Finding {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match &self.fix {
+            Some(fix) => write!(out, "{}. Run: {fix}", self.message),
+            None => out.write_str(&self.message),
+        }
+    }
+}

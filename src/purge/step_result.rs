@@ -1,0 +1,99 @@
+//! What the work on one message has come to. A step returns it, and `transition` records it.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::domain::counts::Removed;
+use crate::domain::fault::Fault;
+use crate::domain::plan::Plan;
+use crate::domain::step::Ending;
+use crate::store::lanes::Pace;
+
+pub struct StepResult {
+    pub outcome: Outcome,
+    /// What has been removed, by participant.
+    pub removed: Vec<(String, Removed)>,
+    /// Replaces the job's plan, when the plan check has filled in manifests that it lacked.
+    pub plan: Option<Plan>,
+}
+
+pub enum Outcome {
+    /// The lane has another batch to run.
+    More(NextBatch),
+    /// The first lane waits at the cursor `then`, and each of the other cursors gets a new lane.
+    Split { lanes: Vec<Value>, then: Value },
+    /// One lane of a split has ended.
+    Joined(FirstLane),
+    /// The step has ended, and the job goes on to the next.
+    Ended(Ending),
+    Failed {
+        fault: Fault,
+        /// Progress resets the count of attempts.
+        progressed: bool,
+        /// Replaces the lane's cursor.
+        cursor: Option<Value>,
+    },
+    /// The verification found nothing, and then the last transaction met a fault that needs an operator.
+    FinalizationBlocked(Fault),
+    /// This worker's configuration differs from the plan in the named part, so another worker must take the message.
+    HandedBack(String),
+    /// The tenant is held, or all removal is paused.
+    Suspended,
+    /// The step must run once more, though nothing has failed.
+    Repeat,
+    /// The step has recorded its result in its own transaction.
+    Recorded,
+}
+
+pub struct NextBatch {
+    pub cursor: Value,
+    /// Two cursors to use instead, if the job has a lane to spare.
+    pub halves: Option<[Value; 2]>,
+    /// Whether the batch that has just run got any nearer to the end.
+    pub progressed: bool,
+    pub wait: Duration,
+    pub pace: Pace,
+}
+
+/// Where the first lane goes on once all lanes of its split have ended.
+pub enum FirstLane {
+    /// At the cursor with which it was parked.
+    Continues,
+    RestartsAt(Value),
+    /// At the start of the participant's pass.
+    StartsAgain,
+}
+
+impl From<Outcome> for StepResult {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, removed: Vec::new(), plan: None }
+    }
+}
+
+impl From<Fault> for Outcome {
+    fn from(fault: Fault) -> Self {
+        Self::Failed { fault, progressed: false, cursor: None }
+    }
+}
+
+impl From<Fault> for StepResult {
+    fn from(fault: Fault) -> Self {
+        Outcome::from(fault).into()
+    }
+}
+
+impl StepResult {
+    /// Whether running the step again would give the same totals and do no harm. Only such a result may be recorded
+    /// with an asynchronous commit, which a crash of the server can lose.
+    pub fn is_repeatable(&self) -> bool {
+        let has_only_running_totals = self.removed.iter().all(|(_, removed)| matches!(removed, Removed::SoFar(_)));
+        has_only_running_totals
+            && match &self.outcome {
+                Outcome::More(_) | Outcome::Split { .. } | Outcome::Joined(_) => true,
+                Outcome::Ended(Ending::Prepared | Ending::Removed) => true,
+                Outcome::Ended(Ending::Verified { left }) => left.is_empty(),
+                _ => false,
+            }
+    }
+}
