@@ -5,14 +5,14 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-/// How long an answer may take before the caller is given the chance to ask why.
+/// How long `answer` waits before it lets the caller look for a lock.
 const PATIENCE: Duration = Duration::from_millis(1);
 const AUTHENTICATION_OK: &[u8] = b"R\0\0\0\x08\0\0\0\0";
 
 /// The messages up to one after which the client expects an answer.
 pub struct Request {
     pub bytes: Vec<u8>,
-    /// What they execute, if anything.
+    /// The SQL that they execute, if anything.
     pub sql: Option<String>,
 }
 
@@ -37,14 +37,15 @@ impl Client {
         }
     }
 
-    /// The first message, which alone has no kind.
+    /// Takes the startup message, which is the only one without a type byte.
     pub fn greeting(&mut self) -> Option<Vec<u8>> {
         let length = number(self.unread.get(..4)?) as usize;
         (length <= self.unread.len()).then(|| self.take(length))
     }
 
     pub fn request(&mut self) -> Option<Request> {
-        let (mut end, mut sql) = (0, None);
+        let mut end = 0;
+        let mut sql = None;
         loop {
             let (kind, body) = message(&self.unread[end..])?;
             end += 5 + body.len();
@@ -60,7 +61,7 @@ impl Client {
         }
     }
 
-    /// If it has gone, the next `listen` finds that.
+    /// Sends bytes to the client. If the client has gone, the next `listen` finds that.
     pub fn tell(&mut self, bytes: &[u8]) {
         self.stream.write_all(bytes).ok();
     }
@@ -76,9 +77,9 @@ pub struct Server {
     unread: Vec<u8>,
     buffer: Vec<u8>,
     pub backend: i32,
-    /// As ReadyForQuery last gave it.
+    /// The transaction status in the last ReadyForQuery.
     status: u8,
-    /// What the client said first.
+    /// The client's startup message.
     pub greeting: Vec<u8>,
     /// The answer to signing in, kept until the connection is used.
     pub welcome: Option<Vec<u8>>,
@@ -105,14 +106,15 @@ impl Server {
         [b'Z', 0, 0, 0, 5, self.status]
     }
 
-    /// For what no row lock can hold up.
+    /// Waits for the answer to a statement that no row lock can hold up.
     pub fn await_answer(&mut self) -> Vec<u8> {
         std::iter::repeat_with(|| self.answer()).flatten().next().expect("it never ends")
     }
 
-    /// None if it takes a while.
+    /// Returns the answer, or nothing if it has not come within a short time.
     pub fn answer(&mut self) -> Option<Vec<u8>> {
-        let (mut at, mut signed_in_at) = (0, None);
+        let mut at = 0;
+        let mut signed_in_at = None;
         loop {
             while let Some((kind, body)) = message(&self.unread[at..]) {
                 match kind {

@@ -1,15 +1,15 @@
-//! What happened: each step of the schedule in hand, and counts over all schedules.
+//! What happened: each step of the current schedule, and counts over all schedules.
 
 use std::collections::BTreeMap;
 
-use super::sight::Sight;
 use super::situations::Situations;
+use super::snapshot::Snapshot;
 
 #[derive(Default)]
 pub struct Record {
     pub trace: Vec<String>,
     pub counts: BTreeMap<String, u64>,
-    /// How often each was reached, which may be never.
+    /// How often each situation was reached. One that never was has a zero.
     pub situations: BTreeMap<&'static str, u64>,
     once: Vec<&'static str>,
 }
@@ -20,15 +20,15 @@ impl Record {
         self.once.clear();
     }
 
-    pub fn note(&mut self, line: String, sight: &Sight) {
-        self.trace.push(format!("{line:<100} {}", sight.summary()));
+    pub fn note(&mut self, line: String, snapshot: &Snapshot) {
+        self.trace.push(format!("{line:<100} {}", snapshot.summary()));
     }
 
     pub fn count(&mut self, what: impl Into<String>) {
         *self.counts.entry(what.into()).or_default() += 1;
     }
 
-    /// At most once for each schedule.
+    /// Counts something at most once in each schedule.
     pub fn count_once(&mut self, what: &'static str) {
         if !self.once.contains(&what) {
             self.once.push(what);

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-/// None of them has a foreign key, so only a current catalog leads to their rows.
-/// Each is declared after the one that it depends on.
+/// Something that a migration can add. None has a foreign key, so only a current catalog leads to its rows. Each variant
+/// is declared after the one that it depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Addition {
@@ -19,23 +19,23 @@ pub type Schema = BTreeSet<Addition>;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Migration {
-    /// With rows of both tenants, if it holds any.
+    /// Adds it with rows of both tenants, if it can hold any.
     Add(Addition),
     Drop(Addition),
 }
 
 pub const TABLE_WITHOUT_RULE: &str = "invoices";
 
-/// Three rows to a page, as in `app.sql`.
+/// The padding puts three rows on a page, as in `app.sql`.
 const COLUMNS: &str = "(workspace_id int NOT NULL, part int NOT NULL, padding char(200) DEFAULT '')";
 const STORAGE: &str = "WITH (fillfactor = 10, autovacuum_enabled = false)";
 
 impl Addition {
-    /// Those that migrations choose from. The partitioned table is there from the start.
+    /// The additions that migrations choose from. The partitioned table is there from the start.
     pub const CHOICES: [Self; 5] =
         [Self::Partition(1), Self::Partition(2), Self::Column, Self::TableWithRule, Self::TableWithoutRule];
 
-    /// The table that it is, or is a part of.
+    /// Returns the table that this addition is, or is a part of.
     pub fn table(self) -> &'static str {
         match self {
             Self::PartitionedTable | Self::Partition(_) | Self::Column => "events",
@@ -61,7 +61,8 @@ impl Addition {
     }
 
     fn fill(self, rows: i32) -> String {
-        let (table, part) = (self.table(), if let Self::Partition(n) = self { n } else { 0 });
+        let table = self.table();
+        let part = if let Self::Partition(n) = self { n } else { 0 };
         format!(
             "INSERT INTO public.{table} (workspace_id, part)
              SELECT w, {part} FROM generate_series(1, {rows}) n, generate_series(1, 2) w ORDER BY n, w"
@@ -78,7 +79,7 @@ impl Addition {
 }
 
 impl Migration {
-    /// `rows` is for each tenant.
+    /// `rows` is how many rows each tenant gets in a new table or partition.
     pub fn sql(self, rows: i32) -> String {
         match self {
             Self::Add(addition) if addition.holds_rows() => format!("{}; {}", addition.create(), addition.fill(rows)),

@@ -1,4 +1,4 @@
-//! The simulation's own hands on the databases and the ledger, which go around the proxy.
+//! The simulation's own access to the databases and the ledger, which does not go through the proxy.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,15 +8,15 @@ use tempfile::TempDir;
 use url::Url;
 use uuid::Uuid;
 
+use super::scenario::Scenario;
 use super::schema::{self, Addition, Migration, Schema};
-use super::setting::Setting;
-use super::sight::Sight;
+use super::snapshot::Snapshot;
 use crate::domain::entry::{PAUSES, TENANTS, folder_of};
 
 const MARK: &str = "ledger/deployment.json";
 const MARK_ASIDE: &str = "deployment.json";
 
-/// The first brings in the clock, and the others save time.
+/// The first setting makes the simulated clock the one in use, and the others save time.
 const SETTINGS: [&str; 4] = [
     "search_path = simulation, pg_catalog, public",
     "synchronous_commit = off",
@@ -36,7 +36,7 @@ const CRM_SIGHT: &str = "
 pub struct Store {
     pub name: String,
     connection: PgConnection,
-    /// As `migrate` left it.
+    /// The database as `migrate` left it.
     blank: String,
 }
 
@@ -108,7 +108,7 @@ impl Stores {
         self.folder.path().join(name)
     }
 
-    /// Once the schemas are installed.
+    /// Takes the backups that each schedule starts from. The schemas must be installed.
     pub async fn remember_as_blank(&mut self) {
         for store in [&mut self.app, &mut self.crm] {
             run(&mut store.connection, include_str!("backup.sql")).await;
@@ -116,21 +116,22 @@ impl Stores {
         }
     }
 
-    pub async fn refill(&mut self, setting: &Setting) {
+    pub async fn refill(&mut self, scenario: &Scenario) {
         self.set_ledger_down(false);
         for folder in [TENANTS, PAUSES] {
             fs::remove_dir_all(self.path("ledger").join(folder)).ok();
         }
-        (self.uses_crm, self.size) = (setting.uses_crm, setting.size);
+        self.uses_crm = scenario.uses_crm;
+        self.size = scenario.size;
         self.replace_schema(Schema::new()).await;
         self.app.refill(self.size).await;
         if self.uses_crm {
             self.crm.refill(self.size).await;
         }
-        if setting.has_blocker {
+        if scenario.has_blocker {
             run(&mut self.app.connection, "INSERT INTO mentions VALUES (2, 1001)").await;
         }
-        if setting.changes_schema {
+        if scenario.changes_schema {
             for addition in [Addition::PartitionedTable, Addition::Partition(0)] {
                 assert!(self.migrate(Migration::Add(addition)).await, "no handler runs yet");
             }
@@ -192,15 +193,16 @@ impl Stores {
         sqlx::query(sql).bind(seconds).execute(&mut self.app.connection).await.unwrap();
     }
 
-    pub async fn delay_debts_except(&mut self, debt: Uuid) {
+    pub async fn delay_deliveries_except(&mut self, pending: Uuid) {
         let sql = "UPDATE tenant_purge.owed SET due_at = now() + interval '1s' WHERE id IN (
                        SELECT id FROM tenant_purge.owed WHERE id <> $1 AND due_at <= now() FOR UPDATE SKIP LOCKED)";
-        sqlx::query(sql).bind(debt).execute(&mut self.app.connection).await.unwrap();
+        sqlx::query(sql).bind(pending).execute(&mut self.app.connection).await.unwrap();
     }
 
-    /// A folder in the place of the mark fails every use of the ledger, and as a passing fault.
+    /// A folder in the place of the mark fails every use of the ledger, with a transient fault.
     pub fn set_ledger_down(&mut self, is_down: bool) {
-        let (mark, aside) = (self.path(MARK), self.path(MARK_ASIDE));
+        let mark = self.path(MARK);
+        let aside = self.path(MARK_ASIDE);
         match (std::mem::replace(&mut self.is_ledger_down, is_down), is_down) {
             (false, true) => fs::rename(&mark, aside).and_then(|()| fs::create_dir(&mark)).unwrap(),
             (true, false) => fs::remove_dir(&mark).and_then(|()| fs::rename(aside, &mark)).unwrap(),
@@ -208,16 +210,16 @@ impl Stores {
         }
     }
 
-    pub async fn look(&mut self) -> Sight {
+    pub async fn snapshot(&mut self) -> Snapshot {
         let json: String =
-            sqlx::query_scalar(include_str!("sight.sql")).fetch_one(&mut self.app.connection).await.unwrap();
-        let mut sight: Sight = serde_json::from_str(&json).unwrap();
+            sqlx::query_scalar(include_str!("snapshot.sql")).fetch_one(&mut self.app.connection).await.unwrap();
+        let mut snapshot: Snapshot = serde_json::from_str(&json).unwrap();
         if self.uses_crm {
             let (visits, neighbour, tallies): (i64, String, i64) =
                 sqlx::query_as(CRM_SIGHT).fetch_one(&mut self.crm.connection).await.unwrap();
-            sight.rows.insert("crm/visits".into(), visits as u64);
-            sight.neighbour += &neighbour;
-            sight.scraps += tallies as u64;
+            snapshot.rows.insert("crm/visits".into(), visits as u64);
+            snapshot.neighbour += &neighbour;
+            snapshot.leftovers += tallies as u64;
         }
         for table in schema::tables(&self.schema) {
             let sql = format!(
@@ -225,17 +227,17 @@ impl Stores {
             );
             let (own, neighbours): (i64, i64) =
                 sqlx::query_as(AssertSqlSafe(sql)).fetch_one(&mut self.app.connection).await.unwrap();
-            sight.rows.insert(format!("app/{table}"), own as u64);
-            sight.neighbour += &format!(" {neighbours} {table}");
+            snapshot.rows.insert(format!("app/{table}"), own as u64);
+            snapshot.neighbour += &format!(" {neighbours} {table}");
         }
-        sight.rows.retain(|_, count| *count > 0);
-        sight.schema = self.schema.clone();
+        snapshot.rows.retain(|_, count| *count > 0);
+        snapshot.schema = self.schema.clone();
         let folders = [folder_of("1"), PAUSES.to_owned()].map(|folder| self.path("ledger").join(folder));
         let files = folders.iter().flat_map(fs::read_dir).flatten();
         let paths = files.map(|file| file.unwrap().path()).filter(|path| path.extension().is_some_and(|e| e == "json"));
-        sight.ledger = paths.map(|path| serde_json::from_slice(&fs::read(path).unwrap()).unwrap()).collect();
-        sight.is_ledger_down = self.is_ledger_down;
-        sight
+        snapshot.ledger = paths.map(|path| serde_json::from_slice(&fs::read(path).unwrap()).unwrap()).collect();
+        snapshot.is_ledger_down = self.is_ledger_down;
+        snapshot
     }
 
     pub async fn remove(self, server: &Url) {

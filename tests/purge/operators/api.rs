@@ -1,3 +1,5 @@
+//! The HTTP API: its tokens and scopes, and each decision through it.
+
 use serde_json::{Value, json};
 
 use crate::support::Queue;

@@ -6,7 +6,7 @@ use crate::support::stub::Stub;
 use crate::support::{Queue, Role, World};
 use crate::workflow::crm;
 
-/// A role with the manual's grants, and nothing else.
+/// Makes a role with the manual's grants, and nothing else.
 pub async fn application_role(world: &World) -> String {
     let role = format!("app_{}", world.db.name);
     let grants = include_str!("../../../deploy/application-grants.sql").replace(":\"role\"", &role);

@@ -1,3 +1,5 @@
+//! The console, in a real browser.
+
 use crate::support::Queue;
 use crate::support::browser::{Browser, ENTER, TAB};
 use crate::workflow::{on_event, with_a_blocker};

@@ -8,7 +8,7 @@ use crate::workflow::crm;
 
 const UNCONFIRMED: &str = "SELECT FROM tenant_purge.requests WHERE state = 'scheduled' AND unconfirmed IS NOT NULL";
 
-/// Its hooks keep a flag in the tenant's row.
+/// A deployment whose hooks keep a flag in the tenant's row.
 async fn world_with_hooks() -> World {
     let mut world = crm(Queue::InProcess).await;
     world.config.tenants = "on_scheduled = \"UPDATE workspaces SET name = name || ' (closing)' WHERE id = $1\"
@@ -18,7 +18,7 @@ async fn world_with_hooks() -> World {
     world
 }
 
-/// The request is in the backup and due, and the ledger knows that its purge has completed.
+/// Restores a backup in which the request is due, while the ledger knows that its purge has completed.
 async fn restored_from_the_grace_period() -> World {
     let world = world_with_hooks().await;
     world.decide(&["request", "1", "--after", "0s", "--yes"]).await.succeeded();

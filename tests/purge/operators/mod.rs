@@ -2,7 +2,6 @@
 
 mod api;
 pub mod application;
-mod brakes;
 mod console;
 mod limits;
 mod lost_decisions;
@@ -10,3 +9,4 @@ mod receipts;
 mod restores;
 mod reused_keys;
 mod several_holds;
+mod suspensions;

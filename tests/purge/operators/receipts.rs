@@ -1,3 +1,5 @@
+//! Receipts: what they state, and that their signature covers all of it.
+
 use serde_json::{Value, json};
 
 use crate::support::api::Api;
@@ -5,7 +7,7 @@ use crate::support::keys::Keys;
 use crate::support::{Database, Process, Queue, Run};
 use crate::workflow::{crm, with_a_blocker};
 
-/// In an empty folder, with no database.
+/// Runs the command in an empty folder, with no database.
 async fn verify(receipt: &str, public_key: &str) -> Run {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("receipt.json"), receipt).unwrap();

@@ -1,3 +1,5 @@
+//! After a restore, a deleted tenant stays locked out, and `reapply` purges it again.
+
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
@@ -14,7 +16,7 @@ fn outcomes(run: &Run) -> Vec<String> {
         .collect()
 }
 
-/// The command and the SQL function must agree.
+/// Checks the standing through the command and through the SQL function, which must agree.
 async fn gate(world: &World, tenant: &str) -> Value {
     let standing = world.standing(tenant).await;
     assert_eq!(
@@ -25,7 +27,7 @@ async fn gate(world: &World, tenant: &str) -> Value {
     standing
 }
 
-/// All that a dry run could have written.
+/// Reads all that a dry run could have written.
 async fn writes(world: &World) -> (Vec<String>, Vec<Value>) {
     let sql = "SELECT concat((SELECT count(*) FROM tenant_purge.events), '/', (SELECT count(*) FROM tenant_purge.entries), '/', (SELECT last_value FROM keys))";
     (world.db.texts(sql).await, world.ledger())

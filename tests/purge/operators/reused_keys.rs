@@ -4,7 +4,7 @@ use crate::support::{Database, Role, World, eventually};
 
 const RESTORED: &str = "SELECT tenant FROM tenant_purge.restored ORDER BY 1";
 
-/// Leaves the control schema as it is.
+/// Restores the application's tables, and leaves the control schema as it is.
 async fn restore_public(world: &World, backup: &tempfile::NamedTempFile) {
     let mut restore = tokio::process::Command::new("pg_restore");
     restore.args(["--clean", "--schema=public", "--single-transaction", "--dbname", &world.db.url(Role::Superuser)]);

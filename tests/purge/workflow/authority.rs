@@ -1,3 +1,5 @@
+//! Nothing is removed without the authority of an executing request and its current job.
+
 use super::crm;
 use crate::support::bucket::Bucket;
 use crate::support::process::assert_failed;

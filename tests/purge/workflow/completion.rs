@@ -1,4 +1,4 @@
-//! `completed` is true at the moment that it is said, and the recounts keep it so.
+//! `completed` is true at the moment that it is recorded, and the recounts find what comes later.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -8,6 +8,7 @@ use axum::response::IntoResponse;
 use serde_json::json;
 
 use super::crm;
+use crate::postgres::retention::years_pass;
 use crate::support::bucket::Bucket;
 use crate::support::stub::Stub;
 use crate::support::{Queue, World};
@@ -188,4 +189,42 @@ async fn ids_that_name_nothing_block_unless_a_neighbours_do_or_that_is_waived() 
     world.assert_purged(&waived.succeeded()).await;
     let waived = world.run(&["receipt", "1"]).await.succeeded()["waived"].clone();
     assert!(waived.as_array().unwrap().len() == 1 && waived[0]["rule"] == "ids", "{waived}");
+}
+
+#[tokio::test]
+async fn a_finalization_that_is_blocked_runs_once_and_fails_the_job_at_that_step() {
+    let world = crm(Queue::InProcess).await;
+    let refuse_and_count = "
+        CREATE SEQUENCE harness.finalizations;
+        CREATE FUNCTION harness.refuse() RETURNS trigger LANGUAGE plpgsql AS
+        $$ BEGIN PERFORM nextval('harness.finalizations'); RAISE 'workspaces are never deleted'; END $$;
+        CREATE TRIGGER refuse BEFORE DELETE ON workspaces FOR EACH ROW EXECUTE FUNCTION harness.refuse()";
+    world.db.run(refuse_and_count).await;
+
+    assert_eq!(world.delete().await.exited(1)["failure"]["step"], "finalize");
+    assert_eq!(world.db.texts("SELECT last_value::text FROM harness.finalizations").await, ["1"]);
+    let kinds = world.event_kinds().await;
+    assert!(kinds.windows(3).any(|three| three == ["verified", "blocked", "failed"]), "{kinds:?}");
+}
+
+#[tokio::test]
+async fn a_delete_that_is_refused_or_not_confirmed_requests_no_purge_of_expired_records() {
+    let world = World::new(
+        "CREATE TABLE invoices (workspace_id bigint NOT NULL REFERENCES workspaces)",
+        "INSERT INTO invoices VALUES (:w)",
+        "invoices = { column = 'workspace_id', retain = 'tax law', for = '1y' }",
+    )
+    .await;
+    world.delete().await.succeeded();
+    years_pass(&world, 2).await;
+
+    let unconfirmed = world.start(&["delete", "1", "--reason", "a test"]).type_in("no\n").await;
+    assert_ne!(unconfirmed.code, 0, "{unconfirmed:?}");
+    world.decide(&["hold", "1"]).await.succeeded();
+    assert_eq!(world.delete().await.code, 1);
+    assert_eq!(world.db.count("tenant_purge.requests").await, 1);
+
+    world.decide(&["release", "1"]).await.succeeded();
+    assert_eq!(world.delete().await.succeeded()["removed"]["app"]["invoices"], 1);
+    world.db.assert_only_neighbour().await;
 }

@@ -1,3 +1,5 @@
+//! Faults are retried or fail the request, and an operator can retry that.
+
 use serde_json::json;
 
 use super::{crm, on_event};
@@ -121,7 +123,7 @@ async fn a_participant_that_a_retry_drops_must_be_waived() {
 }
 
 #[tokio::test]
-async fn a_passing_fault_is_retried_until_the_attempts_run_out() {
+async fn a_transient_fault_is_retried_until_the_attempts_run_out() {
     for queue in QUEUES {
         let (mut world, bucket, proxy) =
             (crm(queue).await, Bucket::new().await, Proxy::to(&server("AWS_ENDPOINT_URL")).await);
@@ -167,7 +169,7 @@ async fn a_summary_holds_no_row_values() {
 }
 
 #[tokio::test]
-async fn a_completed_purge_owes_its_ledger_entry_until_that_is_written() {
+async fn a_completed_purge_keeps_its_ledger_entry_pending_until_that_is_written() {
     let world = crm(Queue::InProcess).await;
     let gate = world.db.close_gate().await;
     let purge = world.start_delete();

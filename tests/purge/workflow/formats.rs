@@ -56,7 +56,7 @@ struct Release {
 }
 
 impl Release {
-    /// As a backup that is restored to another server.
+    /// Loads a release's fixture as a backup that is restored to another server.
     async fn restored(version: &str) -> Self {
         let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(version);
         let mut world = World::bare(&std::fs::read_to_string(fixture.join("database.sql")).unwrap(), "", "").await;
@@ -64,13 +64,13 @@ impl Release {
         let mut copy = tokio::process::Command::new("cp");
         assert!(copy.arg("-r").arg(fixture.join(".")).arg(world.path(".")).status().await.unwrap().success());
         let receiver = Stub::new(|_, _| Some(StatusCode::NO_CONTENT.into_response())).await;
-        // Not the key that signed the fixture's receipts, which is gone.
+        // This is not the key that signed the fixture's receipts, which is gone.
         world.env.extend([("RECEIVER_URL", receiver.url.clone()), ("SIGNING_KEY", Keys::new().private)]);
         let neighbours = world.db.texts(&format!("SELECT row FROM ({ROWS}) r(w, row) WHERE w <> 1 ORDER BY 1")).await;
         Self { world, receiver, neighbours }
     }
 
-    /// As if it had been written in this very database, where its cursors still name tables.
+    /// Loads a release's fixture as if it had been written in this very database, where its cursors still name tables.
     async fn in_place(version: &str) -> Self {
         let old = Self::restored(version).await;
         let url: url::Url = old.world.db.url(old.world.role).parse().unwrap();
@@ -133,7 +133,7 @@ impl Release {
         self.world.db.run(&sql).await;
     }
 
-    /// Waits until a running `serve` has finished the purge and paid all debts.
+    /// Waits until a running `serve` has finished the purge and made all pending deliveries.
     async fn until_settled(&self) {
         let settled = "SELECT FROM tenant_purge.requests
                        WHERE tenant = '1' AND state <> 'executing' AND NOT EXISTS (SELECT FROM tenant_purge.owed)";
@@ -174,9 +174,9 @@ async fn keeps_every_row_and_answer(old: Release) {
     for (call, recorded) in [("status", "status.jsonl"), ("dlq list", "dlq.jsonl")] {
         let recorded: Vec<Value> = old.text(recorded).lines().map(|line| line.parse().unwrap()).collect();
         let mut lines = old.run(call).await.lines();
-        // A scheduled request now owes its ledger entry.
+        // A scheduled request now has a pending ledger entry.
         for line in lines.iter_mut().filter(|line| line["state"] == "scheduled") {
-            line["owed"].as_array_mut().unwrap().retain(|debt| debt["what"] != "ledger_entry");
+            line["owed"].as_array_mut().unwrap().retain(|pending| pending["what"] != "ledger_entry");
         }
         // Releases before 0.3.0 showed no hold on a cancelled request.
         for line in lines.iter_mut().filter(|line| line["state"] == "cancelled" && line["held"] == true) {
@@ -204,13 +204,13 @@ async fn keeps_every_row_and_answer(old: Release) {
 }
 
 #[tokio::test]
-async fn each_releases_purges_are_finished_and_its_debts_are_paid() {
+async fn each_releases_purges_are_finished_and_its_pending_deliveries_are_made() {
     for version in RELEASES {
-        finishes_and_pays(Release::upgraded(version).await).await;
+        finishes_and_delivers(Release::upgraded(version).await).await;
     }
 }
 
-async fn finishes_and_pays(old: Release) {
+async fn finishes_and_delivers(old: Release) {
     let owed = "SELECT id::text FROM tenant_purge.owed WHERE debt ->> 'kind' IN ('notice', 'flush')";
     let owed = old.world.db.texts(owed).await;
     old.decide("resume").await.succeeded();
@@ -218,6 +218,9 @@ async fn finishes_and_pays(old: Release) {
     let serving = worker.ready().await;
     old.until_settled().await;
     old.assert_finished().await;
+    // The release was stopped in the middle of a split. Its cursors have no version, which must not cost a round.
+    let verifications = "SELECT message FROM tenant_purge.events WHERE tenant = '1' AND kind = 'verified'";
+    assert_eq!(old.world.db.texts(verifications).await, ["round 1: nothing is left"]);
 
     let calls = [old.receiver.calls("/notices"), old.receiver.calls("/flush")].concat();
     assert!(!owed.is_empty() && owed.iter().all(|id| calls.iter().any(|call| call.headers["webhook-id"] == **id)));

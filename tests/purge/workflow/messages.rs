@@ -1,3 +1,5 @@
+//! A late, repeated, forged or unreadable message changes nothing.
+
 use lapin::{Connection, ConnectionProperties};
 use serde_json::{Value, json};
 
@@ -128,5 +130,25 @@ async fn a_message_from_a_replaced_job_fails_nothing() {
         retry.finish().await.succeeded();
         world.assert_purged(&world.reaches("completed").await).await;
         assert_eq!(world.run(&["dlq", "list"]).await.lines().len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn the_log_names_the_request_job_step_and_lane_of_each_message() {
+    let world = crm(Queue::InProcess).await;
+    world.request().await;
+    let worker = world.serve_all().await;
+    worker.logs("the ledger holds the completed entry").await;
+    let log = worker.stop().await.stderr;
+
+    let request = world.db.texts("SELECT id::text FROM tenant_purge.requests").await.remove(0);
+    let job = world.db.texts("SELECT id::text FROM tenant_purge.jobs").await.remove(0);
+    for span in [
+        format!("boundary{{request={request}}}: boundary"),
+        format!("job{{request={request} job={job} step=prepare lane=0}}: prepared"),
+        format!("job{{request={request} job={job} step=remove:app lane=0}}: removed"),
+        format!("delivery{{request={request} kind=ledger_entry}}: ledger"),
+    ] {
+        assert!(log.contains(&span), "{span} is not in:\n{log}");
     }
 }

@@ -4,6 +4,7 @@ mod authority;
 mod binding;
 mod completion;
 mod copies;
+mod cursors;
 mod failure;
 mod formats;
 mod messages;

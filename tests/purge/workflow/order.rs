@@ -1,3 +1,5 @@
+//! The order of the steps and of the participants, and what sends a job back.
+
 use serde_json::json;
 use sqlx::postgres::PgListener;
 
@@ -94,7 +96,8 @@ async fn a_row_that_comes_after_verification_sends_the_job_back() {
         let world = crm(Queue::InProcess).await;
         purge_with_a_last_write(&world, &format!("INSERT INTO {late}")).await;
         world.db.assert_only_neighbour().await;
-        assert!(world.event_kinds().await.contains(&"late_row".into()));
+        let kinds = world.event_kinds().await;
+        assert!(kinds.windows(2).any(|pair| pair == ["verified", "late_row"]), "{kinds:?}");
     }
 }
 

@@ -1,3 +1,5 @@
+//! A purge finishes although workers die and messages are lost.
+
 use super::crm;
 use crate::support::proxy::Proxy;
 use crate::support::{QUEUES, Queue, server};

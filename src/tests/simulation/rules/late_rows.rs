@@ -1,11 +1,11 @@
 //! Every worker finds the tenant's rows wherever they are now, whatever catalog it has cached.
 
-use super::super::errand::Errand;
 use super::super::schema::Addition;
+use super::super::task::Task;
 use super::{Step, Verdict};
 use crate::domain::request::State;
 
-/// Rows have come or moved since the current round began, so the round may miss some.
+/// Whether rows have come or moved since the current round began, so the round may miss some.
 #[derive(Clone, Default)]
 pub struct LateRows(pub bool);
 
@@ -19,7 +19,7 @@ impl LateRows {
             .find_map(|old| Some((old, after.jobs.iter().find(|job| job.id == old.id && *job != old)?)));
         let is_out_of_rounds =
             changed.is_some_and(|(_, job)| job.failure.as_ref().is_some_and(|why| why.contains("is still there")));
-        demand!(!is_out_of_rounds || self.0, "the last round left {:?}, though no row came during it", after.rows);
+        ensure!(!is_out_of_rounds || self.0, "the last round left {:?}, though no row came during it", after.rows);
         let starts_a_round = changed.is_some_and(|(old, job)| job.round > old.round);
         if is_out_of_rounds || starts_a_round || step.crosses_the_boundary() {
             self.0 = false;
@@ -31,7 +31,7 @@ impl LateRows {
 pub fn recount_finds_what_came_after_completion(step: &Step) -> Verdict {
     let Step { before, after, .. } = step;
     let Some(last) = before.requests.last().filter(|last| last.state == State::Completed) else { return Ok(()) };
-    let is_recounted = matches!(step.errand, Errand::Recount)
+    let is_recounted = matches!(step.task, Task::Recount)
         && step.is_undisturbed()
         && before.requests.iter().filter(|request| request.recount_in.is_some_and(|s| s <= 0.0)).eq([last]);
     let must_purge = before.status.is_none()
@@ -39,7 +39,7 @@ pub fn recount_finds_what_came_after_completion(step: &Step) -> Verdict {
         && !before.is_withdrawn(last.id)
         && !before.schema.contains(&Addition::TableWithoutRule);
     if is_recounted && must_purge {
-        demand!(after.in_state(State::Scheduled).is_some(), "a recount missed {:?}", before.rows);
+        ensure!(after.in_state(State::Scheduled).is_some(), "a recount missed {:?}", before.rows);
     }
     Ok(())
 }

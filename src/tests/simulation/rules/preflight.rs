@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::super::errand::Errand;
+use super::super::task::Task;
 use super::{Step, Verdict};
 use crate::domain::blocker::PREFLIGHT_FAILED;
 use crate::domain::request::State;
@@ -22,31 +22,32 @@ impl LastingBlockers {
     }
 }
 
-/// `lasting` have been there since this handler started. A blocker that came later may have missed its preflight.
+/// The `lasting` blockers have been there since this handler started. A blocker that came later may have missed its preflight.
 pub fn boundary_waits_for_blockers(step: &Step, lasting: &LastingBlockers) -> Verdict {
-    if let (Errand::Watch, true, Some(table)) = (step.errand, step.crosses_the_boundary(), lasting.first()) {
+    if let (Task::Watch, true, Some(table)) = (step.task, step.crosses_the_boundary(), lasting.first()) {
         return Err(format!("a request crossed the boundary with a blocker in {table}"));
     }
     Ok(())
 }
 
 pub fn blocked_request_shows_why(step: &Step) -> Verdict {
-    let (before, blockers) = (step.before, step.before.blockers());
+    let before = step.before;
+    let blockers = step.before.blockers();
     let Some(due) = before.in_state(State::Scheduled).filter(|request| request.due_in <= 0.0) else { return Ok(()) };
     let has_another_reason = before.is_suspended()
         || before.is_ledger_down
         || before.is_withdrawn(due.id)
         || before.has_started(due.id)
         || due.is_unconfirmed;
-    if !matches!(step.errand, Errand::Watch) || !step.is_undisturbed() || blockers.is_empty() || has_another_reason {
+    if !matches!(step.task, Task::Watch) || !step.is_undisturbed() || blockers.is_empty() || has_another_reason {
         return Ok(());
     }
     let request = step.after.request(due.id).ok_or("a request has vanished")?;
     let why = request.waiting.as_deref().unwrap_or_default();
-    demand!(
+    ensure!(
         why.starts_with(PREFLIGHT_FAILED) && blockers.iter().any(|table| why.contains(table)) && request.shows_blockers,
         "a request with blockers in {blockers:?} gives this reason for waiting: {why:?}"
     );
-    demand!(request.due_in > 0.0, "a failed preflight is tried again with no delay");
+    ensure!(request.due_in > 0.0, "a failed preflight is tried again with no delay");
     Ok(())
 }

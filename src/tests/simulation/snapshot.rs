@@ -1,4 +1,4 @@
-//! What is seen of the stores between two steps. It is read around the code under test.
+//! The state of the stores between two steps. It is read directly, and not through the code under test.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use crate::domain::counts::Totals;
 use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::request::State;
 
-/// By `participant/table`, and without the tables that have none.
+/// Counts of rows by `participant/table`. Tables that have none are left out.
 pub type Rows = BTreeMap<String, u64>;
 
 /// The reason of each hold or pause, by its id.
@@ -33,24 +33,24 @@ impl Scope {
     }
 }
 
-/// Each `due_in` is in seconds.
+/// All fields whose names end in `_in` are in seconds from now.
 #[derive(Clone, PartialEq, Deserialize)]
-pub struct Sight {
-    /// The tenant's.
+pub struct Snapshot {
+    /// The rows of the tenant that is purged.
     pub rows: Rows,
     pub neighbour: String,
-    /// The neighbour has a row that refers to one of the tenant's.
+    /// True when the neighbour has a row that refers to one of the tenant's.
     pub has_blocker: bool,
     /// The application's own column, which the hooks set.
     pub status: Option<String>,
     pub is_deleting: bool,
-    /// Saved keys and tallies.
-    pub scraps: u64,
+    /// How many saved keys and tallies there are.
+    pub leftovers: u64,
     pub requests: Vec<Request>,
     pub jobs: Vec<Job>,
     pub lanes: Vec<Lane>,
     pub outbox: Vec<Outgoing>,
-    pub owed: Vec<Debt>,
+    pub owed: Vec<PendingDelivery>,
     /// The ledger as the database knows it.
     pub entries: Vec<Entry>,
     #[serde(skip)]
@@ -68,16 +68,16 @@ pub struct Request {
     pub job: Option<Uuid>,
     pub totals: Totals,
     pub grace_is_over: bool,
-    /// Until the watcher next looks at it.
+    /// The time until the watcher next looks at the request.
     pub due_in: f64,
-    /// Why it has not started, though it is due.
+    /// Why the request has not started, though it is due.
     pub waiting: Option<String>,
     pub shows_blockers: bool,
-    /// It waits for an operator.
+    /// True when the request waits for an operator.
     pub is_unconfirmed: bool,
-    /// An operator has said that it may start.
+    /// True when an operator has said that the request may start.
     pub is_confirmed: bool,
-    /// It purges a tenant that an earlier request has deleted.
+    /// True when the request purges a tenant that an earlier request has deleted.
     pub follows_another: bool,
     pub recount_in: Option<f64>,
     pub keys_expire_in: Option<f64>,
@@ -108,13 +108,13 @@ pub struct Outgoing {
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
-pub struct Debt {
+pub struct PendingDelivery {
     pub id: Uuid,
     pub entry: Option<Entry>,
     pub due_in: f64,
 }
 
-impl Sight {
+impl Snapshot {
     pub fn request(&self, id: Uuid) -> Option<&Request> {
         self.requests.iter().find(|request| request.id == id)
     }
@@ -149,7 +149,7 @@ impl Sight {
         self.has_blocker.then_some("mentions").into_iter().chain(without_rule).collect()
     }
 
-    /// Those in the database and those in the ledger, which differ after a restore. Most come twice.
+    /// Returns the entries in the database and those in the ledger, which differ after a restore. Most come twice.
     fn all_entries(&self) -> impl Iterator<Item = &Entry> + Clone {
         self.entries.iter().chain(&self.ledger)
     }
@@ -158,7 +158,7 @@ impl Sight {
         self.ledger.iter().any(|entry| entry.kind == kind && entry.request == Some(request))
     }
 
-    /// In the database, or in the ledger alone, as after a restore.
+    /// Whether the database or the ledger has such an entry.
     pub fn has_entry(&self, kind: EntryKind, request: Uuid) -> bool {
         self.all_entries().any(|entry| entry.kind == kind && entry.request == Some(request))
     }
@@ -177,7 +177,7 @@ impl Sight {
         own.map(|entry| entry.at).collect::<BTreeSet<_>>().len()
     }
 
-    /// The database lacks one of the ledger's entries, or the request that the last decision was to schedule.
+    /// Whether the database lacks one of the ledger's entries, or the request that the last decision was to schedule.
     pub fn is_behind_the_ledger(&self) -> bool {
         let last = self.all_entries().filter(|entry| entry.request.is_some()).max_by_key(|entry| entry.at);
         let scheduled = last.filter(|entry| entry.kind == EntryKind::Requested).and_then(|entry| entry.request);
@@ -185,7 +185,7 @@ impl Sight {
         lacks_request || self.ledger.iter().any(|entry| !is_among(entry, &self.entries))
     }
 
-    /// Of all holds or pauses that there have been, the oldest first.
+    /// Returns the ids of all holds or pauses that there have been, the oldest first.
     pub fn ids(&self, scope: Scope) -> Vec<String> {
         let imposed = self.all_entries().filter(|entry| entry.kind == scope.kinds().0);
         imposed.map(|entry| (entry.at, entry.id())).collect::<BTreeMap<_, _>>().into_values().collect()
@@ -195,7 +195,7 @@ impl Sight {
         unlifted(self.all_entries(), scope)
     }
 
-    /// Those that the database takes to be in force. A restore may have taken away a hold, or its release.
+    /// Returns the holds or pauses that the database takes to be in force. A restore may have taken away a hold, or its release.
     pub fn known(&self, scope: Scope) -> Suspensions {
         unlifted(self.entries.iter(), scope)
     }
@@ -212,34 +212,34 @@ impl Sight {
         self.is_held() || self.is_paused()
     }
 
-    /// The tenant was deleted and has rows again, and no purge is under way.
+    /// Whether the tenant was deleted and has rows again, and no purge is under way.
     pub fn is_back(&self) -> bool {
-        self.is_doomed() && self.has_rows() && !self.is_deleting
+        self.has_unrevoked_deletion() && self.has_rows() && !self.is_deleting
     }
 
-    /// The ledger has an intent that nobody has revoked. One that was for late writes alone has no fingerprint's
+    /// Whether the ledger has an intent that nobody has revoked. An intent for late writes alone has no fingerprint
     /// hash, and is not about any tenant's row.
-    pub fn is_doomed(&self) -> bool {
+    pub fn has_unrevoked_deletion(&self) -> bool {
         let applies = |entry: &Entry| self.status.is_none() || !entry.fingerprint.hash.is_empty();
         let intents = self.ledger.iter().filter(|entry| entry.kind == EntryKind::Intent && applies(entry));
         intents.filter_map(|entry| entry.request).any(|request| !self.has_entry(EntryKind::Revoked, request))
     }
 
-    /// Where the work stands, apart from any times.
+    /// Returns where the jobs and lanes stand, apart from any times.
     pub fn chains(&self) -> (&[Job], Vec<(i32, i64, &str)>) {
         (&self.jobs, self.lanes.iter().map(|lane| (lane.number, lane.seq, lane.state.as_str())).collect())
     }
 
-    /// One line, with nothing in it that differs from run to run.
+    /// Describes the snapshot in one line, with nothing in it that differs from run to run.
     pub fn summary(&self) -> String {
-        let state = |request: &Request| match request.is_unconfirmed {
-            true => "unconfirmed".to_owned(),
-            false => request.state.to_string(),
+        let state = |request: &Request| {
+            if request.is_unconfirmed { "unconfirmed".to_owned() } else { request.state.to_string() }
         };
         let states: Vec<String> = self.requests.iter().map(state).collect();
         let lanes: Vec<String> = self.lanes.iter().map(|lane| format!("{} {}", lane.number, lane.state)).collect();
         let failure = self.jobs.last().filter(|job| job.failure.is_some()).map_or("", |job| &job.state);
-        let (rows, entries) = (self.row_count(), self.ledger.len());
+        let rows = self.row_count();
+        let entries = self.ledger.len();
         format!("[{}] [{}{failure}] {rows} rows, {entries} in the ledger", states.join(", "), lanes.join(", "))
     }
 }
@@ -247,7 +247,7 @@ impl Sight {
 fn unlifted<'a>(entries: impl Iterator<Item = &'a Entry> + Clone, scope: Scope) -> Suspensions {
     let (imposed, lifted) = scope.kinds();
     let lifts: Vec<&Entry> = entries.clone().filter(|entry| entry.kind == lifted).collect();
-    // One that names nothing lifts all before it, as in the ledger's first format.
+    // A release that names no id lifts all holds before it, as in the ledger's first format.
     let is_lifted = |entry: &Entry| {
         lifts.iter().any(|lift| lift.lifts.as_ref().map_or(lift.at >= entry.at, |id| *id == entry.id()))
     };
@@ -255,7 +255,8 @@ fn unlifted<'a>(entries: impl Iterator<Item = &'a Entry> + Clone, scope: Scope) 
     standing.map(|entry| (entry.id(), entry.decision.reason.clone())).collect()
 }
 
-/// By the fact that it states. An intent that a restore has had repeated differs in its time, and is still the same.
+/// Compares entries by the fact that they state. An intent that is written again after a restore has another time, but
+/// counts as the same.
 pub fn is_among<'a>(entry: &Entry, others: impl IntoIterator<Item = &'a Entry>) -> bool {
     let fact = |entry: &Entry| {
         let is_once_for_a_request = entry.request.is_some() && entry.kind != EntryKind::Completed;

@@ -1,3 +1,5 @@
+//! Holds and pauses stop a purge where it is, until they are lifted.
+
 use std::time::Duration;
 
 use serde_json::json;
@@ -14,8 +16,8 @@ async fn until_turned_away(world: &World) {
 
 #[tokio::test]
 async fn a_hold_and_a_pause_stop_removal_between_batches_and_spend_no_attempt() {
-    let brakes = [(&["hold", "1"][..], &["release", "1"][..], "held by"), (&["pause"], &["resume"], "paused by")];
-    for (queue, (stop, go, words)) in QUEUES.into_iter().zip(brakes) {
+    let suspensions = [(&["hold", "1"][..], &["release", "1"][..], "held by"), (&["pause"], &["resume"], "paused by")];
+    for (queue, (stop, go, words)) in QUEUES.into_iter().zip(suspensions) {
         let mut world = crm(queue).await;
         world.config.limits += "attempts = 1";
         world.request().await;

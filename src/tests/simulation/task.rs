@@ -1,4 +1,4 @@
-//! What a worker, an operator or the application may set out to do, each by the real handler.
+//! The tasks that a worker, an operator or the application may start. Each runs the real handler.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 
-use super::sight::Scope;
+use super::snapshot::Scope;
 use crate::database;
 use crate::domain::fault::{FaultKind, Result};
 use crate::domain::message::{Message, Queue};
@@ -26,21 +26,21 @@ const TENANT: &str = "1";
 const KEY: TenantKey = TenantKey::Int4(1);
 
 #[derive(Clone)]
-pub struct Letter {
+pub struct Envelope {
     pub message: Message,
-    /// It is on the dead-letter queue.
+    /// True when the message is on the dead-letter queue.
     pub is_dead: bool,
 }
 
-/// The messages that are published and not yet acknowledged or in a worker's hands.
-pub type Broker = RefCell<Vec<Letter>>;
+/// The messages that are published and that no worker has received yet.
+pub type Broker = RefCell<Vec<Envelope>>;
 
 /// The hold or pause that a `release` or `resume` names.
 #[derive(Clone)]
 pub enum Target {
     Unnamed,
     InForce(String),
-    /// It had been lifted already when the command was given.
+    /// The id of one that had been lifted already when the command was given.
     Stale(String),
 }
 
@@ -55,12 +55,12 @@ impl Target {
 
 #[derive(Clone, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum Errand {
-    Deliver(Letter),
+pub enum Task {
+    Deliver(Envelope),
     Relay,
     Watch,
     Reconcile,
-    PayDebts,
+    DeliverPending,
     Recount,
     CompareLedger,
     Resend,
@@ -92,12 +92,12 @@ pub enum Answer {
     Ignored,
     Cancelled,
     TooLate,
-    /// A `cancel`, `release` or `resume` that the tool declines, as against one that meets a fault.
+    /// A `cancel`, `release` or `resume` that the tool declines, and not one that meets a fault.
     Refused,
     Standing(Standing),
 }
 
-impl Errand {
+impl Task {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Suspend(Scope::Hold, _) => "hold",
@@ -109,7 +109,7 @@ impl Errand {
     }
 
     pub fn is_verification(&self) -> bool {
-        matches!(self, Self::Deliver(letter) if matches!(letter.message.step, Step::Verify | Step::Finalize))
+        matches!(self, Self::Deliver(envelope) if matches!(envelope.message.step, Step::Verify | Step::Finalize))
     }
 
     pub async fn run(self, deployment: &Deployment, broker: &Broker) -> Result<Answer> {
@@ -123,19 +123,19 @@ impl Errand {
         let reason = if let Self::Suspend(_, reason) = self { reason } else { "the seed says so" };
         let decision = &Decision { by: "an operator".into(), reason: reason.into() };
         match self {
-            Self::Deliver(Letter { message, is_dead: false }) => {
+            Self::Deliver(Envelope { message, is_dead: false }) => {
                 let is_taken = lane::handle(deployment, message).await?;
                 return Ok(if is_taken { Answer::Taken } else { Answer::Ignored });
             }
-            Self::Deliver(Letter { message, .. }) => {
+            Self::Deliver(Envelope { message, .. }) => {
                 consequence::handle(deployment, message.write().as_bytes()).await?
             }
             Self::Relay => relay(deployment, broker).await?,
-            Self::Watch => _ = boundary::cross_due(deployment, None).await?,
-            Self::Reconcile => _ = reconcile::once(deployment).await?,
-            Self::PayDebts => _ = deliveries::deliver_due(deployment, None).await?,
-            Self::Recount => _ = recount::once(deployment).await?,
-            Self::CompareLedger => _ = restores::Watch::default().once(deployment).await?,
+            Self::Watch => boundary::cross_due(deployment, None).await.map(drop)?,
+            Self::Reconcile => reconcile::once(deployment).await.map(drop)?,
+            Self::DeliverPending => deliveries::deliver_due(deployment, None).await.map(drop)?,
+            Self::Recount => recount::once(deployment).await.map(drop)?,
+            Self::CompareLedger => restores::Watch::default().once(deployment).await.map(drop)?,
             Self::Resend => reconcile::resend(deployment, None).await?,
             Self::StartUp => restores::catch_up_on_running(deployment).await?,
             Self::Request { has_grace } => {
@@ -152,11 +152,15 @@ impl Errand {
             }
             Self::Suspend(scope, _) => change(deployment, *scope, Change::Add, decision).await?,
             Self::Lift(scope, target) => change(deployment, *scope, Change::Lift(target.id()), decision).await?,
-            Self::Retry => _ = retry::retry(deployment, &KEY, &deployment.full_plan().await?, &[], decision).await?,
+            Self::Retry => {
+                retry::retry(deployment, &KEY, &deployment.full_plan().await?, &[], decision).await.map(drop)?
+            }
             Self::Reapply => {
                 Reapplication::prepare(deployment, &[], Some(decision.clone())).await?.reports().count().await;
             }
-            Self::Revoke => _ = Revocation::prepare(deployment, TENANT).await?.apply(deployment, decision).await?,
+            Self::Revoke => {
+                Revocation::prepare(deployment, TENANT).await?.apply(deployment, decision).await.map(drop)?
+            }
             Self::AskStanding => return Ok(Answer::Standing(standing::standing(deployment, TENANT).await?.standing)),
             Self::WriteLate(number) => {
                 write(deployment, &format!("INSERT INTO contacts VALUES ({}, 1)", 1100 + number % 900)).await?
@@ -174,11 +178,11 @@ impl Errand {
     }
 }
 
-impl fmt::Display for Errand {
+impl fmt::Display for Task {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Deliver(Letter { is_dead: true, .. }) => out.write_str("deliver a dead letter"),
-            Self::Deliver(Letter { message, .. }) => write!(out, "deliver {} to lane {}", message.step, message.lane),
+            Self::Deliver(Envelope { is_dead: true, .. }) => out.write_str("deliver a dead letter"),
+            Self::Deliver(Envelope { message, .. }) => write!(out, "deliver {} to lane {}", message.step, message.lane),
             Self::Suspend(_, reason) => write!(out, "{} for {reason}", self.name()),
             Self::Lift(_, Target::InForce(_)) => write!(out, "{} by id", self.name()),
             Self::Lift(_, Target::Stale(_)) => write!(out, "{} by a stale id", self.name()),
@@ -199,20 +203,20 @@ async fn change(deployment: &Deployment, scope: Scope, change: Change<'_>, decis
     }
 }
 
-/// As `worker::relay` does, for a broker that is a list.
+/// Publishes the outbox as `worker::relay` does, to a broker that is just a list.
 async fn relay(deployment: &Deployment, broker: &Broker) -> Result<()> {
     let mut tx = deployment.control.begin_checked().await?;
-    let read = |due: outbox::Outgoing| Letter {
+    let read = |due: outbox::Outgoing| Envelope {
         message: Message::read(due.body.as_bytes()).unwrap(),
         is_dead: due.queue == Queue::DeadLetter.to_string(),
     };
-    let mut letters: Vec<Letter> = outbox::claim(&mut tx, None, &[], None).await?.into_iter().map(read).collect();
-    letters.sort_by_key(|letter| (letter.message.lane, letter.message.seq));
-    broker.borrow_mut().extend(letters);
+    let mut envelopes: Vec<Envelope> = outbox::claim(&mut tx, None, &[], None).await?.into_iter().map(read).collect();
+    envelopes.sort_by_key(|envelope| (envelope.message.lane, envelope.message.seq));
+    broker.borrow_mut().extend(envelopes);
     Ok(tx.commit().await?)
 }
 
-/// In a transaction, so that a write that has waited for a lock still commits in a step of its own.
+/// Writes as the application would. It uses a transaction, so that a write that has waited for a lock still commits in a step of its own.
 async fn write(deployment: &Deployment, sql: &str) -> Result<()> {
     let mut tx = deployment.control.begin_unchecked().await?;
     database::run(&mut tx, sql).await?;

@@ -10,21 +10,21 @@ use url::Url;
 
 use super::protocol::{Client, Request, Server, query};
 
-/// Whose statement it is.
+/// Identifies the handler that has sent a statement.
 pub type Owner = usize;
 
-/// Out of memory: a passing fault that leaves the connection usable.
+/// An out-of-memory error, which is a transient fault and leaves the connection usable.
 const FAILURE: &str = "DO $$ BEGIN RAISE 'a simulated fault' USING ERRCODE = '53200'; END $$";
 
-/// These come or not as a cache is warm, so a replay could not count them.
+/// Whether these statements are sent depends on a cache, so they are not counted: a replay would count differently.
 const UNCOUNTED: [&str; 2] = ["SELECT pg_type.oid", "SELECT body FROM tenant_purge.plans"];
 
-pub struct Wire {
+pub struct Proxy {
     listener: TcpListener,
     server: Url,
     newcomers: Vec<Client>,
     links: Vec<Link>,
-    /// Left unused by clients that only probed the server. Signing in again would be dear.
+    /// Connections of clients that only probed the server. They are reused, because signing in is slow.
     spares: Vec<Server>,
     lookout: PgConnection,
     buffer: Vec<u8>,
@@ -40,11 +40,11 @@ struct Link {
 enum State {
     Free,
     Holding(Request),
-    /// In the server, behind the locks of these backends.
+    /// The statement is in the server, and waits for the locks of these backends.
     Waiting(Vec<i32>),
 }
 
-impl Wire {
+impl Proxy {
     pub async fn to(server: &Url) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
@@ -64,10 +64,11 @@ impl Wire {
 
     /// Takes in what has been sent. Statements are held as `owner`'s, and all else is served.
     /// Returns whether there was anything.
-    pub fn gather(&mut self, owner: Owner) -> bool {
-        let (mut was_busy, mut has_left) = (false, false);
+    pub fn receive(&mut self, owner: Owner) -> bool {
+        let mut was_busy = false;
+        let mut has_left = false;
         for link in &mut self.links {
-            was_busy |= link.gather(owner, &mut self.buffer);
+            was_busy |= link.receive(owner, &mut self.buffer);
             has_left |= link.client.has_left;
         }
         if has_left {
@@ -92,7 +93,7 @@ impl Wire {
         true
     }
 
-    /// A link on which `owner` has a statement held, and that statement.
+    /// Returns a link on which `owner` has a statement held, and that statement.
     pub fn held(&self, owner: Owner) -> Option<(usize, &str)> {
         self.links.iter().enumerate().find_map(|(at, link)| match &link.state {
             State::Holding(request) if link.owner == owner => Some((at, request.sql.as_deref()?)),
@@ -120,7 +121,7 @@ impl Wire {
         self.fail(at);
     }
 
-    /// Throws away a dead worker's statements. Its connections are kept, since new ones are dear.
+    /// Throws away a dead worker's statements. Its connections are kept, since making new ones is slow.
     pub fn discard(&mut self, owner: Owner) {
         while let Some((at, _)) = self.held(owner) {
             let link = &mut self.links[at];
@@ -129,8 +130,8 @@ impl Wire {
         }
     }
 
-    /// Sees each statement through whose lock has come free, so that it races with no later one.
-    pub async fn look_after_waiting(&mut self) {
+    /// Finishes each statement whose lock has come free, so that it races with no later one.
+    pub async fn finish_unblocked(&mut self) {
         for at in 0..self.links.len() {
             if matches!(self.links[at].state, State::Waiting(_)) {
                 while !self.is_behind_a_lock(at).await && !self.links[at].relay_answer() {}
@@ -163,7 +164,7 @@ impl Wire {
 }
 
 impl Link {
-    fn gather(&mut self, owner: Owner, buffer: &mut [u8]) -> bool {
+    fn receive(&mut self, owner: Owner, buffer: &mut [u8]) -> bool {
         if !matches!(self.state, State::Free) {
             return false;
         }

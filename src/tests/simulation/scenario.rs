@@ -1,4 +1,4 @@
-//! The deployment that a schedule runs in, and what of it the seed chooses.
+//! The deployment in which a schedule runs, and the parts of it that the seed chooses.
 
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -6,9 +6,9 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use super::driver::complete;
-use super::errand::{Errand, Letter};
+use super::proxy::Proxy;
 use super::stores::Stores;
-use super::wire::Wire;
+use super::task::{Envelope, Task};
 use crate::config::{self, Config, Source};
 use crate::database::Database;
 use crate::domain::message::Queue;
@@ -16,7 +16,7 @@ use crate::operator::install;
 use crate::participants::{Context, LocatedDatabase, Participants, Sections};
 use crate::purge::Deployment;
 
-/// How many handlers may be under way at once. Fewer than a pool has connections.
+/// How many handlers may be under way at once. It is less than the connections of a pool.
 pub const REPLICAS: usize = 6;
 
 /// The clock moves by seconds or by hours. Every delay with jitter ends between the two, so that
@@ -50,12 +50,12 @@ uploads = { column = "workspace_id", optional = true }
 const CRM_TABLES: &str = r#"visits = { column = "workspace_id" }"#;
 
 #[derive(Debug)]
-pub struct Setting {
-    /// Contacts for each tenant.
+pub struct Scenario {
+    /// How many contacts each tenant has.
     pub size: i32,
     pub uses_crm: bool,
     pub has_blocker: bool,
-    /// Each of these three makes one kind of upset frequent, so that several of that kind meet in one schedule.
+    /// Each of these three makes one kind of disturbance frequent, so that several of that kind meet in one schedule.
     pub moves_blockers: bool,
     pub stacks_suspensions: bool,
     pub changes_schema: bool,
@@ -67,7 +67,7 @@ pub struct Setting {
     rounds: u32,
 }
 
-impl Setting {
+impl Scenario {
     pub fn draw(rng: &mut Rng) -> Self {
         let (size, batch_rows, lanes) = match rng.u8(0..8) {
             0..4 => (rng.i32(1..=3), 100, 2),
@@ -89,15 +89,15 @@ impl Setting {
         }
     }
 
-    /// The role of the process that runs this errand, unless that has all roles.
-    pub fn role_for(&self, errand: &Errand) -> Option<Role> {
-        let role = match errand {
-            Errand::Deliver(Letter { message, is_dead: false }) => match Queue::of(&message.step) {
+    /// The role of the process that runs this task, unless that has all roles.
+    pub fn role_for(&self, task: &Task) -> Option<Role> {
+        let role = match task {
+            Task::Deliver(Envelope { message, is_dead: false }) => match Queue::of(&message.step) {
                 Queue::Participant(name) if name == "app" => Role::App,
                 Queue::Participant(_) => Role::Crm,
                 _ => Role::Verifier,
             },
-            Errand::Watch | Errand::Recount | Errand::CompareLedger | Errand::StartUp => Role::Watcher,
+            Task::Watch | Task::Recount | Task::CompareLedger | Task::StartUp => Role::Watcher,
             _ => Role::Other,
         };
         self.splits_roles.then_some(role)
@@ -117,7 +117,7 @@ pub enum Role {
 impl Role {
     const ALL: [Self; 5] = [Self::Watcher, Self::Verifier, Self::App, Self::Crm, Self::Other];
 
-    /// The places of the processes that have this role, or of those that have all roles.
+    /// Returns the indexes of the processes that have this role, or of those that have all roles.
     pub fn processes(role: Option<Self>) -> Range<usize> {
         let first = role.unwrap_or(Self::Other) as usize * REPLICAS;
         first..first + REPLICAS
@@ -140,37 +140,39 @@ struct Fleet {
 }
 
 impl Processes {
-    pub async fn install(wire: &mut Wire, stores: &mut Stores) -> Self {
-        let urls = [&stores.app, &stores.crm].map(|store| wire.url(&store.name));
+    pub async fn install(proxy: &mut Proxy, stores: &mut Stores) -> Self {
+        let urls = [&stores.app, &stores.crm].map(|store| proxy.url(&store.name));
         let pools = urls.each_ref().map(|url| Database::new(url, "the proxy's address").unwrap());
-        let (app, crm) = (section("app", &urls[0], APP_TABLES), section("crm", &urls[1], CRM_TABLES));
+        let app = section("app", &urls[0], APP_TABLES);
+        let crm = section("crm", &urls[1], CRM_TABLES);
         let mut connect = async |sections: &str| {
             let source = Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}"));
             let sections = Sections::parse(&source).unwrap();
             let mut processes = Vec::new();
             for _ in 0..Role::ALL.len() * REPLICAS {
                 let connecting = Deployment::connect(Config::parse(&source).unwrap(), &sections, pools[0].clone());
-                processes.push(complete(wire, connecting).await.unwrap());
+                processes.push(complete(proxy, connecting).await.unwrap());
             }
-            complete(wire, install::migrate(&processes[0])).await.unwrap();
+            complete(proxy, install::migrate(&processes[0])).await.unwrap();
             Fleet { sections, processes }
         };
-        let (alone, with_crm) = (connect(&app).await, connect(&format!("{crm}{app}")).await);
+        let alone = connect(&app).await;
+        let with_crm = connect(&format!("{crm}{app}")).await;
         stores.remember_as_blank().await;
         Self { alone, with_crm, pools }
     }
 
     /// Where the schema will change, the first process of each role has read the catalog, as one that has run for long.
-    pub async fn set_up(&mut self, wire: &mut Wire, setting: &Setting) -> &[Deployment] {
-        let Fleet { sections, processes } = if setting.uses_crm { &mut self.with_crm } else { &mut self.alone };
+    pub async fn set_up(&mut self, proxy: &mut Proxy, scenario: &Scenario) -> &[Deployment] {
+        let Fleet { sections, processes } = if scenario.uses_crm { &mut self.with_crm } else { &mut self.alone };
         for process in processes.iter_mut() {
-            renew(process, sections, setting, &self.pools).await;
+            renew(process, sections, scenario, &self.pools).await;
         }
-        if setting.changes_schema {
-            let roles = if setting.splits_roles { &Role::ALL[..] } else { &[Role::Watcher, Role::Other] };
+        if scenario.changes_schema {
+            let roles = if scenario.splits_roles { &Role::ALL[..] } else { &[Role::Watcher, Role::Other] };
             for role in roles {
                 let process = &processes[Role::processes(Some(*role)).start];
-                complete(wire, process.full_plan()).await.unwrap();
+                complete(proxy, process.full_plan()).await.unwrap();
             }
         }
         processes
@@ -185,11 +187,11 @@ fn section(name: &str, url: &str, tables: &str) -> String {
     )
 }
 
-/// The participants are made anew, so that they remember no earlier schedule.
-async fn renew(process: &mut Deployment, sections: &Sections, setting: &Setting, [app, crm]: &[Database; 2]) {
+/// Applies the limits of the scenario. The participants are made anew, so that they remember no earlier schedule.
+async fn renew(process: &mut Deployment, sections: &Sections, scenario: &Scenario, [app, crm]: &[Database; 2]) {
     let limits = &mut process.config.limits;
     [limits.batch_rows, limits.lanes, limits.attempts, limits.rounds] =
-        [setting.batch_rows, setting.lanes, setting.attempts, setting.rounds].map(|n| NonZeroU32::new(n).unwrap());
+        [scenario.batch_rows, scenario.lanes, scenario.attempts, scenario.rounds].map(|n| NonZeroU32::new(n).unwrap());
     let mut located = Vec::new();
     for (position, (name, config)) in sections.of_kind::<config::Postgres>().enumerate() {
         let is_control = name == "app";

@@ -13,7 +13,7 @@ SELECT json_build_object(
     'has_blocker', EXISTS (SELECT FROM mentions WHERE workspace_id = 2 AND contact_id < 2000),
     'status', (SELECT status FROM workspaces WHERE id = 1),
     'is_deleting', EXISTS (SELECT FROM tenant_purge.tenants WHERE tenant = '1' AND standing = 'deleting'),
-    'scraps', (SELECT count(*) FROM tenant_purge.saved_keys) + (SELECT count(*) FROM tenant_purge.tallies),
+    'leftovers', (SELECT count(*) FROM tenant_purge.saved_keys) + (SELECT count(*) FROM tenant_purge.tallies),
     -- Each of these is an array of its fields, which is quicker to read than an object.
     'requests', ARRAY(
         SELECT json_build_array(
