@@ -15,7 +15,7 @@ use crate::worker::{Role, Roles, Worker};
 /// Run workers until SIGTERM or Ctrl-C. Several processes may have the same role
 #[derive(clap::Args)]
 pub struct Args {
-    /// The roles of this process: any of watcher, participant, participant:NAME, verifier, failure and api [default: all]
+    /// The roles to run: any of watcher, participant, participant:NAME, verifier, failure and api [default: all]
     #[arg(long, value_delimiter = ',', num_args = 1.., value_name = "ROLE")]
     roles: Vec<Role>,
     /// Where to serve the API and the console [default: 127.0.0.1:8780, or a free port if that is taken]

@@ -38,7 +38,7 @@ async fn status_gives_a_failure_before_any_counts() {
 async fn without_indexes() -> World {
     World::new(
         "CREATE TABLE contacts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
-         CREATE TABLE notes (workspace_id bigint NOT NULL REFERENCES workspaces, contact_id bigint REFERENCES contacts);",
+         CREATE TABLE notes (workspace_id bigint REFERENCES workspaces, contact_id bigint REFERENCES contacts);",
         "INSERT INTO contacts VALUES (:w, :w); INSERT INTO notes VALUES (:w, :w)",
         "contacts = { column = 'workspace_id' }\nnotes = { column = 'workspace_id' }\n",
     )

@@ -1,4 +1,5 @@
-//! Snapshots of what the main commands print, as text and with `--json`. They are in `tests/snapshots/commands/`.
+//! Snapshots of what the main commands print, as text and with `--json`, and of the names in the API. They are
+//! in `tests/snapshots/commands/`.
 //!
 //! After changing the output on purpose, rewrite them and review the difference:
 //!
@@ -9,6 +10,9 @@
 //!
 //! Users' scripts read the JSON, so in a `_json` snapshot only the wording of a message may change.
 
+use serde_json::Value;
+
+use crate::support::api::Api;
 use crate::support::{Database, Process, Run, World};
 
 /// Patterns for what differs between runs, machines or releases, each with its placeholder.
@@ -210,4 +214,36 @@ fn subcommands(help: &str) -> Vec<&str> {
     // A wrapped description is indented further than a name is.
     let entries = section.filter(|line| !line.starts_with("   "));
     entries.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help").collect()
+}
+
+/// Clients are generated from the OpenAPI document, so renaming a handler or a type in Rust must not change it.
+#[tokio::test]
+async fn names_in_the_openapi_document() {
+    let world = small_crm().await;
+    world.run(&["migrate"]).await.succeeded();
+    let mut server = world.serve("api").await;
+    let api = Api::new(&server.ready().await, &world.token("reader", "read").await);
+    let (_, document) = api.get("/v1/openapi.json").await;
+
+    let mut text = String::new();
+    for (path, operations) in document["paths"].as_object().unwrap() {
+        for (method, operation) in operations.as_object().unwrap() {
+            text += &format!("{method} {path}: {}\n", operation["operationId"].as_str().unwrap());
+        }
+    }
+    for (name, schema) in document["components"]["schemas"].as_object().unwrap() {
+        text += &format!("schema {name} [{}]\n", members(schema).join(", "));
+    }
+    assert_snapshot("openapi", &text);
+}
+
+/// Returns the names of a JSON schema's fields or values, including those of the schemas that it combines.
+fn members(schema: &Value) -> Vec<&str> {
+    let array = |keyword: &str| schema[keyword].as_array().into_iter().flatten();
+    let mut names: Vec<&str> = array("enum").filter_map(Value::as_str).collect();
+    if let Some(fields) = schema["properties"].as_object() {
+        names.extend(fields.keys().map(String::as_str));
+    }
+    names.extend(array("allOf").chain(array("oneOf")).flat_map(members));
+    names
 }

@@ -26,7 +26,8 @@ const LIST_TABLES: &str = "
     SELECT CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname,
            CASE relkind WHEN 'p' THEN '' ELSE 'ONLY ' END || c.oid::regclass
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relkind IN ('r', 'p', 'm') AND NOT relispartition AND nspname !~ '^(pg_|information_schema|tenant_purge|harness)'";
+    WHERE relkind IN ('r', 'p', 'm') AND NOT relispartition
+      AND nspname !~ '^(pg_|information_schema|tenant_purge|harness)'";
 
 /// Defines the trigger function `harness.wait()`, with which a test can stop a purge at a chosen statement. It blocks
 /// for as long as the transaction from [`Database::close_gate`] is open.

@@ -61,10 +61,11 @@ const START_UNCHECKED: &str = "
     tenant AS (UPDATE tenant_purge.tenants SET standing = 'deleting' WHERE tenant = '1' AND EXISTS (SELECT FROM job)),
     lane AS (
         INSERT INTO tenant_purge.lanes
-        SELECT id, 0, 'prepare', nextval('tenant_purge.message_numbers'), 'queued', '{}', 0, now(), now() + '15s' FROM job
-        RETURNING *)
+        SELECT id, 0, 'prepare', nextval('tenant_purge.message_numbers'), 'queued', '{}', 0, now(), now() + '15s'
+        FROM job RETURNING *)
     INSERT INTO tenant_purge.outbox
-    SELECT seq, job_id, 'verifier', json_build_object('version', 1, 'job', job_id, 'step', step, 'lane', 0, 'seq', seq), now()
+    SELECT seq, job_id, 'verifier',
+           json_build_object('version', 1, 'job', job_id, 'step', step, 'lane', 0, 'seq', seq), now()
     FROM lane";
 
 /// Reads one of the environment variables that describe the test servers.
@@ -257,7 +258,8 @@ impl World {
     /// Waits until the request is in this state and no delivery is pending, and returns its status.
     pub async fn reaches(&self, state: &str) -> Value {
         let sql = format!(
-            "SELECT FROM tenant_purge.requests WHERE tenant = '1' AND state = '{state}' AND NOT EXISTS (SELECT FROM tenant_purge.owed)"
+            "SELECT FROM tenant_purge.requests WHERE tenant = '1' AND state = '{state}'
+             AND NOT EXISTS (SELECT FROM tenant_purge.owed)"
         );
         self.db.until(&sql).await;
         self.status().await
