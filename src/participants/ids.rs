@@ -1,4 +1,5 @@
-//! The `ids` of a participant: what the application's rows know it by, saved before any row goes.
+//! The setting `ids`: a query for the ids by which another service knows the tenant, such as a user pool's id. The ids
+//! come from the tenant's rows, so they are saved before any row is removed.
 
 use std::sync::Arc;
 
@@ -13,12 +14,12 @@ use crate::store::{saved_keys, tallies};
 
 const MAX_IDS: usize = 10_000;
 const MAX_ID_BYTES: usize = 1024;
-/// To learn whether `ids` names anything, so many other tenants are searched for ids, and so many that have some
-/// are looked up in the store.
+/// The most other tenants that are searched for ids, to learn whether the query names anything at all.
 const OTHERS_SEARCHED: usize = 2000;
+/// The most other tenants with ids that are then looked up in the store.
 const OTHERS_LOOKED_UP: usize = 20;
 
-/// The name under which a participant's ids are saved.
+/// Returns the name of the list of saved keys that holds a participant's ids.
 pub fn list(participant: &str) -> String {
     format!("ids for {participant}")
 }
@@ -37,29 +38,32 @@ impl Ids {
         Self { query, participant: participant.to_owned(), list, control: control.clone(), tenants: tenants.clone() }
     }
 
-    /// Has the server read the query, for a tenant that is not there.
+    /// Tests that the query is valid, by running it for a placeholder tenant key.
     pub async fn try_query(&self) -> Result<()> {
         let Some(query) = &self.query else { return Ok(()) };
         self.tenants.query_ids(&mut *self.control.begin().await?, query, &self.tenants.nobody(), 0).await.map(drop)
     }
 
+    /// Adds the ids that the tenant's rows have now to the request's saved keys.
     pub async fn save(&self, authority: &Authority) -> Result<()> {
         if self.query.is_none() {
             return Ok(());
         }
-        let (request, ids) = (authority.request().id, self.live(&authority.subject()).await?);
+        let request = authority.request().id;
+        let ids = self.live(&authority.subject()).await?;
         let mut tx = self.control.begin().await?;
         let is_first = saved_keys::add(&mut tx, request, &self.list, &ids).await?;
         if is_first && ids.is_empty() && !tallies::read(&mut tx, request).await?.is_empty() {
             return Err(Fault::blocked(
-                "`ids` came after rows had been removed, and finds nothing; the ids may have gone with those rows. Have \
-                 the query name them, or deal with this participant by hand and retry without it",
+                "`ids` was added after some of the tenant's rows had been removed, and it finds nothing, so the ids \
+                 may have been in those rows. Write the ids into the query, or clean up this participant by hand and \
+                 retry without it",
             ));
         }
         Ok(tx.commit().await?)
     }
 
-    /// Those that were saved, and those that the tenant's rows have now.
+    /// Returns the saved ids together with those that the tenant's rows have now, sorted.
     pub async fn of(&self, subject: &Subject) -> Result<Vec<String>> {
         let mut all = [self.saved(subject).await?, self.live(subject).await?].concat();
         all.sort_unstable();
@@ -67,27 +71,27 @@ impl Ids {
         Ok(all)
     }
 
-    /// Whether there are no `ids` although the tenant may have had some, because an earlier purge took its rows.
+    /// Whether `ids` is empty although the tenant may have had some, because an earlier purge removed its rows.
     pub fn may_be_lost(&self, subject: &Subject, ids: &[String]) -> bool {
-        let may_lack_keys = subject.has_lost_its_keys() || (subject.was_purged && !subject.is_recount);
-        self.query.is_some() && ids.is_empty() && may_lack_keys
+        let may_lack_saved_keys = subject.has_lost_its_keys() || (subject.was_purged && !subject.is_recount);
+        self.query.is_some() && ids.is_empty() && may_lack_saved_keys
     }
 
-    /// If the tenant has ids and its `store` has nothing under any, the query or the store's address is taken to be
-    /// wrong, unless the store has something under other tenants' ids.
+    /// Blocks if the tenant has ids but `store` has nothing under any of them, since the query or the store's address
+    /// is then probably wrong. It does not block if the store has something under another tenant's ids.
     pub async fn blocker(&self, store: &dyn Participant, subject: &Subject) -> Result<Option<Blocker>> {
         let finds_any = async |key: &TenantKey| {
             store.inventory(&Subject::of(key.clone())).await.map(|found| !found.left.is_empty())
         };
         let own = self.live(subject).await?;
-        // What saved ids name may have been removed by this very purge.
+        // If ids are saved already, this purge itself may have removed what they name.
         if own.is_empty() || !self.saved(subject).await?.is_empty() || finds_any(&subject.key).await? {
             return Ok(None);
         }
         let others = self.tenants.other_keys(&mut *self.control.begin().await?, &subject.key, OTHERS_SEARCHED).await?;
         let mut looked_up = 0;
         for other in others {
-            // Another tenant's trouble says nothing about this rule.
+            // A fault for another tenant says nothing about this rule, so it is ignored.
             if self.live(&Subject::of(other.clone())).await.is_ok_and(|ids| !ids.is_empty()) {
                 if finds_any(&other).await.unwrap_or(false) {
                     return Ok(None);
@@ -102,25 +106,26 @@ impl Ids {
             return Ok(None);
         }
         let waiver = format!("{}/ids", self.participant);
-        let summary = "nothing is found under the values of `ids`, for this tenant or for others, so the query, the address or \
-             the credentials may be wrong. Correct them, or waive this if all of it really is gone already";
+        let summary = "nothing is found under the values of `ids`, for this tenant or for others, so the query, the \
+                       address or the credentials may be wrong. Correct them, or waive this if the tenant's data there \
+                       is gone already";
         let keys = own.into_iter().take(Blocker::KEYS_SHOWN).collect();
         Ok(Some(Blocker { keys, waiver: Some(waiver), ..Blocker::new(summary) }))
     }
 
     async fn saved(&self, subject: &Subject) -> Result<Vec<String>> {
-        let Some(request) = subject.request.filter(|_| self.query.is_some()) else { return Ok(Vec::new()) };
+        let (Some(request), Some(_)) = (subject.request, &self.query) else { return Ok(Vec::new()) };
         saved_keys::page(&mut *self.control.begin().await?, request, &self.list, None, 2 * MAX_IDS).await
     }
 
     async fn live(&self, subject: &Subject) -> Result<Vec<String>> {
         let Some(query) = &self.query else { return Ok(Vec::new()) };
         let ids = self.tenants.query_ids(&mut *self.control.begin().await?, query, &subject.key, MAX_IDS + 1).await?;
-        match ids.len() > MAX_IDS || ids.iter().any(|id| id.len() > MAX_ID_BYTES) {
-            true => Err(Fault::blocked(format!(
+        if ids.len() > MAX_IDS || ids.iter().any(|id| id.len() > MAX_ID_BYTES) {
+            return Err(Fault::blocked(format!(
                 "`ids` may find at most {MAX_IDS} values, of at most {MAX_ID_BYTES} bytes each"
-            ))),
-            false => Ok(ids),
+            )));
         }
+        Ok(ids)
     }
 }

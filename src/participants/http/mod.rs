@@ -1,4 +1,5 @@
-//! A service that owns its own removal. `docs/participant.openapi.yaml` has the protocol.
+//! The `http` participant: a service that removes its own data when we call it. The protocol is in
+//! `docs/participant.openapi.yaml`.
 
 pub mod section;
 
@@ -22,7 +23,7 @@ use crate::webhook::Endpoint;
 
 const PROTOCOL: u32 = 1;
 const MAX_REASON_CHARS: usize = 500;
-/// Far above any real count, and low enough that no sum of them overflows.
+/// The largest count that a service may report. It is far above any real one, and low enough that no sum overflows.
 const MAX_COUNT: u64 = 1 << 40;
 
 pub struct Http {
@@ -64,10 +65,11 @@ struct InventoryReply {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Cursor {
-    /// The service's own.
-    theirs: Option<String>,
-    /// Its lowest inventory so far, and how much it has claimed to remove since.
-    counted: Option<u64>,
+    /// The cursor that the service returned, to be sent back to it.
+    service_cursor: Option<String>,
+    /// The lowest total that the service's inventory has shown so far.
+    lowest_count: Option<u64>,
+    /// How much the service has claimed to remove since `lowest_count` was taken.
     claimed: u64,
 }
 
@@ -75,7 +77,8 @@ impl VersionedCursor for Cursor {
     const VERSION: u32 = 1;
 }
 
-/// It may be a proxy's page during a restart, so it is tried again. It is never taken for a zero.
+/// Returns the fault for a reply that breaks the protocol. It is transient, since the reply may be a proxy's error page
+/// during a restart. Such a reply is never taken for a count of zero.
 fn malformed(operation: &str, why: &str) -> Fault {
     Fault::transient(format!("the service's answer to `{operation}` {why}"))
 }
@@ -91,14 +94,15 @@ fn refusal(reason: Option<String>) -> Fault {
     Fault::blocked(format!("the service is blocked: {reason}"))
 }
 
-fn counts(operation: &str, stated: &BTreeMap<String, u64>, manifest: &Manifest) -> Result<Counts> {
-    match stated.iter().all(|(resource, count)| manifest.resources.contains(resource) && *count <= MAX_COUNT) {
-        true => Ok(stated.iter().map(|(resource, count)| (resource, *count)).collect()),
-        false => Err(malformed(operation, "has a resource that its manifest lacks, or an impossible count")),
+fn checked_counts(operation: &str, stated: &BTreeMap<String, u64>, manifest: &Manifest) -> Result<Counts> {
+    if stated.iter().any(|(resource, count)| !manifest.resources.contains(resource) || *count > MAX_COUNT) {
+        return Err(malformed(operation, "has a resource that its manifest lacks, or an impossible count"));
     }
+    Ok(stated.iter().map(|(resource, count)| (resource, *count)).collect())
 }
 
 impl Http {
+    /// Calls one operation, and returns the reply with the wait that its `Retry-After` header asks for.
     async fn call<T: DeserializeOwned>(
         &self,
         operation: &str,
@@ -108,17 +112,16 @@ impl Http {
         let mut body = json!({ "protocol": PROTOCOL, "operation": operation, "deployment": self.deployment });
         if let Some(subject) = subject {
             body["tenant"] = subject.key.to_string().into();
-            body["request"] = json!(subject.request.filter(|_| !subject.is_recount));
+            body["request"] = if subject.is_recount { Value::Null } else { json!(subject.request) };
             body["ids"] = self.ids.of(subject).await?.into();
             body["cursor"] = json!(cursor);
         }
         let reply = self.endpoint.call(operation, &body).await?;
-        // An object only: serde would also read a struct from an array.
-        let object = serde_json::from_slice::<serde_json::Map<String, Value>>(&reply.body).and_then(T::deserialize);
-        Ok((
-            object.map_err(|error| malformed(operation, "is not what the protocol asks for").because(error))?,
-            reply.retry_after,
-        ))
+        // The reply is read as a map first, because serde would also accept an array for a struct.
+        let parsed = serde_json::from_slice::<serde_json::Map<String, Value>>(&reply.body).and_then(T::deserialize);
+        let parsed =
+            parsed.map_err(|error| malformed(operation, "is not what the protocol asks for").because(error))?;
+        Ok((parsed, reply.retry_after))
     }
 
     async fn count(&self, subject: &Subject, manifest: &Manifest) -> Result<Counts> {
@@ -127,13 +130,14 @@ impl Http {
             InventoryReply { counts: Some(stated), .. }
                 if manifest.resources.iter().all(|resource| stated.contains_key(resource)) =>
             {
-                counts("inventory", &stated, manifest)
+                checked_counts("inventory", &stated, manifest)
             }
             _ => Err(malformed("inventory", "lacks a count for each resource of its manifest")),
         }
     }
 
-    /// A claim to have removed something is believed as far as the inventory bears it out.
+    /// Whether the last batch made progress. The service's claims are believed until they add up to more than its last
+    /// inventory. After that, or if it claims nothing, a new inventory must be lower.
     async fn has_progressed(
         &self,
         cursor: &mut Cursor,
@@ -142,13 +146,14 @@ impl Http {
         planned: &Manifest,
     ) -> Result<bool> {
         cursor.claimed += removed;
-        if removed > 0 && cursor.counted.is_some_and(|counted| cursor.claimed <= counted) {
+        if removed > 0 && cursor.lowest_count.is_some_and(|lowest| cursor.claimed <= lowest) {
             return Ok(true);
         }
         let left = self.count(subject, planned).await?.sum();
-        let has_fallen = cursor.counted.is_none_or(|counted| left < counted);
+        let has_fallen = cursor.lowest_count.is_none_or(|lowest| left < lowest);
         if has_fallen {
-            (cursor.counted, cursor.claimed) = (Some(left), 0);
+            cursor.lowest_count = Some(left);
+            cursor.claimed = 0;
         }
         Ok(has_fallen)
     }
@@ -178,18 +183,21 @@ impl Participant for Http {
     }
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
-        let (mut cursor, subject): (Cursor, _) = (read_cursor(cursor), authority.subject());
-        let (reply, wait) = self.call::<RemoveReply>("remove", Some(&subject), cursor.theirs.as_deref()).await?;
-        let removed = counts("remove", &reply.removed, planned)?;
+        let mut cursor: Cursor = read_cursor(cursor);
+        let subject = authority.subject();
+        let (reply, wait) =
+            self.call::<RemoveReply>("remove", Some(&subject), cursor.service_cursor.as_deref()).await?;
+        let removed = checked_counts("remove", &reply.removed, planned)?;
         let (next, progressed) = match reply.status {
             Status::Done => (Next::Done, true),
             Status::NotApplicable => (Next::NotApplicable, true),
             Status::Blocked => (Next::Stopped(refusal(reply.reason), None), false),
+            // The cursor is stored as jsonb, which cannot hold a NUL.
             Status::More if reply.cursor.as_ref().is_some_and(|cursor| cursor.contains('\0')) => {
                 (Next::Stopped(malformed("remove", "has a NUL in its cursor"), None), false)
             }
             Status::More => {
-                cursor.theirs = reply.cursor;
+                cursor.service_cursor = reply.cursor;
                 match self.has_progressed(&mut cursor, removed.sum(), &subject, planned).await {
                     Ok(progressed) => (Next::More(write_cursor(&cursor)), progressed),
                     Err(fault) => (Next::Stopped(fault, None), false),

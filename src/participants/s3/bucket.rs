@@ -1,4 +1,4 @@
-//! The S3 calls that a purge makes, with each store's quirks kept in here.
+//! The S3 calls that a purge makes, with the workarounds for S3-compatible stores.
 
 use std::collections::BTreeSet;
 
@@ -13,23 +13,33 @@ use super::listing::{Decoder, Item, Listing, Marker, Page, fits_xml};
 use crate::aws;
 use crate::domain::fault::{Fault, Result};
 
+/// The most items that S3 returns in one listing.
 pub const PAGE: i32 = 1000;
 
-/// The codes with which stores say that no object can have a name.
-const NAME_ERRORS: [&str; 4] = ["InvalidObjectName", "InvalidResourceName", "KeyTooLong", "ObjectNameTooLong"];
+/// The error codes with which stores say that no object can have the given name.
+const INVALID_NAME_CODES: [&str; 4] = ["InvalidObjectName", "InvalidResourceName", "KeyTooLong", "ObjectNameTooLong"];
 
-pub const HIDDEN: &str = "an object is named like a folder that has the tenant's objects, without the final `/`. This \
-    store may hide what lies under it, so they cannot be counted; move or delete every version of that object";
+/// The summary of the blocker for an object that `Bucket::hiding_object` finds.
+pub const HIDDEN: &str = "an object has the same name as a folder of the tenant's objects, without the final `/`. This \
+    store may then hide the folder's objects from listings, so they cannot be counted; move or delete every version of \
+    that object";
 
 pub struct Bucket {
     pub name: String,
-    /// The store's host and port, unless it is Amazon's own.
+    /// The host and port of an S3-compatible store, or `None` for Amazon's.
     pub endpoint: Option<&'static str>,
-    /// A prefix that the credentials must be allowed to list.
+    /// A prefix that the credentials must be allowed to list. It is used to test them.
     listable: String,
-    // A store may encode the keys of one listing and not those of the other.
+    // Each kind of listing has its own decoder, since a store may encode the object keys of only one of them.
     version_keys: Decoder,
     upload_keys: Decoder,
+}
+
+/// An item that the store would not delete.
+pub struct Refusal {
+    pub item: Item,
+    /// The store's error code.
+    pub code: String,
 }
 
 impl Bucket {
@@ -43,11 +53,12 @@ impl Bucket {
         }
     }
 
-    /// Proves that the bucket is there and may be listed.
+    /// Fails unless the bucket exists and the credentials may list it.
     pub async fn require_listable(&self) -> Result<()> {
         self.versions(&self.listable, None, 1).await.map(drop)
     }
 
+    /// Lists one page of the versions and delete markers under a prefix.
     pub async fn versions(&self, prefix: &str, after: Option<Marker>, limit: i32) -> Result<Page> {
         let (key, id) = after.unzip();
         let call = aws::s3().await.list_object_versions().bucket(&self.name).prefix(prefix).max_keys(limit);
@@ -65,39 +76,44 @@ impl Bucket {
         Ok(self.version_keys.read(list(Some(EncodingType::Url)).await?, || list(None)).await?.under(prefix))
     }
 
-    /// Like `versions`, for a prefix that comes from a row's value. None if the store allows no such name.
+    /// Lists one page of versions under a prefix that comes from a row's value, and so may be any text. Returns `None`
+    /// if the store allows no object with such a name.
     pub async fn versions_by_name(&self, name: &str, after: Option<Marker>, limit: i32) -> Result<Option<Page>> {
         match self.versions(name, after, limit).await {
-            // MinIO judges some names before the bucket and the credentials, so those need a proof of their own.
+            // MinIO rejects some names before it checks the bucket and the credentials, so those are tested separately.
             Err(fault) if fault.is_not_found => self.require_listable().await.map(|()| None),
             other => other.map(Some),
         }
     }
 
-    /// The fault is `not_found` only where the store objects to the prefix itself.
+    /// Converts a listing's error. The fault is marked `not_found` only if the store rejects the prefix itself.
     fn listing_fault<E>(&self, prefix: &str, error: SdkError<E>) -> Fault
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
         let code = error.code().unwrap_or_default();
         let is_bad_request = error.raw_response().is_some_and(|response| response.status().as_u16() == 400);
-        let is_about_name = NAME_ERRORS.iter().any(|known| code.contains(known))
-            || (is_bad_request && !aws::is_transient(code) && is_no_file_path(prefix));
+        let is_about_name = INVALID_NAME_CODES.iter().any(|known| code.contains(known))
+            || (is_bad_request && !aws::is_transient(code) && is_invalid_as_a_path(prefix));
         let fault = aws::fault(&format!("list the bucket {}", self.name), error);
         if is_about_name { fault.not_found() } else { fault }
     }
 
+    /// Lists one page of the unfinished multipart uploads under a prefix.
     pub async fn uploads(&self, prefix: &str, after: Option<Marker>) -> Result<Page> {
         if self.endpoint.is_none() {
             return Ok(self.list_uploads(prefix, after).await?.under(prefix));
         }
-        // MinIO lists no upload under a folder. Under an empty prefix it lists those of every
-        // bucket, and only under an exact key those of this one.
+        // MinIO lists no uploads under a folder's prefix. Under an empty prefix it lists those of every bucket. Only
+        // under an exact object key does it list just this bucket's. So all are listed, and each is then confirmed.
         let mut page = self.list_uploads("", after).await?.under(prefix);
         for upload in std::mem::take(&mut page.items) {
-            let here = self.list_uploads(&upload.key, None).await?;
-            // A key that the listing has garbled cannot be asked for, but its upload must still be counted.
-            if here.next.is_some() || here.items.contains(&upload) || self.upload_keys.may_have_garbled(&upload.key) {
+            let confirmation = self.list_uploads(&upload.key, None).await?;
+            // An object key that the listing has garbled cannot be confirmed, but its upload must still be counted.
+            if confirmation.next.is_some()
+                || confirmation.items.contains(&upload)
+                || self.upload_keys.may_have_garbled(&upload.key)
+            {
                 page.items.push(upload);
             }
         }
@@ -121,14 +137,15 @@ impl Bucket {
         self.upload_keys.read(list(Some(EncodingType::Url)).await?, || list(None)).await
     }
 
-    /// On MinIO an object named `a/b` hides all of `a/b/` from every listing. Returns such an object's key.
+    /// Returns the key of an object that may hide one of `paths`. On MinIO, an object named `a/b` hides everything
+    /// under `a/b/` from every listing.
     pub async fn hiding_object<'a>(&self, paths: Vec<&'a str>) -> Result<Option<&'a str>> {
         if self.endpoint.is_none() {
             return Ok(None);
         }
         let folders = paths.iter().flat_map(|path| path.match_indices('/').map(|(at, _)| &path[..at]));
-        // MinIO has no object with a name that is no file path, and answers a listing of one with an error.
-        for bare in folders.filter(|bare| !bare.is_empty() && !is_no_file_path(bare)).collect::<BTreeSet<&str>>() {
+        // MinIO cannot hold an object whose name is invalid as a path, and answers a listing of one with an error.
+        for bare in folders.filter(|bare| !bare.is_empty() && !is_invalid_as_a_path(bare)).collect::<BTreeSet<&str>>() {
             let page = self.versions_by_name(bare, None, 1).await?;
             if page.is_some_and(|page| page.items.iter().any(|item| item.key == bare)) {
                 return Ok(Some(bare));
@@ -138,54 +155,53 @@ impl Bucket {
     }
 
     pub async fn require_unhidden(&self, paths: Vec<&str>) -> Result<()> {
-        self.hiding_object(paths).await?.map_or(Ok(()), |key| Err(Fault::blocked(HIDDEN).because(key)))
+        match self.hiding_object(paths).await? {
+            Some(key) => Err(Fault::blocked(HIDDEN).because(key)),
+            None => Ok(()),
+        }
     }
 
-    /// Returns each item that is still there, with the store's code for why.
-    pub async fn delete(&self, items: &[Item]) -> Result<Vec<(Item, String)>> {
+    /// Deletes versions and delete markers, and returns those that the store refused to delete.
+    pub async fn delete(&self, items: &[Item]) -> Result<Vec<Refusal>> {
         let client = aws::s3().await;
         let doing = format!("delete from the bucket {}", self.name);
-        let (plain, awkward): (Vec<&Item>, Vec<&Item>) = items.iter().partition(|item| fits_xml(&item.key));
+        // A bulk delete names its objects in XML, which cannot carry every object key.
+        let (in_bulk, one_by_one): (Vec<&Item>, Vec<&Item>) = items.iter().partition(|item| fits_xml(&item.key));
         let mut refused = Vec::new();
-        if !plain.is_empty() {
+        if !in_bulk.is_empty() {
             let identify = |item: &&Item| ObjectIdentifier::builder().key(&item.key).version_id(&item.id).build();
-            let objects = plain.iter().map(identify).collect::<Result<_, _>>().expect("each has its key");
+            let objects = in_bulk.iter().map(identify).collect::<Result<_, _>>().expect("each has its key");
             let list = Delete::builder().set_objects(Some(objects)).quiet(true).build().expect("the list is set");
             let call = client.delete_objects().bucket(&self.name).delete(list).customize().interceptor(ContentMd5);
-            // The status is 200 even where every key failed.
+            // S3 answers 200 even if every delete has failed, and lists the failures in the body.
             for error in call.send().await.map_err(|error| aws::fault(&doing, error))?.errors() {
-                let named = |item: &&&Item| {
+                let is_the_failed_one = |item: &&&Item| {
                     Some(&*item.key) == error.key() && error.version_id().is_none_or(|id| id == item.id)
                 };
-                let code = refusal(error.code(), error.message());
-                let item =
-                    plain.iter().find(named).ok_or_else(|| Fault::transient(format!("cannot {doing}: {code}")))?;
-                refused.push(((*item).clone(), code));
+                let code = refusal_code(error.code(), error.message());
+                let item = in_bulk
+                    .iter()
+                    .find(is_the_failed_one)
+                    .ok_or_else(|| Fault::transient(format!("cannot {doing}: {code}")))?;
+                refused.push(Refusal { item: (*item).clone(), code });
             }
         }
-        for item in awkward {
+        for item in one_by_one {
             match client.delete_object().bucket(&self.name).key(&item.key).version_id(&item.id).send().await {
                 Ok(_) => {}
                 Err(error) if error.code().is_some() => {
-                    refused.push((item.clone(), refusal(error.code(), error.message())))
+                    refused.push(Refusal { item: item.clone(), code: refusal_code(error.code(), error.message()) });
                 }
                 Err(error) => return Err(aws::fault(&doing, error)),
             }
         }
-        refused.retain(|(_, code)| !matches!(code.as_str(), "NoSuchKey" | "NoSuchVersion"));
+        refused.retain(|refusal| !matches!(refusal.code.as_str(), "NoSuchKey" | "NoSuchVersion"));
         Ok(refused)
     }
 
     pub async fn abort(&self, upload: &Item) -> Result<()> {
-        match aws::s3()
-            .await
-            .abort_multipart_upload()
-            .bucket(&self.name)
-            .key(&upload.key)
-            .upload_id(&upload.id)
-            .send()
-            .await
-        {
+        let call = aws::s3().await.abort_multipart_upload().bucket(&self.name).key(&upload.key).upload_id(&upload.id);
+        match call.send().await {
             Err(error) if error.code() != Some("NoSuchUpload") => {
                 Err(aws::fault(&format!("abort an upload in {}", self.name), error))
             }
@@ -194,23 +210,26 @@ impl Bucket {
     }
 }
 
-/// Whether a store that keeps objects as files may refuse this name: a URL, say, or a path with `..` in it.
-fn is_no_file_path(name: &str) -> bool {
+/// Whether a store that keeps objects as files may refuse this name, as it may a URL or a path that contains `..`.
+fn is_invalid_as_a_path(name: &str) -> bool {
     name.starts_with('/')
         || name.contains("//")
         || name.split('/').any(|part| matches!(part, "." | "..") || part.len() > 255)
 }
 
-/// Stores report a lock under several codes, and tell it apart only in words that may quote the key.
-fn refusal(code: Option<&str>, message: Option<&str>) -> String {
-    let (code, message) = (code.unwrap_or("no error code"), message.unwrap_or_default().to_lowercase());
-    match ["worm", "object lock", "legal hold", "retention"].iter().any(|word| message.contains(word)) {
-        true => format!("{code}, under a legal hold or retention period"),
-        false => code.to_owned(),
+/// Returns the error code of a refused delete, with a note if the object is locked. Stores report a lock under several
+/// codes, and only the message tells it apart. The message itself is left out, since it may quote the object key.
+fn refusal_code(code: Option<&str>, message: Option<&str>) -> String {
+    let code = code.unwrap_or("no error code");
+    let message = message.unwrap_or_default().to_lowercase();
+    if ["worm", "object lock", "legal hold", "retention"].iter().any(|word| message.contains(word)) {
+        format!("{code}, under a legal hold or retention period")
+    } else {
+        code.to_owned()
     }
 }
 
-/// Older stores demand this header on a bulk delete, and the SDK no longer sends it.
+/// Adds the `Content-MD5` header, which older stores require on a bulk delete and the SDK no longer sends.
 #[derive(Debug)]
 struct ContentMd5;
 

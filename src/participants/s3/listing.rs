@@ -1,9 +1,9 @@
-//! Reads the keys out of a listing.
+//! Reads the object keys out of a listing.
 //!
-//! We ask for URL-encoded keys, since XML cannot carry every key. Some stores ignore that and say so. Others, such
-//! as SeaweedFS 4.18 for uploads, claim the encoding and send raw keys. Decoding those turns `a+b` into `a b` and
-//! `w%2F7/a` into `w/7/a`, so the purge would miss one object or take another's. The text alone cannot tell the two
-//! apart, so the claim is tested against the same page listed without encoding.
+//! We ask for URL-encoded object keys, since XML cannot carry every key. Some stores ignore that request, and say so.
+//! Others, such as SeaweedFS 4.18 for uploads, claim the encoding and send raw keys. Decoding those would turn `a+b`
+//! into `a b`, and `w%2F7/a` into `w/7/a`, so the purge would miss an object or delete another tenant's. The text alone
+//! cannot tell the two cases apart, so the claim is tested against the same page listed without encoding.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,11 +18,12 @@ use crate::domain::fault::{Fault, Result};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Item {
     pub key: String,
+    /// The version id, or the upload id.
     pub id: String,
     pub is_marker: bool,
 }
 
-/// The key and the id after which a listing goes on.
+/// The object key, and the version id or upload id, after which a listing continues.
 pub type Marker = (String, Option<String>);
 
 #[derive(Clone, PartialEq)]
@@ -32,7 +33,7 @@ pub struct Page {
 }
 
 impl Page {
-    /// Whatever the store lists, nothing outside the prefix may reach a delete.
+    /// Drops the items outside the prefix, so that they cannot reach a delete even if a faulty store lists them.
     pub fn under(mut self, prefix: &str) -> Self {
         self.items.retain(|item| item.key.starts_with(prefix));
         self
@@ -55,22 +56,23 @@ impl Page {
     }
 }
 
-/// A page with its keys as the store wrote them.
+/// A page whose object keys are still as the store wrote them.
 pub struct Listing {
     page: Page,
     claims_encoding: bool,
 }
 
 impl Listing {
-    /// Each entry is a key, an id, and whether it is a delete marker.
+    /// Collects a store's answer. Each entry is an object key, an id, and whether it is a delete marker.
     pub fn new<'a>(
         entries: impl Iterator<Item = (Option<&'a str>, Option<&'a str>, bool)>,
         is_truncated: Option<bool>,
         (next_key, next_id): (Option<&str>, Option<&str>),
         encoding: Option<&EncodingType>,
     ) -> Result<Self> {
-        let required =
-            |key: Option<&str>| key.map(str::to_owned).ok_or_else(|| Fault::blocked("the store's listing lacks a key"));
+        let required = |key: Option<&str>| {
+            key.map(str::to_owned).ok_or_else(|| Fault::blocked("the store's listing lacks an object key"))
+        };
         let mut items = Vec::new();
         for (key, id, is_marker) in entries {
             items.push(Item { key: required(key)?, id: id.unwrap_or("null").to_owned(), is_marker });
@@ -83,16 +85,17 @@ impl Listing {
     }
 }
 
-/// Decodes the keys of one kind of listing, if the store really encodes them.
+/// Decodes the object keys of one kind of listing, if the store really encodes them.
 #[derive(Default)]
 pub struct Decoder {
-    /// Only a true claim is remembered, so that a store which is repaired while a worker runs is read correctly.
+    /// True once the store has been seen to encode. A false claim is not remembered, so that a store which is fixed
+    /// while a worker runs is read correctly.
     is_proven: AtomicBool,
 }
 
 impl Decoder {
-    /// `list_plainly` asks for the same page without encoding.
-    pub async fn read<F>(&self, listing: Listing, list_plainly: impl FnOnce() -> F) -> Result<Page>
+    /// Returns the page with its true object keys. `list_unencoded` must request the same page without encoding.
+    pub async fn read<F>(&self, listing: Listing, list_unencoded: impl FnOnce() -> F) -> Result<Page>
     where
         F: Future<Output = Result<Listing>>,
     {
@@ -104,16 +107,20 @@ impl Decoder {
         if decoded == raw {
             return Ok(raw);
         }
-        let (raw_keys, decoded_keys) = (raw.keys(), decoded.keys());
-        // With such a key the plain listing may be garbled, or no valid XML. Then the claim holds for this page only.
+        let raw_keys = raw.keys();
+        let decoded_keys = decoded.keys();
+        // If XML cannot carry one of the object keys, the unencoded listing may be garbled or invalid. The claim is
+        // then accepted, but for this page only.
         let needs_encoding = decoded_keys.iter().any(|key| !fits_xml(key));
-        let plain = match list_plainly().await {
+        let unencoded = match list_unencoded().await {
             Err(_) if needs_encoding && raw_keys.iter().all(|key| may_be_encoded(key)) => return Ok(decoded),
             other => other?,
         };
-        let plain_keys = plain.page.keys();
-        let confirms = |these: &HashSet<&str>, those| these.difference(those).any(|key| plain_keys.contains(key));
-        match (confirms(&raw_keys, &decoded_keys), confirms(&decoded_keys, &raw_keys)) {
+        let unencoded_keys = unencoded.page.keys();
+        // A reading is confirmed if the unencoded listing has an object key that only this reading gives.
+        let is_raw_confirmed = raw_keys.difference(&decoded_keys).any(|key| unencoded_keys.contains(key));
+        let is_decoded_confirmed = decoded_keys.difference(&raw_keys).any(|key| unencoded_keys.contains(key));
+        match (is_raw_confirmed, is_decoded_confirmed) {
             (true, false) => Ok(raw),
             (false, true) => {
                 self.is_proven.store(true, Ordering::Relaxed);
@@ -124,18 +131,20 @@ impl Decoder {
         }
     }
 
-    /// A store that does not encode writes U+FFFD for a character that XML cannot carry.
+    /// Whether the store may have altered this object key. One that does not encode writes U+FFFD in place of a
+    /// character that XML cannot carry.
     pub fn may_have_garbled(&self, key: &str) -> bool {
         key.contains(char::REPLACEMENT_CHARACTER) && !self.is_proven.load(Ordering::Relaxed)
     }
 }
 
-/// An encoder leaves no space, and nothing but ASCII.
+/// Whether this text could be the result of URL encoding, which leaves only ASCII and no spaces.
 fn may_be_encoded(key: &str) -> bool {
     key.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-/// XML 1.0 cannot carry most control characters, and parsers rewrite line ends.
+/// Whether XML carries this object key unchanged. XML 1.0 forbids most control characters, and parsers rewrite line
+/// endings.
 pub fn fits_xml(key: &str) -> bool {
     !key.chars().any(|c| c.is_control() || matches!(c, '\u{2028}' | '\u{fffe}' | '\u{ffff}'))
 }
@@ -148,14 +157,14 @@ mod tests {
         Listing::new(keys.iter().map(|key| (Some(*key), None, false)), None, (None, None), encoding)
     }
 
-    async fn read(claimed: &[&str], plain: &[&str]) -> Option<Vec<String>> {
+    async fn read(claimed: &[&str], unencoded: &[&str]) -> Option<Vec<String>> {
         let claimed = listing(claimed, Some(&EncodingType::Url)).unwrap();
-        let page = Decoder::default().read(claimed, || async { listing(plain, None) }).await.ok()?;
+        let page = Decoder::default().read(claimed, || async { listing(unencoded, None) }).await.ok()?;
         Some(page.items.into_iter().map(|item| item.key).collect())
     }
 
     #[tokio::test]
-    async fn keys_are_decoded_only_where_the_plain_listing_agrees() {
+    async fn keys_are_decoded_only_where_the_unencoded_listing_agrees() {
         assert_eq!(read(&["a+b", "a%2Bb"], &["a b", "a+b"]).await.unwrap(), ["a b", "a+b"]);
         assert_eq!(read(&["a b", "a+b"], &["a b", "a+b"]).await.unwrap(), ["a b", "a+b"]);
         assert_eq!(read(&["w%2F7/a"], &["w%2F7/a"]).await.unwrap(), ["w%2F7/a"]);

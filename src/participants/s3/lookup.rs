@@ -1,4 +1,4 @@
-//! Finds the objects that have exactly the given keys.
+//! Finds the objects that have exactly the given object keys, with as few listings as possible.
 
 use std::collections::HashSet;
 
@@ -11,13 +11,13 @@ use crate::domain::fault::Result;
 use crate::participants::postgres::objects::MAX_KEY_BYTES;
 
 const PARALLEL_LISTINGS: usize = 16;
-/// A page of the bucket that holds fewer of our keys costs more than asking for each.
-const DENSE: usize = 16;
+/// The fewest object keys for which one listing of their common prefix is cheaper than one listing for each.
+const MIN_GROUP_SIZE: usize = 16;
 
-/// Tells which keys name an object: a version, a delete marker or an unfinished upload.
+/// Tells which object keys exist, as a version, a delete marker or an unfinished upload.
 pub struct Lookup<'a> {
     bucket: &'a Bucket,
-    /// The keys of all unfinished uploads, listed at most once.
+    /// The object keys of all unfinished uploads. They are listed at most once.
     uploads: OnceCell<HashSet<String>>,
 }
 
@@ -41,7 +41,8 @@ impl<'a> Lookup<'a> {
 
     pub async fn uploads(&self) -> Result<&HashSet<String>> {
         let list = || async {
-            let (mut keys, mut after) = (HashSet::new(), None);
+            let mut keys = HashSet::new();
+            let mut after = None;
             loop {
                 let page = self.bucket.uploads("", after).await?;
                 keys.extend(page.items.into_iter().map(|upload| upload.key));
@@ -56,20 +57,24 @@ impl<'a> Lookup<'a> {
 }
 
 impl Bucket {
-    /// Every version of exactly these keys, which are sorted. Where they lie close together in the
-    /// bucket, one listing of what they begin with serves many. Starting a listing just before a key
-    /// would be simpler, but some stores then skip an entry.
+    /// Returns the versions of exactly these object keys, which must be sorted.
+    ///
+    /// A large group of keys is looked up by one listing of its common prefix. The keys which that page does not reach
+    /// are split by their next character into smaller groups, and small groups are looked up one key at a time.
+    /// Starting a listing just before a key would be simpler, but some stores then skip an entry.
     pub async fn versions_of(&self, keys: &[String]) -> Result<Vec<Item>> {
-        let (mut groups, mut singles, mut found) = (vec![keys], Vec::new(), Vec::new());
+        let mut groups = vec![keys];
+        let mut singles = Vec::new();
+        let mut found = Vec::new();
         while let Some(group) = groups.pop() {
-            if group.len() < DENSE {
+            if group.len() < MIN_GROUP_SIZE {
                 singles.extend_from_slice(group);
                 continue;
             }
             let prefix = common_prefix(group);
             let rest = match self.versions_by_name(prefix, None, PAGE).await? {
                 Some(page) => {
-                    // The last key of a page may have more versions on the next.
+                    // The page's last object key is not covered, since it may have more versions on the next page.
                     let last = page.items.iter().map(|item| &item.key).max();
                     let is_covered = |key: &String| page.next.is_none() || Some(key) < last;
                     let (covered, rest) = group.split_at(group.partition_point(is_covered));
@@ -77,38 +82,42 @@ impl Bucket {
                     rest
                 }
                 None if self.refuses_folder_of(prefix).await? => continue,
-                // Only the prefix's last part is at fault: `a/.` is refused, but `a/.b` may exist.
+                // The store refuses only the prefix's last segment: it refuses `a/.`, but `a/.b` may exist.
                 None => group,
             };
-            let next_letter = |key: &String| key[prefix.len()..].chars().next();
-            groups.extend(rest.chunk_by(|a, b| next_letter(a) == next_letter(b)));
+            let next_character = |key: &String| key[prefix.len()..].chars().next();
+            groups.extend(rest.chunk_by(|a, b| next_character(a) == next_character(b)));
         }
         let mut listings =
             stream::iter(singles).map(|key| self.versions_of_one(key)).buffer_unordered(PARALLEL_LISTINGS);
         while let Some(items) = listings.try_next().await? {
             found.extend(items);
         }
-        // The same versions must make the same page, however the answers came in.
+        // The same versions must give the same result, in whatever order the answers came.
         found.sort_by(|a, b| a.key.cmp(&b.key));
         Ok(found)
     }
 
+    /// Whether the store rejects the folder that holds `name`, so that no object can be in it.
     async fn refuses_folder_of(&self, name: &str) -> Result<bool> {
         let Some(end) = name.rfind('/') else { return Ok(false) };
         Ok(self.versions_by_name(&name[..=end], None, 1).await?.is_none())
     }
 
-    /// A key sorts before all that merely begin like it. At most a few pages: the rest shows up
-    /// once these are gone, and a count is then too low but never zero.
+    /// Returns the versions of one object key, which a listing gives before any longer key that begins with it.
+    ///
+    /// It stops after about a page of versions. The rest are listed once these are deleted, so a count may be too low,
+    /// but is never zero while a version exists.
     async fn versions_of_one(&self, key: String) -> Result<Vec<Item>> {
-        let (mut found, mut after) = (Vec::new(), None);
+        let mut found = Vec::new();
+        let mut after = None;
         loop {
             let limit = if found.is_empty() { 20 } else { PAGE };
             let Some(page) = self.versions_by_name(&key, after, limit).await? else { return Ok(found) };
-            let is_past = page.items.iter().any(|item| item.key != key);
+            let has_passed_the_key = page.items.iter().any(|item| item.key != key);
             found.extend(page.items.into_iter().filter(|item| item.key == key));
             after = page.next;
-            if is_past || after.is_none() || found.len() > PAGE as usize {
+            if has_passed_the_key || after.is_none() || found.len() > PAGE as usize {
                 return Ok(found);
             }
         }
@@ -117,7 +126,7 @@ impl Bucket {
 
 fn common_prefix(sorted: &[String]) -> &str {
     let (Some(first), Some(last)) = (sorted.first(), sorted.last()) else { return "" };
-    let length =
-        first.char_indices().zip(last.chars()).find(|((_, a), b)| a != b).map_or(first.len(), |((at, _), _)| at);
+    let first_difference = first.char_indices().zip(last.chars()).find(|((_, a), b)| a != b);
+    let length = first_difference.map_or(first.len(), |((at, _), _)| at);
     &first[..length]
 }

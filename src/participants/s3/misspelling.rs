@@ -1,4 +1,5 @@
-//! The usual ways in which a row's value differs from the key of the object that it stands for.
+//! The usual ways in which a row's value differs from the object key that it stands for, such as a URL or a leading
+//! slash.
 //!
 //! A guess from here only ever blocks a purge or explains a blocker. Nothing is deleted on a guess.
 
@@ -7,14 +8,15 @@ use serde_json::Value;
 
 use crate::participants::postgres::objects::MAX_KEY_BYTES;
 
-/// A PostgreSQL regular expression for every value for which `intended_keys` has a guess, and for every folder.
+/// Returns a PostgreSQL regular expression that matches every value for which `intended_keys` has a guess, and every
+/// value that names a folder.
 pub fn pattern(bucket: &str) -> String {
     let escape = |c: char| if c.is_ascii_punctuation() { format!("\\{c}") } else { c.to_string() };
     let bucket: String = bucket.chars().map(escape).collect();
     format!(r#"^[/{{\["\s]|^\./|^{bucket}/|//|%[0-9A-Fa-f]{{2}}|[+?]|[/\s]$"#)
 }
 
-/// Completes "some values …", and says what to do about it.
+/// Returns the end of a sentence that begins "some values …": what is wrong with the value, and how to correct it.
 pub fn likely_cause(value: &str, bucket: &str) -> Option<&'static str> {
     Some(if elements(value).is_some() {
         "are arrays or JSON; give each element an entry in `objects`, such as \"files[1]\" or \"files->>0\""
@@ -29,13 +31,13 @@ pub fn likely_cause(value: &str, bucket: &str) -> Option<&'static str> {
     } else if decode(value) != value {
         "are percent-encoded; have `key` decode them"
     } else if value.len() > MAX_KEY_BYTES {
-        "are longer than the 1,024 bytes that a key may have"
+        "are longer than the 1,024 bytes that an object key may have"
     } else {
         return None;
     })
 }
 
-/// The keys that `value` may stand for, other than itself.
+/// Returns the object keys that `value` may stand for, other than itself.
 pub fn intended_keys(value: &str, bucket: &str) -> Vec<String> {
     let mut keys = Vec::new();
     for text in elements(value).unwrap_or_else(|| vec![value.to_owned()]) {
@@ -62,7 +64,7 @@ fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8().map_or_else(|_| text.to_owned(), String::from)
 }
 
-/// The strings in a value that is the text of JSON or of a PostgreSQL array.
+/// Returns the strings inside a value, if it is the text of JSON or of a PostgreSQL array.
 fn elements(value: &str) -> Option<Vec<String>> {
     match serde_json::from_str(value) {
         Ok(json @ (Value::Array(_) | Value::Object(_) | Value::String(_))) => Some(strings_in(json)),

@@ -1,5 +1,8 @@
-//! The S3 participant: every version, delete marker and unfinished upload under a tenant's
-//! prefixes, and of the keys that its rows named.
+//! The S3 participant. It removes every version, delete marker and unfinished upload that lies under a tenant's
+//! prefixes, or whose object key the tenant's rows named.
+//!
+//! Counting and removal go through the same list of stages, a page at a time. `removal` deletes the pages, `sparing`
+//! decides what must stay, and `preflight` tests the rules. Only `bucket` calls S3.
 
 mod bucket;
 mod listing;
@@ -21,6 +24,7 @@ use self::bucket::{Bucket, PAGE};
 use self::listing::{Item, Marker, Page};
 pub use self::prefix::Layout;
 use self::prefix::{Prefix, possible_overlap};
+use self::sparing::Sparing;
 use super::postgres::Postgres;
 use super::{Batch, Finding, Inventory, Participant, Preview, read_cursor};
 use crate::database::Database;
@@ -36,7 +40,7 @@ const VERSIONS: &str = "versions";
 const MARKERS: &str = "delete_markers";
 const UPLOADS: &str = "uploads";
 const NAMED: &str = "keys that rows name";
-/// What is spared is counted by key, whatever the number of versions.
+/// The resource under which spared objects are counted: once for each object key, however many versions it has.
 const OBJECTS: &str = "objects";
 
 pub struct S3 {
@@ -45,33 +49,44 @@ pub struct S3 {
     rows: Rows,
 }
 
-/// The databases whose rows name objects in one store.
+/// The databases whose rows name objects in this store.
 pub struct Rows {
+    /// The name of this participant, by which `objects` rules refer to it.
     pub store: String,
     pub databases: Vec<Arc<Postgres>>,
     pub control: Database,
     pub tenants: Arc<TenantTable>,
 }
 
-/// One page of a stage, sorted into what goes and what stays.
+/// One page of a stage, divided into what is deleted and what stays.
 struct Selection {
-    /// To be deleted.
+    /// The versions, delete markers or uploads to delete.
     items: Vec<Item>,
-    /// The keys of objects that must stay.
+    /// The object keys that must stay.
     staying: HashSet<String>,
-    /// Keys that would be deleted by name, and have no version.
+    /// The saved object keys for which no version was listed. The store may be hiding them: see
+    /// `Bucket::hiding_object`.
     absent: Vec<String>,
     next: Option<Marker>,
 }
 
-/// One of the things to go through, each a page at a time.
+/// One listing of the tenant's objects.
 #[derive(Clone, Copy)]
 enum Stage<'a> {
+    /// The versions and delete markers under a prefix.
     Versions(&'a Prefix),
+    /// The unfinished uploads under a prefix.
     Uploads(&'a Prefix),
-    /// The keys that one database has saved.
+    /// The versions and delete markers of the object keys that the database with this index has saved.
     Named(usize),
+    /// The unfinished uploads of the object keys that any database has saved.
     NamedUploads,
+}
+
+impl Stage<'_> {
+    fn is_of_uploads(self) -> bool {
+        matches!(self, Self::Uploads(_) | Self::NamedUploads)
+    }
 }
 
 impl S3 {
@@ -81,15 +96,19 @@ impl S3 {
     }
 
     fn stages<'a>(&self, prefixes: &'a [Prefix]) -> Vec<Stage<'a>> {
-        let by_prefix = prefixes.iter().flat_map(|prefix| [Stage::Versions(prefix), Stage::Uploads(prefix)]);
-        let databases = self.rows.databases.len();
-        by_prefix
-            .chain((0..databases).map(Stage::Named))
-            .chain((databases > 0).then_some(Stage::NamedUploads))
-            .collect()
+        let mut stages = Vec::new();
+        for prefix in prefixes {
+            stages.extend([Stage::Versions(prefix), Stage::Uploads(prefix)]);
+        }
+        if !self.rows.databases.is_empty() {
+            stages.extend((0..self.rows.databases.len()).map(Stage::Named));
+            stages.push(Stage::NamedUploads);
+        }
+        stages
     }
 
-    /// One page of what is the tenant's to lose. Removing and counting both go through here.
+    /// Lists one page of a stage, and decides what in it may be deleted. Removal and counting both use this, so they
+    /// always agree.
     async fn page(
         &self,
         subject: &Subject,
@@ -97,14 +116,15 @@ impl S3 {
         stage: Stage<'_>,
         after: Option<Marker>,
     ) -> Result<Selection> {
+        let sparing = Sparing { s3: self, subject, prefixes };
         let mut absent = Vec::new();
         let Page { mut items, next } = match stage {
             Stage::Versions(prefix) => self.bucket.versions(prefix.as_str(), after, PAGE).await?,
             Stage::Uploads(prefix) => self.bucket.uploads(prefix.as_str(), after).await?,
             Stage::NamedUploads => {
                 let mut page = self.bucket.uploads("", after).await?;
-                let saved = self.saved_among(subject, &keys_of(&page.items)).await?;
-                page.items.retain(|upload| saved.contains(&upload.key) && self.goes_by_name(&upload.key, prefixes));
+                let saved = sparing.saved_among(&keys_of(&page.items)).await?;
+                page.items.retain(|upload| saved.contains(&upload.key) && sparing.is_deleted_by_name(&upload.key));
                 page
             }
             Stage::Named(database) => {
@@ -112,33 +132,39 @@ impl S3 {
                 let mut saved = self.rows.databases[database]
                     .saved_objects(subject, &self.rows.store, after, PAGE as usize)
                     .await?;
-                let next = saved.last().filter(|_| saved.len() == PAGE as usize).map(|key| (key.clone(), None));
-                saved.retain(|key| self.goes_by_name(key, prefixes));
+                let is_full_page = saved.len() == PAGE as usize;
+                let next = if is_full_page { saved.last().map(|key| (key.clone(), None)) } else { None };
+                saved.retain(|key| sparing.is_deleted_by_name(key));
                 let items = self.bucket.versions_of(&saved).await?;
                 let present: HashSet<&str> = keys_of(&items).into_iter().collect();
                 absent.extend(saved.into_iter().filter(|key| !present.contains(key.as_str())));
                 Page { items, next }
             }
         };
-        // This comes after the listings, which may take long, so that a delete follows its decision at once.
+        // What must stay is decided last, because listings may take long, and the delete needs a fresh answer.
         let keys: Vec<&str> = keys_of(&items).into_iter().chain(absent.iter().map(String::as_str)).collect();
-        let mut staying = self.protected(subject, prefixes, &keys).await?;
+        let mut staying = sparing.protected(&keys).await?;
         items.retain(|item| !staying.contains(&item.key));
+        // A protected key that names no object is in neither result: there is nothing to spare, nor to delete.
         absent.retain(|key| !staying.remove(key));
         Ok(Selection { items, staying, absent, next })
     }
 
-    /// What is left to remove, and the keys of the objects that stay for others' sake.
+    /// Returns the counts of what is left to remove, and the object keys that stay because other tenants need them.
     async fn count(&self, subject: &Subject, prefixes: &[Prefix]) -> Result<(Counts, HashSet<String>)> {
         self.bucket.require_unhidden(prefixes.iter().map(Prefix::as_str).collect()).await?;
-        let (mut left, mut spared) = (Counts::default(), HashSet::new());
+        let mut left = Counts::default();
+        let mut spared = HashSet::new();
+        let sparing = Sparing { s3: self, subject, prefixes };
         for stage in self.stages(prefixes) {
             let mut after = None;
             loop {
                 let page = self.page(subject, prefixes, stage, after).await?;
-                page.items.iter().for_each(|item| left.add(resource(stage, item), 1));
+                for item in &page.items {
+                    left.add(resource(stage, item), 1);
+                }
                 let staying: Vec<&str> = page.staying.iter().map(String::as_str).collect();
-                spared.extend(self.spared(subject, prefixes, &staying).await?);
+                spared.extend(sparing.spared(&staying).await?);
                 after = page.next;
                 if after.is_none() {
                     break;
@@ -158,10 +184,12 @@ fn as_objects(keys: &HashSet<String>) -> Counts {
 }
 
 fn resource(stage: Stage, item: &Item) -> &'static str {
-    match stage {
-        Stage::Uploads(_) | Stage::NamedUploads => UPLOADS,
-        _ if item.is_marker => MARKERS,
-        _ => VERSIONS,
+    if stage.is_of_uploads() {
+        UPLOADS
+    } else if item.is_marker {
+        MARKERS
+    } else {
+        VERSIONS
     }
 }
 
@@ -169,7 +197,13 @@ fn resource(stage: Stage, item: &Item) -> &'static str {
 impl Participant for S3 {
     fn rules(&self) -> Value {
         let Layout { templates, delimiter, .. } = &self.layout;
-        json!({ "kind": "s3", "endpoint": self.bucket.endpoint, "bucket": self.bucket.name, "prefixes": templates, "delimiter": delimiter })
+        json!({
+            "kind": "s3",
+            "endpoint": self.bucket.endpoint,
+            "bucket": self.bucket.name,
+            "prefixes": templates,
+            "delimiter": delimiter,
+        })
     }
 
     async fn manifest(&self) -> Result<Manifest> {
@@ -178,7 +212,7 @@ impl Participant for S3 {
     }
 
     async fn blockers(&self, subject: &Subject, _leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
-        self.find_blockers(subject).await
+        preflight::blockers(self, subject).await
     }
 
     async fn prepare(&self, authority: &Authority) -> Result<()> {
@@ -196,24 +230,30 @@ impl Participant for S3 {
     }
 
     async fn preview(&self, subject: &Subject) -> Result<Preview> {
-        let (mut order, prefixes) = (self.manifest().await?.resources, Prefix::all(&self.layout, &subject.key)?);
+        let mut order = self.manifest().await?.resources;
+        let prefixes = Prefix::all(&self.layout, &subject.key)?;
         let (mut counts, mut spared) = self.count(subject, &prefixes).await?;
-        spared.extend(self.to_be_spared(subject, &prefixes).await?);
+        spared.extend(Sparing { s3: self, subject, prefixes: &prefixes }.preview_spared().await?);
         for database in &self.rows.databases {
             counts.add(NAMED, database.count_named(subject, &self.rows.store).await?);
         }
-        order.extend((!self.rows.databases.is_empty()).then(|| NAMED.to_owned()));
-        order.extend((!spared.is_empty()).then(|| OBJECTS.to_owned()));
+        if !self.rows.databases.is_empty() {
+            order.push(NAMED.to_owned());
+        }
+        if !spared.is_empty() {
+            order.push(OBJECTS.to_owned());
+        }
         Ok(Preview { order, counts, stays: as_objects(&spared), ..Preview::default() })
     }
 
     async fn findings(&self) -> Result<Vec<Finding>> {
         let mut findings = Finding::about(self.manifest().await)?;
         if findings.is_empty() {
-            findings = self.wrong_rules().await?;
+            findings = preflight::wrong_rules(self).await?;
         }
-        let overlap = possible_overlap(&self.layout, &self.rows.tenants.nobody());
-        findings.extend(overlap.map(|fault| Finding::error("overlap", fault.summary)));
+        if let Some(overlap) = possible_overlap(&self.layout, &self.rows.tenants.nobody()) {
+            findings.push(Finding::error("overlap", overlap.summary));
+        }
         Ok(findings)
     }
 }

@@ -1,26 +1,27 @@
-//! A tenant's prefix, which can match no other tenant's objects.
+//! Fills a tenant key into the prefix templates, and refuses a prefix that could match another tenant's objects.
 
 use crate::domain::fault::{Fault, Result};
 use crate::domain::tenant::{KeyType, TenantKey};
 
 const PLACEHOLDER: &str = "{tenant}";
 
-/// What lies where in one bucket.
+/// The prefixes that are configured for one bucket.
 pub struct Layout {
-    /// This participant's.
+    /// This participant's prefixes, with `{tenant}` in them.
     pub templates: Vec<String>,
-    /// Those of every participant in the bucket.
+    /// The prefixes of every participant that uses the bucket.
     pub all_templates: Vec<String>,
     pub delimiter: char,
     /// The ledger's prefix, if it is in this bucket.
     pub ledger: Option<String>,
 }
 
-/// Holds the tenant's key and ends in the delimiter.
+/// A prefix that contains the tenant key, ends in the delimiter, and covers no other tenant's prefix nor the ledger.
 pub struct Prefix(String);
 
 impl Prefix {
-    /// Leaves out one that lies inside another, which would be counted twice.
+    /// Returns the tenant's prefixes. One that lies inside another is left out, since its objects would be counted
+    /// twice.
     pub fn all(layout: &Layout, key: &TenantKey) -> Result<Vec<Self>> {
         let mut prefixes: Vec<Self> =
             layout.templates.iter().map(|template| Self::new(layout, template, key)).collect::<Result<_>>()?;
@@ -30,16 +31,20 @@ impl Prefix {
     }
 
     fn new(layout: &Layout, template: &str, key: &TenantKey) -> Result<Self> {
-        let (text, delimiter) = (key.to_string(), layout.delimiter);
-        // Some stores and proxies resolve dots as a file system would.
+        let text = key.to_string();
+        let delimiter = layout.delimiter;
+        // Some stores and proxies resolve `.` and `..` as a file system would.
         if matches!(text.trim(), "" | "." | "..") || text.contains(delimiter) {
             return Err(Fault::blocked(format!(
-                "the tenant's key is empty, is only dots or holds `{delimiter}`, so its prefix could match others' objects"
+                "the tenant's key is empty, is only dots or holds `{delimiter}`, so its prefix could match other \
+                 tenants' objects"
             )));
         }
         let prefix = template.replace(PLACEHOLDER, &text);
         let mut others = layout.all_templates.iter();
-        if let Some(other) = others.find(|other| covers_another(&prefix, &text, key.key_type(), other, delimiter)) {
+        if let Some(other) =
+            others.find(|other| covers_another_tenant(&prefix, &text, key.key_type(), other, delimiter))
+        {
             return Err(Fault::blocked(format!(
                 "for the tenant `{text}`, the prefix {template} overlaps another tenant's {other}"
             )));
@@ -55,44 +60,52 @@ impl Prefix {
     }
 }
 
-/// The key with which one segment of a template would spell `segment`.
-fn key_in<'a>(segment: &'a str, pattern: &str, key_type: KeyType) -> Option<&'a str> {
-    let (start, times) = (pattern.find(PLACEHOLDER)?, pattern.matches(PLACEHOLDER).count());
-    let length = segment.len().checked_sub(pattern.len() - times * PLACEHOLDER.len())? / times;
-    let key = segment.get(start..start + length).filter(|key| pattern.replace(PLACEHOLDER, key) == segment)?;
-    (!key.is_empty() && key_type.parse(key).is_some_and(|parsed| parsed.to_string() == key)).then_some(key)
+/// Returns the tenant key that turns `pattern`, which is one segment of a template, into `segment`. For example, `42`
+/// turns `org-{tenant}` into `org-42`.
+fn tenant_key_in<'a>(segment: &'a str, pattern: &str, key_type: KeyType) -> Option<&'a str> {
+    let start = pattern.find(PLACEHOLDER)?;
+    let placeholders = pattern.matches(PLACEHOLDER).count();
+    let literal_length = pattern.len() - placeholders * PLACEHOLDER.len();
+    let key_length = segment.len().checked_sub(literal_length)? / placeholders;
+    let key = segment.get(start..start + key_length)?;
+    let spells_the_segment = pattern.replace(PLACEHOLDER, key) == segment;
+    // `007` is not a match for a numeric key, since that tenant's prefix has `7`.
+    let is_canonical = key_type.parse(key).is_some_and(|parsed| parsed.to_string() == key);
+    (!key.is_empty() && spells_the_segment && is_canonical).then_some(key)
 }
 
-/// Whether `template`, filled with some other key, could lie inside `prefix`, or be it. Where it is
-/// the shorter one, it is that other tenant's purge that blocks.
-fn covers_another(prefix: &str, key: &str, key_type: KeyType, template: &str, delimiter: char) -> bool {
+/// Whether `template`, filled with some other tenant key, could equal `prefix` or lie inside it. The opposite case,
+/// where the other tenant's prefix contains ours, blocks that tenant's purge instead.
+fn covers_another_tenant(prefix: &str, key: &str, key_type: KeyType, template: &str, delimiter: char) -> bool {
     let ours: Vec<&str> = prefix.split_terminator(delimiter).collect();
     let theirs: Vec<&str> = template.split_terminator(delimiter).collect();
     let fits = |(ours, theirs): (&&str, &&str)| {
-        ours == theirs || key_in(ours, theirs, key_type).is_some_and(|other| other != key)
+        ours == theirs || tenant_key_in(ours, theirs, key_type).is_some_and(|other| other != key)
     };
     ours.len() <= theirs.len() && ours.iter().zip(&theirs).all(fits)
 }
 
-/// The keys of the tenants, should they exist, under whose prefixes an object lies.
+/// Returns the tenant keys under whose prefixes an object lies. It does not check that those tenants exist.
 pub fn owners_of(object: &str, layout: &Layout, key_type: KeyType) -> Vec<String> {
     let owner = |template: &String| {
         let mut segments = object.split(layout.delimiter).zip(template.split(layout.delimiter));
-        let key = segments.find_map(|(segment, pattern)| key_in(segment, pattern, key_type))?;
+        let key = segments.find_map(|(segment, pattern)| tenant_key_in(segment, pattern, key_type))?;
         object.starts_with(&template.replace(PLACEHOLDER, key)).then(|| key.to_owned())
     };
     layout.all_templates.iter().filter_map(owner).collect()
 }
 
-/// An overlap that some tenant could have, found by trying the keys that the layout's own words suggest.
+/// Looks for a tenant key whose prefixes would be refused, for `check`. It tries the keys that would spell a segment of
+/// another template or of the ledger's prefix, such as `exports` for `{tenant}/` beside `exports/{tenant}/`.
 pub fn possible_overlap(layout: &Layout, sample: &TenantKey) -> Option<Fault> {
-    let (key_type, text) = (sample.key_type(), sample.to_string());
+    let key_type = sample.key_type();
+    let text = sample.to_string();
     let paths: Vec<String> =
         layout.all_templates.iter().chain(&layout.ledger).map(|path| path.replace(PLACEHOLDER, &text)).collect();
     let patterns = || layout.templates.iter().flat_map(|template| template.split(layout.delimiter));
     let segments = paths.iter().flat_map(|path| path.split(layout.delimiter));
     let suggested =
-        segments.flat_map(|segment| patterns().filter_map(move |pattern| key_in(segment, pattern, key_type)));
+        segments.flat_map(|segment| patterns().filter_map(move |pattern| tenant_key_in(segment, pattern, key_type)));
     let mut keys = suggested.filter(|key| !matches!(*key, "." | "..")).filter_map(|key| key_type.parse(key));
     keys.find_map(|key| Prefix::all(layout, &key).err())
 }

@@ -1,8 +1,10 @@
-//! Deletes a few pages.
+//! One batch of the S3 participant: it lists a few pages of the current stage, and deletes them.
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+use super::bucket::{PAGE, Refusal};
 use super::listing::{Item, Marker};
 use super::prefix::Prefix;
 use super::{S3, Stage, resource};
@@ -14,21 +16,24 @@ use crate::domain::text::digest;
 use crate::participants::{Batch, Next, VersionedCursor, write_cursor};
 use crate::store::authority::Authority;
 
-/// The most that S3 takes. Smaller requests cost a store more for each key.
+/// The most object keys that S3 accepts in one delete. Smaller requests cost a store more for each object.
 const KEYS_PER_REQUEST: usize = 1000;
 const PARALLEL_REQUESTS: usize = 16;
 const PAGES_PER_BATCH: usize = 10;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cursor {
+    /// The index of the current stage.
     stage: usize,
+    /// Where the stage's listing continues.
     after: Option<Marker>,
-    /// Versions have gone since the listing began, so it may have skipped others, and must be repeated.
-    #[serde(default)]
-    is_unsettled: bool,
-    /// Tells a store that reports deletes and keeps the objects.
-    last_page: String,
-    /// Why some version would not go. It blocks once all else is gone.
+    /// True if versions have been deleted since this listing began. It may then have skipped others, so it is repeated
+    /// when it ends.
+    must_list_again: bool,
+    /// A hash of what an earlier batch deleted. If the same items are listed again, the store reports deletes that it
+    /// does not carry out.
+    last_page_hash: String,
+    /// The error code with which the store refused to delete a version. It blocks the purge once all else is gone.
     refusal: Option<String>,
 }
 
@@ -36,132 +41,176 @@ impl VersionedCursor for Cursor {
     const VERSION: u32 = 1;
 }
 
-/// What one batch has come to so far.
+/// What one batch has done so far.
 #[derive(Default)]
-struct Swept {
+struct Outcome {
     listed: Vec<Item>,
     removed: Counts,
     refusal: Option<String>,
 }
 
+impl Cursor {
+    /// Moves on after a batch of `stage`, whose listing would continue at `next`.
+    fn advance(&mut self, stage: Stage, next: Option<Marker>, outcome: &Outcome) {
+        let has_removed = !outcome.removed.is_empty();
+        let is_listing_over = next.is_none();
+        match stage {
+            // This stage ends only with a whole listing during which nothing was deleted.
+            Stage::Versions(_) if has_removed || self.must_list_again => {
+                // Some stores cannot continue a listing from a version that has been deleted.
+                self.after = next.map(|(key, version)| (key, if has_removed { None } else { version }));
+                self.must_list_again = !is_listing_over;
+            }
+            // Some versions were not listed, so the same saved keys are looked up again.
+            Stage::Named(_) if has_removed && has_more_versions_than_a_page(&outcome.listed) => {}
+            _ => {
+                self.after = next;
+                if is_listing_over {
+                    self.stage += 1;
+                }
+            }
+        }
+    }
+}
+
 impl S3 {
+    /// Runs one batch.
     pub(super) async fn remove_pages(&self, authority: &Authority, mut cursor: Cursor) -> Result<Batch> {
-        let (prefixes, subject) = (Prefix::all(&self.layout, authority.key())?, authority.subject());
+        let prefixes = Prefix::all(&self.layout, authority.key())?;
+        let subject = authority.subject();
         let stages = self.stages(&prefixes);
-        // What is empty costs no message of its own.
+        // An empty stage leads straight to the next, so that it costs no message of its own.
         while let Some(stage) = stages.get(cursor.stage).copied() {
-            let mut swept = Swept::default();
-            let next = self.sweep(&subject, &prefixes, stage, cursor.after.clone(), &mut swept).await;
-            let Swept { listed, removed, refusal } = swept;
-            cursor.refusal = refusal.or(cursor.refusal);
-            let next = match next {
+            let mut outcome = Outcome::default();
+            let result = self.list_and_delete(&subject, &prefixes, stage, cursor.after.clone(), &mut outcome).await;
+            cursor.refusal = outcome.refusal.take().or(cursor.refusal);
+            let has_removed = !outcome.removed.is_empty();
+            let next = match result {
                 Ok(next) => next,
                 Err(fault) => {
-                    // A store may answer the same marker from a cache, with what has gone since.
-                    cursor.after.take_if(|_| !removed.is_empty());
-                    return Ok(Batch::of(removed, Next::Stopped(fault, Some(write_cursor(&cursor)))));
+                    if has_removed {
+                        // A store may answer the same marker from a cache, and list what has been deleted since.
+                        cursor.after = None;
+                    }
+                    return Ok(Batch::of(outcome.removed, Next::Stopped(fault, Some(write_cursor(&cursor)))));
                 }
             };
-            if !removed.is_empty() && !cursor.is_unsettled {
-                let signature = digest(serde_json::json!(listed).to_string());
-                if std::mem::replace(&mut cursor.last_page, signature.clone()) == signature {
+            if has_removed && !cursor.must_list_again {
+                let hash = digest(json!(outcome.listed).to_string());
+                if hash == cursor.last_page_hash {
                     let again = Next::More(write_cursor(&cursor));
                     return Ok(Batch { progressed: false, ..Batch::of(Counts::default(), again) });
                 }
+                cursor.last_page_hash = hash;
             }
-            let (has_removed, is_over) = (!removed.is_empty(), next.is_none());
-            match stage {
-                Stage::Versions(_) if has_removed || cursor.is_unsettled => {
-                    // Not every store can go on from a version that is gone.
-                    cursor.after = next.map(|(key, id)| (key, id.filter(|_| !has_removed)));
-                    cursor.is_unsettled = !is_over;
-                }
-                Stage::Named(_) if has_removed && has_a_long_history(&listed) => {}
-                _ => (cursor.after, cursor.stage) = (next, cursor.stage + usize::from(is_over)),
-            }
-            if !listed.is_empty() || !is_over {
-                return Ok(Batch::of(removed, Next::More(write_cursor(&cursor))));
+            let was_empty = outcome.listed.is_empty() && next.is_none();
+            cursor.advance(stage, next, &outcome);
+            if !was_empty {
+                return Ok(Batch::of(outcome.removed, Next::More(write_cursor(&cursor))));
             }
         }
-        let refused = cursor.refusal.map(|code| {
-            Fault::blocked(format!(
-                "the bucket {} refuses to delete some versions ({code}); all else is gone. Lift the lock or grant \
-                 s3:DeleteObjectVersion, then retry",
-                self.bucket.name
-            ))
-        });
-        Ok(Batch::of(Counts::default(), refused.map_or(Next::Done, |fault| Next::Stopped(fault, None))))
+        let Some(code) = cursor.refusal else { return Ok(Batch::of(Counts::default(), Next::Done)) };
+        let fault = Fault::blocked(format!(
+            "the bucket {} refuses to delete some versions ({code}); all else is gone. Lift the lock or grant \
+             s3:DeleteObjectVersion, then retry",
+            self.bucket.name
+        ));
+        Ok(Batch::of(Counts::default(), Next::Stopped(fault, None)))
     }
 
-    /// Deletes while it lists. Returns where the listing goes on.
-    async fn sweep(
+    /// Lists a few pages, and deletes each while the next is being listed. Returns where the listing continues. What
+    /// was deleted is added to `outcome`, even if the result is a fault.
+    async fn list_and_delete(
         &self,
         subject: &Subject,
         prefixes: &[Prefix],
         stage: Stage<'_>,
         after: Option<Marker>,
-        swept: &mut Swept,
+        outcome: &mut Outcome,
     ) -> Result<Option<Marker>> {
-        let (parts, mut listed) = tokio::sync::mpsc::unbounded_channel::<Vec<Item>>();
+        let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel::<Vec<Item>>();
         let listing = async move {
             let mut page = self.page(subject, prefixes, stage, after).await?;
             self.bucket.require_unhidden(page.absent.iter().map(String::as_str).collect()).await?;
-            let size = if matches!(stage, Stage::Uploads(_) | Stage::NamedUploads) { 1 } else { KEYS_PER_REQUEST };
-            let hand_over = |items: &[Item]| items.chunks(size).for_each(|part| _ = parts.send(part.to_vec()));
-            for _ in 1..PAGES_PER_BATCH {
-                let Some(marker) = page.next.clone().filter(|_| matches!(stage, Stage::Versions(_))) else { break };
-                // The next listing starts at a version of the last key, which must be there until then.
-                let last = page.items.iter().map(|item| item.key.clone()).max();
-                let (held, free): (Vec<Item>, Vec<Item>) =
-                    page.items.into_iter().partition(|item| Some(&item.key) == last.as_ref());
-                hand_over(&free);
+            // S3 has no call that aborts several uploads.
+            let items_per_request = if stage.is_of_uploads() { 1 } else { KEYS_PER_REQUEST };
+            let send_for_deletion = |items: &[Item]| {
+                for chunk in items.chunks(items_per_request) {
+                    sender.send(chunk.to_vec()).expect("the receiver lives until the listing has ended");
+                }
+            };
+            let pages = if matches!(stage, Stage::Versions(_)) { PAGES_PER_BATCH } else { 1 };
+            for _ in 1..pages {
+                let Some(marker) = page.next.clone() else { break };
+                // The next listing starts at a version of the last object key, so that one's versions are held back.
+                let last_key = page.items.iter().map(|item| item.key.clone()).max();
+                let (held_back, ready): (Vec<Item>, Vec<Item>) =
+                    page.items.into_iter().partition(|item| Some(&item.key) == last_key.as_ref());
+                send_for_deletion(&ready);
                 page = self.page(subject, prefixes, stage, Some(marker)).await?;
-                page.items.splice(..0, held);
+                page.items.splice(..0, held_back);
             }
-            hand_over(&page.items);
+            send_for_deletion(&page.items);
             Ok(page.next)
         };
         let deleting = async {
-            let requests = stream::poll_fn(|context| listed.poll_recv(context)).map(|part| self.delete(stage, part));
-            let (mut answers, mut first_fault) = (requests.buffer_unordered(PARALLEL_REQUESTS), None);
-            // Each is awaited, so that what one removed counts even if another failed.
-            while let Some((part, answer)) = answers.next().await {
-                if let Err(fault) = answer.and_then(|refused| self.note(stage, part, refused, swept)) {
+            let chunks = stream::poll_fn(|context| receiver.poll_recv(context));
+            let mut answers = chunks.map(|chunk| self.delete(stage, chunk)).buffer_unordered(PARALLEL_REQUESTS);
+            let mut first_fault = None;
+            // Every request is awaited, so that what one has deleted is counted even if another has failed.
+            while let Some((chunk, answer)) = answers.next().await {
+                if let Err(fault) = answer.and_then(|refused| self.record_answer(stage, chunk, refused, outcome)) {
                     first_fault.get_or_insert(fault);
                 }
             }
             first_fault
         };
-        let (next, fault) = tokio::join!(listing, deleting);
-        // The same versions must look the same, however the answers came in.
-        swept.listed.sort_by(|a, b| (&a.key, &a.id).cmp(&(&b.key, &b.id)));
-        fault.map_or(next, Err)
+        let (next, delete_fault) = tokio::join!(listing, deleting);
+        // The same versions must give the same hash, in whatever order the answers came.
+        outcome.listed.sort_by(|a, b| (&a.key, &a.id).cmp(&(&b.key, &b.id)));
+        match delete_fault {
+            Some(fault) => Err(fault),
+            None => next,
+        }
     }
 
-    async fn delete(&self, stage: Stage<'_>, part: Vec<Item>) -> (Vec<Item>, Result<Vec<(Item, String)>>) {
-        let refused = match (stage, part.as_slice()) {
-            (Stage::Uploads(_) | Stage::NamedUploads, [upload]) => self.bucket.abort(upload).await.map(|()| Vec::new()),
-            _ => self.bucket.delete(&part).await,
+    /// Sends one request. Returns the chunk again, with the items of it that the store refused to delete.
+    async fn delete(&self, stage: Stage<'_>, chunk: Vec<Item>) -> (Vec<Item>, Result<Vec<Refusal>>) {
+        let refused = match chunk.as_slice() {
+            [upload] if stage.is_of_uploads() => self.bucket.abort(upload).await.map(|()| Vec::new()),
+            versions => self.bucket.delete(versions).await,
         };
-        (part, refused)
+        (chunk, refused)
     }
 
-    fn note(&self, stage: Stage, part: Vec<Item>, refused: Vec<(Item, String)>, swept: &mut Swept) -> Result<()> {
-        let gone = part.iter().filter(|item| !refused.iter().any(|(kept, _)| kept == *item));
-        gone.for_each(|item| swept.removed.add(resource(stage, item), 1));
-        swept.listed.extend(part);
-        let (passing, lasting): (Vec<String>, Vec<String>) =
-            refused.into_iter().map(|(_, code)| code).partition(|code| aws::is_transient(code));
-        swept.refusal = lasting.into_iter().next().or(swept.refusal.take());
-        passing
-            .first()
-            .map_or(Ok(()), |code| Err(Fault::transient(format!("the bucket {} answered {code}", self.bucket.name))))
+    /// Adds one request's result to `outcome`. Fails if the store refused an item for a transient reason.
+    fn record_answer(
+        &self,
+        stage: Stage,
+        chunk: Vec<Item>,
+        refused: Vec<Refusal>,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        for item in &chunk {
+            if !refused.iter().any(|refusal| refusal.item == *item) {
+                outcome.removed.add(resource(stage, item), 1);
+            }
+        }
+        outcome.listed.extend(chunk);
+        if let Some(lasting) = refused.iter().find(|refusal| !aws::is_transient(&refusal.code)) {
+            outcome.refusal = Some(lasting.code.clone());
+        }
+        match refused.iter().find(|refusal| aws::is_transient(&refusal.code)) {
+            Some(Refusal { code, .. }) => {
+                Err(Fault::transient(format!("the bucket {} answered {code}", self.bucket.name)))
+            }
+            None => Ok(()),
+        }
     }
 }
 
-/// Whether some key had more versions than are listed at once.
-fn has_a_long_history(items: &[Item]) -> bool {
-    let mut counts = Counts::default();
-    items.iter().for_each(|item| counts.add(&item.key, 1));
-    counts.iter().any(|(_, count)| count > super::PAGE as u64)
+/// Whether some object key has so many versions that a lookup may not have listed them all.
+fn has_more_versions_than_a_page(items: &[Item]) -> bool {
+    let versions: Counts = items.iter().map(|item| (&item.key, 1)).collect();
+    versions.iter().any(|(_, count)| count > PAGE as u64)
 }

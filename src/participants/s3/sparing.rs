@@ -1,5 +1,6 @@
 //! Decides which of the objects that a tenant has or names must stay.
 //!
+//! An object stays if a surviving row names it, or if it lies under the prefix of a neighbour that still exists.
 //! Nothing here is cached: each answer comes from the catalog, the rows and the tenants as they are now.
 
 use std::collections::{BTreeSet, HashSet};
@@ -17,95 +18,117 @@ use crate::participants::postgres::objects::{Source, Values, Whose};
 use crate::store::requests;
 use crate::store::schema::{self, Part, Version};
 
-impl S3 {
-    /// False for a key that goes with the tenant's prefixes anyway, or lies in the ledger.
-    pub(super) fn goes_by_name(&self, key: &str, own: &[Prefix]) -> bool {
-        !own.iter().map(Prefix::as_str).chain(self.layout.ledger.as_deref()).any(|prefix| key.starts_with(prefix))
+/// Answers who else needs an object, for one tenant's purge.
+#[derive(Clone, Copy)]
+pub struct Sparing<'a> {
+    pub s3: &'a S3,
+    pub subject: &'a Subject,
+    /// The tenant's own prefixes.
+    pub prefixes: &'a [Prefix],
+}
+
+impl Sparing<'_> {
+    /// Whether this object key may be deleted because a row names it. That is not so under the tenant's own prefixes,
+    /// which are emptied in any case, nor in the ledger, which is never touched.
+    pub fn is_deleted_by_name(&self, key: &str) -> bool {
+        let is_under_own_prefix = self.prefixes.iter().any(|prefix| key.starts_with(prefix.as_str()));
+        let is_in_ledger = self.s3.layout.ledger.as_ref().is_some_and(|ledger| key.starts_with(ledger));
+        !is_under_own_prefix && !is_in_ledger
     }
 
-    /// Those of `keys` that may not be deleted now.
-    pub(super) async fn protected(&self, subject: &Subject, own: &[Prefix], keys: &[&str]) -> Result<HashSet<String>> {
-        self.claimed(subject, own, Whose::Protecting, keys).await
+    /// Returns those of `keys` that must not be deleted now.
+    pub async fn protected(&self, keys: &[&str]) -> Result<HashSet<String>> {
+        self.claimed(Whose::Protecting, keys).await
     }
 
-    /// Those of `keys` that stay for others' sake, and not just for the tenant's own retained rows.
-    pub(super) async fn spared(&self, subject: &Subject, own: &[Prefix], keys: &[&str]) -> Result<HashSet<String>> {
-        self.claimed(subject, own, Whose::Others, keys).await
+    /// Returns those of `keys` that stay because other tenants need them, and not only because the tenant's own
+    /// retained rows do.
+    pub async fn spared(&self, keys: &[&str]) -> Result<HashSet<String>> {
+        self.claimed(Whose::Others, keys).await
     }
 
-    /// For `plan`: the objects that will be spared, among those named by rows that are yet to be removed.
-    pub(super) async fn to_be_spared(&self, subject: &Subject, own: &[Prefix]) -> Result<HashSet<String>> {
+    /// Returns the objects that will be spared, among those named by rows that are yet to be removed, for `plan`.
+    pub async fn preview_spared(&self) -> Result<HashSet<String>> {
+        let subject = self.subject;
         let mut spared = HashSet::new();
-        for database in &self.rows.databases {
-            for rule in &database.object_rules(subject, &self.rows.store).await? {
+        for database in &self.s3.rows.databases {
+            for rule in &database.object_rules(subject, &self.s3.rows.store).await? {
                 let values = Values { database, subject, rule, source: Source::Rows(Whose::Removed), pattern: None };
                 let mut page = values.page_after(&[]).await?;
                 while !page.is_empty() {
                     let keys: Vec<&str> =
-                        page.iter().map(String::as_str).filter(|key| self.goes_by_name(key, own)).collect();
-                    for some in keys.chunks(PAGE as usize) {
-                        spared.extend(self.spared(subject, own, some).await?);
+                        page.iter().map(String::as_str).filter(|key| self.is_deleted_by_name(key)).collect();
+                    for chunk in keys.chunks(PAGE as usize) {
+                        spared.extend(self.spared(chunk).await?);
                     }
                     page = values.page_after(&page).await?;
                 }
             }
         }
-        Lookup::new(&self.bucket).existing(spared).await
+        Lookup::new(&self.s3.bucket).existing(spared).await
     }
 
-    /// Those of `keys` that lie under a living neighbour's prefix, or that these rows name.
-    pub(super) async fn claimed(
-        &self,
-        subject: &Subject,
-        own: &[Prefix],
-        whose: Whose,
-        keys: &[&str],
-    ) -> Result<HashSet<String>> {
-        let outside: Vec<&str> = keys.iter().copied().filter(|key| self.goes_by_name(key, own)).collect();
-        let owners = |key: &str| owners_of(key, &self.layout, subject.key.key_type());
-        let neighbours = self.living_neighbours(subject, outside.iter().flat_map(|key| owners(key)).collect()).await?;
-        let is_neighbours = |key: &&str| owners(key).iter().any(|other| neighbours.contains(other));
-        let mut claimed: HashSet<String> = outside.into_iter().filter(is_neighbours).map(str::to_owned).collect();
-        claimed.extend(self.named_by(subject, whose, keys).await?);
+    /// Returns those of `keys` that lie under a living neighbour's prefix, or that the rows selected by `whose` name.
+    pub async fn claimed(&self, whose: Whose, keys: &[&str]) -> Result<HashSet<String>> {
+        let outside: Vec<&str> = keys.iter().copied().filter(|key| self.is_deleted_by_name(key)).collect();
+        let owners = |key: &str| owners_of(key, &self.s3.layout, self.subject.key.key_type());
+        let neighbours = self.living_neighbours(outside.iter().flat_map(|key| owners(key)).collect()).await?;
+        let has_living_owner = |key: &&str| owners(key).iter().any(|owner| neighbours.contains(owner));
+        let mut claimed: HashSet<String> = outside.into_iter().filter(has_living_owner).map(str::to_owned).collect();
+        claimed.extend(self.named_by(whose, keys).await?);
         Ok(claimed)
     }
 
-    /// Those of `keys` that these rows name, in any database.
-    pub(super) async fn named_by(&self, subject: &Subject, whose: Whose, keys: &[&str]) -> Result<HashSet<String>> {
+    /// Returns those of `keys` that the rows selected by `whose` name, in any database.
+    pub async fn named_by(&self, whose: Whose, keys: &[&str]) -> Result<HashSet<String>> {
         let mut named = HashSet::new();
-        for database in self.rows.databases.iter().filter(|_| !keys.is_empty()) {
-            named.extend(database.named_by(subject, &self.rows.store, whose, keys).await?);
+        if keys.is_empty() {
+            return Ok(named);
+        }
+        for database in &self.s3.rows.databases {
+            named.extend(database.named_by(self.subject, &self.s3.rows.store, whose, keys).await?);
         }
         Ok(named)
     }
 
-    /// Those of `keys` that the tenant's removed rows named, in any database.
-    pub(super) async fn saved_among(&self, subject: &Subject, keys: &[&str]) -> Result<HashSet<String>> {
+    /// Returns those of `keys` that the tenant's removed rows named, in any database.
+    pub async fn saved_among(&self, keys: &[&str]) -> Result<HashSet<String>> {
         let mut saved = HashSet::new();
-        for database in self.rows.databases.iter().filter(|_| !keys.is_empty()) {
-            saved.extend(database.saved_among(subject, &self.rows.store, keys).await?);
+        if keys.is_empty() {
+            return Ok(saved);
+        }
+        for database in &self.s3.rows.databases {
+            saved.extend(database.saved_among(self.subject, &self.s3.rows.store, keys).await?);
         }
         Ok(saved)
     }
 
-    /// A tenant that is scheduled or being deleted still lives: it may be cancelled or held, and its own purge
-    /// empties its prefix. The stripped row that a completed purge has left for retained records does not.
-    async fn living_neighbours(&self, subject: &Subject, candidates: BTreeSet<String>) -> Result<HashSet<String>> {
-        let (Rows { tenants, control, .. }, mut living) = (&self.rows, HashSet::new());
+    /// Returns those of the `candidates` that are the tenant keys of other living tenants.
+    ///
+    /// A tenant that is scheduled or being deleted counts as living: it may yet be cancelled or held, and its own purge
+    /// will empty its prefix. The stripped row that a completed purge has left for retained records does not count.
+    async fn living_neighbours(&self, candidates: BTreeSet<String>) -> Result<HashSet<String>> {
+        let mut living = HashSet::new();
         if candidates.is_empty() {
             return Ok(living);
         }
+        let Rows { tenants, control, .. } = &self.s3.rows;
         // `plan` works before `migrate`, when there are no requests to read.
         let has_requests =
-            subject.request.is_some() || schema::version(control, Part::Control).await? == Version::Current;
+            self.subject.request.is_some() || schema::version(control, Part::Control).await? == Version::Current;
+        let mut tx = control.begin().await?;
         for candidate in candidates {
-            let (Ok(key), mut tx) = (tenants.parse(&candidate), control.begin().await?) else { continue };
+            let Ok(key) = tenants.parse(&candidate) else { continue };
             let row = match tenants.find(&mut tx, &key).await {
-                // The key's column cannot hold this text.
-                Err(fault) if fault.is_not_found => None,
+                // The key column cannot hold this text, and that error has aborted the transaction.
+                Err(fault) if fault.is_not_found => {
+                    drop(tx);
+                    tx = control.begin().await?;
+                    continue;
+                }
                 found => found?,
             };
-            let Some(row) = row.filter(|row| row.key != subject.key) else { continue };
+            let Some(row) = row.filter(|row| row.key != self.subject.key) else { continue };
             if !has_requests || !self.is_stripped_row(&mut tx, &row.key).await? {
                 living.insert(candidate);
             }
@@ -118,12 +141,12 @@ impl S3 {
         if !requests::keeps_row(tx, &tenant).await? {
             return Ok(false);
         }
-        // The stripped row may have been deleted by hand, and its key given to a new tenant.
+        // The stripped row may have been deleted by hand, and its tenant key given to a new tenant.
         let latest = requests::latest(tx, &tenant).await?;
-        match latest.filter(|request| request.keeps_row() || request.retained_since.is_some()) {
-            Some(request) => Ok(self.rows.tenants.compare_fingerprint(tx, key, &request.fingerprint).await?
-                != FingerprintMatch::Different),
-            None => Ok(false),
-        }
+        let Some(request) = latest.filter(|request| request.keeps_row() || request.retained_since.is_some()) else {
+            return Ok(false);
+        };
+        let comparison = self.s3.rows.tenants.compare_fingerprint(tx, key, &request.fingerprint).await?;
+        Ok(comparison != FingerprintMatch::Different)
     }
 }

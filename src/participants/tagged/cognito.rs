@@ -1,4 +1,4 @@
-//! Cognito user pools and their domains.
+//! Finds and deletes Cognito user pools and their domains.
 
 use async_trait::async_trait;
 use aws_sdk_cognitoidentityprovider::Client;
@@ -17,13 +17,13 @@ const NOT_FOUND: Option<&str> = Some("ResourceNotFoundException");
 
 pub struct Cognito;
 
-/// A pool's id begins with its region.
+/// Returns a client for the pool's region, which is the first part of its id.
 async fn client(id: &str) -> Result<Client> {
     let is_region =
         |region: &&str| region.contains('-') && region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     let region = id.split_once('_').map(|(region, _)| region).filter(is_region);
     let region = region.ok_or_else(|| {
-        Fault::blocked("`ids` names something that is no user pool id, such as eu-west-1_AbC123").because(id)
+        Fault::blocked("`ids` names something that is not a user pool id, such as eu-west-1_AbC123").because(id)
     })?;
     Ok(Client::from_conf(Builder::from(aws::config().await).region(Region::new(region.to_owned())).build()))
 }
@@ -52,7 +52,7 @@ impl Service for Cognito {
             Err(error) if error.code() == NOT_FOUND => return Ok(None),
             Err(error) => return Err(aws::fault("describe a user pool", error)),
         };
-        // Turning it off would reset every other setting of the pool, perhaps its tags too.
+        // We never turn protection off ourselves: that call resets the pool's other settings, perhaps even its tags.
         let is_protected = pool.deletion_protection == Some(DeletionProtectionType::Active);
         let mut parts: Vec<String> = [pool.domain, pool.custom_domain].into_iter().flatten().collect();
         parts.dedup();
@@ -75,7 +75,7 @@ impl Service for Cognito {
         match client.delete_user_pool().user_pool_id(id).send().await {
             Ok(_) => removed.add(POOLS, 1),
             Err(error) if error.code() == NOT_FOUND => {}
-            // A domain takes a while to go, and until then the pool is refused.
+            // Deleting a domain takes a while, and until then Cognito refuses to delete the pool.
             Err(error)
                 if error.code() == Some("InvalidParameterException")
                     && error.message().is_some_and(|text| text.contains("domain")) =>

@@ -1,5 +1,7 @@
-//! AWS resources that rows name by id, and that go only if they carry the tenant's tag. The id
-//! alone is not enough: a row may be wrong, or name something that tenants share.
+//! The participants for AWS resources that rows name by id: Cognito user pools and SES identities.
+//!
+//! A resource is deleted only if it also carries the tenant's tag. The id alone is not enough, because a row may be
+//! wrong, or may name something that tenants share.
 
 pub mod cognito;
 pub mod section;
@@ -19,22 +21,26 @@ use crate::domain::plan::Manifest;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::store::authority::Authority;
 
+/// A resource as the service describes it.
 pub struct Found {
+    /// The tags that a resource must carry. Each value may contain `{tenant}`.
     pub tags: HashMap<String, String>,
-    /// What must be deleted first, such as a pool's domains.
+    /// The parts that must be deleted before the resource, such as a user pool's domains.
     pub parts: Vec<String>,
-    /// Why it cannot be deleted.
+    /// Why the resource cannot be deleted, as the end of a sentence that begins "because it …".
     pub protection: Option<&'static str>,
 }
 
+/// The calls to one AWS service.
 #[async_trait]
 pub trait Service: Send + Sync {
     fn kind(&self) -> &'static str;
-    /// What one is called in a message.
+    /// Returns what messages call one resource, such as "user pool".
     fn noun(&self) -> &'static str;
-    /// The names under which its parts, if it has any, and then it itself are counted.
+    /// Returns the names under which the parts (if there are any) and the resources themselves are counted.
     fn resources(&self) -> (Option<&'static str>, &'static str);
-    /// Where it looks. In another region, everything would seem to be gone.
+    /// Returns the region in which resources are looked up, unless each id has its own. The plan records it, because in
+    /// another region everything would seem to be gone.
     async fn region(&self) -> Result<Option<String>>;
     async fn find(&self, id: &str) -> Result<Option<Found>>;
     async fn delete(&self, id: &str, found: &Found, removed: &mut Counts) -> Result<()>;
@@ -49,8 +55,9 @@ pub struct Tagged {
 
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 struct Cursor {
+    /// How many of the sorted ids have been handled.
     done: usize,
-    /// The first reason to block, which waits until all else is gone.
+    /// The first reason why a resource could not be deleted. It blocks the purge once all the others are gone.
     obstacle: Option<String>,
 }
 
@@ -59,8 +66,8 @@ impl VersionedCursor for Cursor {
 }
 
 impl Tagged {
-    /// What the id names, unless that is gone. Once the tenant has been purged, something with this id and without
-    /// its tag is another's, who has taken the freed name.
+    /// Returns the resource that the id names, unless it is gone. After the tenant has been purged, a resource with
+    /// this id and without the tenant's tag belongs to someone who has reused the name, and is ignored.
     async fn find(&self, id: &str, subject: &Subject) -> Result<Option<Found>> {
         let found = self.service.find(id).await?;
         Ok(found.filter(|found| !subject.was_purged || self.wrong_tag(found, &subject.key).is_none()))
@@ -68,19 +75,19 @@ impl Tagged {
 
     fn wrong_tag(&self, found: &Found, key: &TenantKey) -> Option<String> {
         self.tags.iter().find_map(|(name, template)| {
-            match (found.tags.get(name), template.replace("{tenant}", &key.to_string())) {
-                (None, wanted) => {
-                    Some(format!("lacks the tag {name} = {wanted}. If it is this tenant's, tag it or delete it"))
-                }
-                (Some(value), wanted) if *value != wanted => Some(format!(
-                    "has another tenant's tag: {name} is not {wanted}. If it is this tenant's, correct that"
+            let wanted = template.replace("{tenant}", &key.to_string());
+            match found.tags.get(name) {
+                None => Some(format!("lacks the tag {name} = {wanted}. If it is this tenant's, tag it or delete it")),
+                Some(value) if *value != wanted => Some(format!(
+                    "has another tenant's tag: {name} is not {wanted}. If it is this tenant's, correct the tag"
                 )),
-                _ => None,
+                Some(_) => None,
             }
         })
     }
 
-    /// Says which id by its place, since ids are row values.
+    /// Says why the resource cannot be deleted. The text gives the id's position rather than the id, which is a row
+    /// value and must not be stored.
     fn obstacle(&self, found: &Found, key: &TenantKey, position: usize) -> Option<String> {
         let why = self.wrong_tag(found, key).or(found.protection.map(String::from))?;
         Some(format!(
@@ -105,7 +112,8 @@ impl Participant for Tagged {
         json!({ "kind": self.service.kind(), "ids": self.ids.query, "tag": self.tags })
     }
 
-    /// Nothing tells us the account, so only a tag that the other does not demand keeps the two apart.
+    /// We cannot tell which AWS account a participant reaches. So two are taken to be apart only if this one requires a
+    /// tag that the other does not.
     fn reaches_the_store_of(&self, other: &Value) -> bool {
         other["kind"] == self.service.kind() && self.tags.iter().all(|(name, value)| other["tag"][name] == *value)
     }
@@ -123,25 +131,27 @@ impl Participant for Tagged {
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
         planned.require_same(&self.manifest().await?)?;
-        let (mut cursor, ids): (Cursor, _) = (read_cursor(cursor), self.ids.of(&authority.subject()).await?);
+        let mut cursor: Cursor = read_cursor(cursor);
+        let subject = authority.subject();
+        let ids = self.ids.of(&subject).await?;
         let mut removed = Counts::default();
-        let next = match ids.get(cursor.done) {
-            None if ids.is_empty() => Next::NotApplicable,
-            None => cursor.obstacle.map_or(Next::Done, |why| Next::Stopped(Fault::blocked(why), None)),
-            Some(id) => match self.remove_one(id, &authority.subject(), cursor.done, &mut removed).await {
-                Err(fault) if fault.kind != FaultKind::Blocked => Next::Stopped(fault, None),
-                outcome => {
-                    let obstacle =
-                        outcome.inspect_err(|fault| tracing::warn!(fault = fault.to_string(), "left alone")).err();
-                    cursor = Cursor {
-                        done: cursor.done + 1,
-                        obstacle: cursor.obstacle.or(obstacle.map(|fault| fault.summary)),
-                    };
-                    Next::More(write_cursor(&cursor))
-                }
-            },
+        let Some(id) = ids.get(cursor.done) else {
+            let next = match cursor.obstacle {
+                _ if ids.is_empty() => Next::NotApplicable,
+                Some(why) => Next::Stopped(Fault::blocked(why), None),
+                None => Next::Done,
+            };
+            return Ok(Batch::of(removed, next));
         };
-        Ok(Batch::of(removed, next))
+        if let Err(fault) = self.remove_one(id, &subject, cursor.done, &mut removed).await {
+            if fault.kind != FaultKind::Blocked {
+                return Ok(Batch::of(removed, Next::Stopped(fault, None)));
+            }
+            tracing::warn!(fault = fault.to_string(), "a resource cannot be deleted; going on with the others");
+            cursor.obstacle.get_or_insert(fault.summary);
+        }
+        cursor.done += 1;
+        Ok(Batch::of(removed, Next::More(write_cursor(&cursor))))
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
@@ -160,8 +170,9 @@ impl Participant for Tagged {
         let mut blockers: Vec<Blocker> = self.ids.blocker(self, subject).await?.into_iter().collect();
         for (position, id) in self.ids.of(subject).await?.into_iter().enumerate() {
             let Some(found) = self.find(&id, subject).await? else { continue };
-            let obstacle = self.obstacle(&found, &subject.key, position);
-            blockers.extend(obstacle.map(|why| Blocker { keys: vec![id], ..Blocker::new(why) }));
+            if let Some(why) = self.obstacle(&found, &subject.key, position) {
+                blockers.push(Blocker { keys: vec![id], ..Blocker::new(why) });
+            }
         }
         Ok(blockers)
     }

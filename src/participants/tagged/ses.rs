@@ -1,4 +1,4 @@
-//! SES sender identities.
+//! Finds and deletes SES sender identities.
 
 use async_trait::async_trait;
 use aws_sdk_sesv2::Client;
@@ -14,7 +14,7 @@ const IDENTITIES: &str = "identities";
 const NOT_FOUND: Option<&str> = Some("NotFoundException");
 
 pub struct Ses {
-    /// Or else the SDK's.
+    /// The configured region. Without one, the SDK's default is used.
     pub region: Option<String>,
 }
 
@@ -40,8 +40,8 @@ impl Service for Ses {
     }
 
     async fn region(&self) -> Result<Option<String>> {
-        let usual = aws::config().await.region().map(ToString::to_string);
-        self.region.clone().or(usual).map(Some).ok_or_else(|| Fault::blocked("set `region`, or AWS_REGION"))
+        let default = aws::config().await.region().map(ToString::to_string);
+        self.region.clone().or(default).map(Some).ok_or_else(|| Fault::blocked("set `region`, or AWS_REGION"))
     }
 
     async fn find(&self, id: &str) -> Result<Option<Found>> {

@@ -33,6 +33,15 @@ async fn the_parent_goes_only_when_asked_for_and_when_no_other_tenant_has_it() {
 }
 
 #[tokio::test]
+async fn a_parent_that_is_written_with_its_schema_goes_and_keeps_that_spelling_in_the_plan() {
+    let mut world = with_customers().await;
+    world.config.tenants = "parent = { table = 'public.customers', column = 'customer_id' }".into();
+    world.assert_purged(&world.decide(&["delete", "1", "--yes", "--with-parent"]).await.succeeded()).await;
+    let stored = "SELECT DISTINCT body #>> '{sections, tenants, parent, table}' FROM tenant_purge.plans";
+    assert_eq!(world.db.texts(stored).await, ["public.customers"]);
+}
+
+#[tokio::test]
 async fn the_parent_goes_when_its_last_two_tenants_finish_at_once() {
     let mut world = with_customers().await;
     world.config.app = PATIENT.into();

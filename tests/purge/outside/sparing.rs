@@ -58,6 +58,26 @@ async fn the_stripped_row_of_a_deleted_tenant_does_not_protect_its_prefix() {
     world.db.assert_neighbour_whole().await;
 }
 
+/// Only the server can tell that `1x` is not a `numeric`, and its error aborts the lookup's transaction.
+#[tokio::test]
+async fn a_folder_that_cannot_be_a_tenants_does_not_hide_the_neighbour_after_it() {
+    let bucket = Bucket::with(&["w/2/a"]).await;
+    let expected = bucket.contents().await;
+    bucket.put("w/1x/a").await;
+    let mut world = World::bare(
+        &format!(
+            "CREATE TABLE workspaces (id numeric PRIMARY KEY, name text, created_at date); {}",
+            UPLOADS.replace("bigint", "numeric")
+        ),
+        "INSERT INTO workspaces VALUES (:w); INSERT INTO uploads SELECT 1, unnest('{w/1x/a, w/2/a}'::text[]) WHERE :w = 1",
+        RULE,
+    )
+    .await;
+    world.config.others = bucket.section();
+    world.purges_cleanly().await;
+    assert_eq!(bucket.contents().await, expected);
+}
+
 #[tokio::test]
 async fn two_purges_at_once_do_not_leave_an_object_under_a_prefix_to_each_other() {
     let bucket = Bucket::with(&["w/2/a"]).await;
