@@ -13,7 +13,7 @@ pub const PREFLIGHT_FAILED: &str = "the preflight has failed";
 /// Something that would stop a purge part-way, or make it wrong.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Blocker {
-    /// The participant that reported the blocker.
+    /// The participant that reported the blocker. The preflight fills this in.
     pub participant: String,
     /// What is wrong, and how to put it right. It is stored, so it holds no row values.
     pub summary: String,

@@ -59,7 +59,7 @@ pub enum EventKind {
     Revived,
     /// The job has ended at a fault that needs an operator.
     Blocked,
-    /// The job has run out of attempts or rounds.
+    /// The job has run out of attempts or rounds, or has stopped making progress.
     Exhausted,
     /// The request has failed, because its job is blocked or exhausted.
     Failed,

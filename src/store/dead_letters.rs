@@ -18,7 +18,7 @@ use crate::domain::text::command;
 pub enum DeadLetterKind {
     /// Its job met a fault that needs an operator.
     Blocked,
-    /// Its job ran out of attempts or rounds.
+    /// Its job ran out of attempts or rounds, or stopped making progress.
     Exhausted,
     /// It is not a message that this release can read.
     Unreadable,

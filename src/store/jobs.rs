@@ -18,7 +18,7 @@ pub enum JobState {
     Completed,
     /// The job met a fault that needs an operator.
     Blocked,
-    /// The job ran out of attempts or rounds.
+    /// The job ran out of attempts or rounds, or stopped making progress.
     Exhausted,
     /// The job was ended from outside, as when its database was adopted as a copy.
     Void,

@@ -1,8 +1,9 @@
 //! All reads and writes of the `tenant_purge` schema, with a module for each table. A change of state is a conditional
 //! update, so that a repeated or late one changes nothing.
 //!
-//! The tables `authority`, `identity`, `pace`, `saved_keys` and `tallies` exist in every database that takes part. The
-//! others exist only in the control database. `tenant_table` is the exception: it reads a table of the application's.
+//! The tables `authority`, `identity`, `pace`, `saved_keys`, `tallies` and `worklists` exist in every database that
+//! takes part. The others exist only in the control database. The module `tenant_table` reads the application's own
+//! table of tenants.
 //!
 //! To avoid deadlocks, rows are always locked in this order: tenant, job, lane, request.
 
