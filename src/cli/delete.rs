@@ -21,7 +21,6 @@ use crate::operator::request;
 use crate::operator::{install, waivers};
 use crate::purge::preflight::{Preflight, waived_by};
 use crate::purge::{Deployment, boundary, deliveries, recount, recovery, retention};
-use crate::worker::{Roles, Worker};
 
 /// How many tenants are checked, or started, at the same time.
 const CONCURRENT_TENANTS: usize = 4;
@@ -55,26 +54,25 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     // Everything that can be wrong with the call is checked before the first purge is requested.
     let decision = args.reason.decision(&deployment).await?;
     install::upgrade_if_older(&deployment).await?;
-    let lookups = look_up(&deployment, &args.tenants).await?;
-    let starting: Vec<&KnownTenant> = lookups.iter().filter(|lookup| lookup.has_purge_to_start()).collect();
-    let connect_worker = async || Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await;
+    let tenants = look_up(&deployment, &args.tenants).await?;
+    let starting: Vec<&KnownTenant> = tenants.iter().filter(|tenant| tenant.has_purge_to_start()).collect();
     let start_preflight =
         async { Ok(if starting.is_empty() { None } else { Some(Preflight::start(&deployment).await) }) };
-    let (preflight, worker) = tokio::try_join!(start_preflight, connect_worker())?;
-    let keys: Vec<&TenantKey> = starting.iter().map(|lookup| &lookup.key).collect();
+    let (preflight, worker) = tokio::try_join!(start_preflight, follow::connect_worker(&deployment))?;
+    let keys: Vec<&TenantKey> = starting.iter().map(|tenant| &tenant.key).collect();
     if let Some(obstacle) = request::obstacle(&deployment, &keys).await? {
         note(format!("error: {obstacle}; nothing was requested"));
         return Ok(Exit::Failure);
     }
     let deletion = Deletion { args: &args, deployment: &deployment, decision, preflight };
-    let groups = match deletion.order_into_groups(&lookups).await {
+    let groups = match deletion.order_into_groups(&tenants).await {
         Ok(groups) => groups,
         Err(blocked) => return Ok(report_blocked(&blocked, out)),
     };
     install::inspect(&deployment).await?;
     if !args.yes {
-        for tenant in starting.iter().filter_map(|lookup| lookup.row.as_ref()) {
-            confirm_purge(tenant, "starting now")?;
+        for row in starting.iter().filter_map(|tenant| tenant.row.as_ref()) {
+            confirm_purge(row, "starting now")?;
         }
     }
     install::migrate(&deployment).await?;
@@ -86,10 +84,10 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
         let (_, mut blocked) = deletion.check(group, &[]).await;
         if exit == Exit::Failure && blocked.is_empty() {
             // The earlier purges removed this group's blockers, but then failed or were interrupted. Start no more.
-            blocked = group.iter().map(|lookup| (*lookup, Vec::new())).collect();
+            blocked = group.iter().map(|tenant| (*tenant, Vec::new())).collect();
         }
         exit = if blocked.is_empty() {
-            let worker = connect_worker().await?;
+            let worker = follow::connect_worker(&deployment).await?;
             follow::run_until_settled(worker, &deployment, deletion.start(group).await?, out).await?
         } else {
             report_blocked(&blocked, out)
@@ -100,20 +98,20 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
 
 /// Looks up each distinct tenant. A scheduled request is first compared with the ledger, as a watcher would.
 async fn look_up(deployment: &Deployment, typed_keys: &[String]) -> Result<Vec<KnownTenant>> {
-    let mut lookups = KnownTenant::all(deployment, typed_keys).await?;
+    let mut tenants = KnownTenant::all(deployment, typed_keys).await?;
     let mut seen = HashSet::new();
-    lookups.retain(|lookup| seen.insert(lookup.key.to_string()));
-    for lookup in &mut lookups {
-        if lookup.request.as_ref().is_some_and(|request| request.state == State::Scheduled) {
-            let tenant = lookup.key.to_string();
-            recovery::sync_with_ledger(deployment, &tenant).await?;
-            *lookup = KnownTenant::of(deployment, &tenant).await?;
+    tenants.retain(|tenant| seen.insert(tenant.key.to_string()));
+    for tenant in &mut tenants {
+        if tenant.request.as_ref().is_some_and(|request| request.state == State::Scheduled) {
+            let key = tenant.key.to_string();
+            recovery::sync_with_ledger(deployment, &key).await?;
+            *tenant = KnownTenant::of(deployment, &key).await?;
         }
     }
-    if let Some(gone) = lookups.iter().find(|lookup| lookup.row.is_none() && lookup.request.is_none()) {
+    if let Some(gone) = tenants.iter().find(|tenant| tenant.row.is_none() && tenant.request.is_none()) {
         bail!("tenant {} is deleted already; `tenant-purge reapply` checks whether any of its data is back", gone.key);
     }
-    Ok(lookups)
+    Ok(tenants)
 }
 
 /// Drops the saved keys of earlier purges once they have expired. A watcher does that too, but a deployment that only
@@ -130,13 +128,13 @@ async fn drop_expired_saved_keys(deployment: &Deployment) -> Result<()> {
 }
 
 fn report_blocked(blocked: &Blocked, out: Output) -> Exit {
-    for (lookup, blockers) in blocked {
-        let state = lookup.open_request().map_or("none".to_owned(), |request| request.state.to_string());
-        let tenant = lookup.key.to_string();
-        let mut lines = vec![format!("tenant {tenant}: not started")];
+    for (tenant, blockers) in blocked {
+        let state = tenant.open_request().map_or("none".to_owned(), |request| request.state.to_string());
+        let key = tenant.key.to_string();
+        let mut lines = vec![format!("tenant {key}: not started")];
         lines.extend(describe::blockers(blockers));
         out.print(
-            &json!({ "tenant": tenant, "state": state, "removed": {}, "failure": null, "blockers": blockers }),
+            &json!({ "tenant": key, "state": state, "removed": {}, "failure": null, "blockers": blockers }),
             lines,
         );
     }
@@ -156,20 +154,20 @@ struct Deletion<'a> {
 impl Deletion<'_> {
     /// Sorts the tenants into groups that are purged one after the other. There is more than one group only if a
     /// tenant's rows refer to another's: they block that tenant's purge until they are removed.
-    async fn order_into_groups<'l>(
+    async fn order_into_groups<'t>(
         &self,
-        lookups: &'l [KnownTenant],
-    ) -> Result<Vec<Vec<&'l KnownTenant>>, Blocked<'l>> {
+        tenants: &'t [KnownTenant],
+    ) -> Result<Vec<Vec<&'t KnownTenant>>, Blocked<'t>> {
         let mut groups = Vec::new();
         let mut purged_earlier = Vec::new();
-        let mut remaining: Vec<&KnownTenant> = lookups.iter().collect();
+        let mut remaining: Vec<&KnownTenant> = tenants.iter().collect();
         while !remaining.is_empty() {
             let (passed, blocked) = self.check(&remaining, &purged_earlier).await;
             if passed.is_empty() {
                 return Err(blocked);
             }
-            purged_earlier.extend(passed.iter().map(|lookup| lookup.key.clone()));
-            remaining = blocked.into_iter().map(|(lookup, _)| lookup).collect();
+            purged_earlier.extend(passed.iter().map(|tenant| tenant.key.clone()));
+            remaining = blocked.into_iter().map(|(tenant, _)| tenant).collect();
             groups.push(passed);
         }
         Ok(groups)
@@ -177,53 +175,51 @@ impl Deletion<'_> {
 
     /// Runs the preflight for each tenant as if those in `purged_earlier` were gone. Returns the tenants that pass,
     /// and those that are blocked.
-    async fn check<'l>(
+    async fn check<'t>(
         &self,
-        lookups: &[&'l KnownTenant],
+        tenants: &[&'t KnownTenant],
         purged_earlier: &[TenantKey],
-    ) -> (Vec<&'l KnownTenant>, Blocked<'l>) {
-        let check_one = async |lookup: &'l KnownTenant| {
-            let Some(preflight) = self.preflight.as_ref().filter(|_| lookup.has_purge_to_start()) else {
-                return (lookup, Vec::new());
+    ) -> (Vec<&'t KnownTenant>, Blocked<'t>) {
+        let check_one = async |tenant: &'t KnownTenant| {
+            let Some(preflight) = self.preflight.as_ref().filter(|_| tenant.has_purge_to_start()) else {
+                return (tenant, Vec::new());
             };
             let mut waived = self.args.waive.clone();
-            waived.extend(lookup.open_request().map(waived_by).unwrap_or_default());
-            (lookup, preflight.blockers(&lookup.subject(self.args.with_parent), purged_earlier, &waived).await)
+            waived.extend(tenant.open_request().map(waived_by).unwrap_or_default());
+            (tenant, preflight.blockers(&tenant.subject(self.args.with_parent), purged_earlier, &waived).await)
         };
         let all: Blocked =
-            stream::iter(lookups).map(|lookup| check_one(lookup)).buffered(CONCURRENT_TENANTS).collect().await;
+            stream::iter(tenants).map(|tenant| check_one(tenant)).buffered(CONCURRENT_TENANTS).collect().await;
         let (passed, blocked): (Blocked, Blocked) = all.into_iter().partition(|(_, blockers)| blockers.is_empty());
-        (passed.into_iter().map(|(lookup, _)| lookup).collect(), blocked)
+        (passed.into_iter().map(|(tenant, _)| tenant).collect(), blocked)
     }
 
     /// Starts the purges that need starting, and returns the id of every tenant's request.
-    async fn start(&self, lookups: &[&KnownTenant]) -> fault::Result<Vec<Uuid>> {
-        stream::iter(lookups).map(|lookup| self.start_one(lookup)).buffered(CONCURRENT_TENANTS).try_collect().await
+    async fn start(&self, tenants: &[&KnownTenant]) -> fault::Result<Vec<Uuid>> {
+        stream::iter(tenants).map(|tenant| self.start_one(tenant)).buffered(CONCURRENT_TENANTS).try_collect().await
     }
 
-    async fn start_one(&self, lookup: &KnownTenant) -> fault::Result<Uuid> {
+    async fn start_one(&self, tenant: &KnownTenant) -> fault::Result<Uuid> {
         let Self { args, deployment, decision, preflight } = self;
-        let unknown = || deployment.tenants.unknown_tenant(&lookup.key);
-        let Some(preflight) = preflight.as_ref().filter(|_| lookup.has_purge_to_start()) else {
-            return lookup.request.as_ref().map(|request| request.id).ok_or_else(unknown);
+        let unknown = || deployment.tenants.unknown_tenant(&tenant.key);
+        let Some(preflight) = preflight.as_ref().filter(|_| tenant.has_purge_to_start()) else {
+            return tenant.request.as_ref().map(|request| request.id).ok_or_else(unknown);
         };
-        let waived = waivers::needed(&deployment.participants, &lookup.subject(args.with_parent), &args.waive).await?;
+        let waived = waivers::needed(&deployment.participants, &tenant.subject(args.with_parent), &args.waive).await?;
         let terms = Terms { with_parent: args.with_parent, ..Terms::default() };
+        // Retained records whose period has ended are removed by a purge of their own.
         let mut follow_up = None;
-        if lookup.has_expired_records() {
-            let tenant = lookup.key.to_string();
-            follow_up = retention::expire(deployment, &tenant).await?;
+        if tenant.has_expired_records() {
+            let key = tenant.key.to_string();
+            follow_up = retention::expire(deployment, &key).await?;
             if follow_up.is_none() {
                 // A watcher has requested the purge of the expired records meanwhile, or the deletion was revoked.
-                return KnownTenant::of(deployment, &tenant)
-                    .await?
-                    .request
-                    .map(|request| request.id)
-                    .ok_or_else(unknown);
+                let latest = KnownTenant::of(deployment, &key).await?.request;
+                return latest.map(|request| request.id).ok_or_else(unknown);
             }
         }
-        let (tx, request) = match (&lookup.row, follow_up.as_ref().or(lookup.request.as_ref())) {
-            (Some(tenant), _) => request::schedule(deployment, tenant, decision, terms, &waived).await?,
+        let (tx, request) = match (&tenant.row, follow_up.as_ref().or(tenant.request.as_ref())) {
+            (Some(row), _) => request::schedule(deployment, row, decision, terms, &waived).await?,
             (None, Some(open)) => request::bring_forward_without_a_row(deployment, open, decision, &waived).await?,
             (None, None) => return Err(unknown()),
         };

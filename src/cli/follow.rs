@@ -2,6 +2,7 @@
 //!
 //! A purge has *settled* when it has ended, or when it cannot start without an operator.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -16,7 +17,7 @@ use crate::domain::tenant::Subject;
 use crate::operator::status::{self, Status};
 use crate::purge::Deployment;
 use crate::store::{pending_deliveries, requests};
-use crate::worker::Worker;
+use crate::worker::{Roles, Worker};
 
 /// With up to this many purges left, their statuses are cheap enough to read again whenever one may have ended.
 const MAX_PURGES_TO_READ_EAGERLY: usize = 8;
@@ -42,6 +43,12 @@ pub async fn read_statuses(deployment: &Deployment, ids: &[Uuid]) -> Result<Vec<
     let mut tx = deployment.control.begin_unchecked().await?;
     let requests = requests::get_all(&mut tx, ids).await?;
     Ok(status::of(&mut tx, requests).await?)
+}
+
+/// Connects a worker that has every role. It fails if RabbitMQ is configured and cannot be reached.
+pub async fn connect_worker(deployment: &Arc<Deployment>) -> Result<Worker> {
+    let all_roles = Roles::new(&[], deployment)?;
+    Ok(Worker::connect(deployment.clone(), all_roles).await?)
 }
 
 /// Runs `worker` until the requests in `ids` have settled, and prints their statuses. Succeeds if all have completed.

@@ -37,9 +37,9 @@ pub async fn release(args: ReleaseArgs, deployment: &Deployment, out: Output) ->
 
 async fn run(args: Args, change: Change<'_>, deployment: &Deployment, out: Output) -> Result<Exit> {
     deployment.control.require_ready().await?;
-    let lookup = KnownTenant::of(deployment, &args.tenant).await?;
+    let known = KnownTenant::of(deployment, &args.tenant).await?;
     let decision = args.reason.decision(deployment).await?;
-    let outcome = suspensions::change_hold(deployment, &lookup, change, &decision).await?;
+    let outcome = suspensions::change_hold(deployment, &known, change, &decision).await?;
     let state = match change {
         _ if !outcome.held => "released",
         Change::Add => "held: no more of its data is removed until `release`",

@@ -16,7 +16,6 @@ use super::{Exit, follow};
 use crate::domain::text::list;
 use crate::operator::reapply::{Outcome, Reapplication};
 use crate::purge::Deployment;
-use crate::worker::{Roles, Worker};
 
 /// How often progress is reported when standard error is not a terminal.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
@@ -42,7 +41,7 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     let mut worker = None;
     if args.apply {
         decision = Some(Reason { reason: args.reason.clone() }.decision(&deployment).await?);
-        worker = Some(Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await?);
+        worker = Some(follow::connect_worker(&deployment).await?);
     }
     let reapplication = Reapplication::prepare(&deployment, &args.tenant, decision).await?;
     let Summary { started, mut needs_operator } = print_reports(&reapplication, &args, out).await;

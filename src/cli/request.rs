@@ -38,16 +38,16 @@ pub struct Args {
 
 pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
     let decision = args.reason.decision(deployment).await?;
-    let lookup = KnownTenant::of(deployment, &args.tenant).await?;
-    let tenant = lookup.row.as_ref().ok_or_else(|| deployment.tenants.unknown_tenant(&lookup.key))?;
+    let known = KnownTenant::of(deployment, &args.tenant).await?;
+    let row = known.row.as_ref().ok_or_else(|| deployment.tenants.unknown_tenant(&known.key))?;
     deployment.control.require_ready().await?;
     let after = args.after.unwrap_or(deployment.limits().grace_period);
     if !args.yes {
-        confirm_purge(tenant, &format!("after {}", humantime::format_duration(after)))?;
+        confirm_purge(row, &format!("after {}", humantime::format_duration(after)))?;
     }
     let terms = Terms { after, with_parent: args.with_parent };
-    let request = submit(deployment, tenant, &decision, terms, &args.waive).await?;
-    if lookup.open_request().is_some() && !after.is_zero() {
+    let request = submit(deployment, row, &decision, terms, &args.waive).await?;
+    if known.open_request().is_some() && !after.is_zero() {
         note("A purge of this tenant was requested earlier, and its date is unchanged.");
     }
     warn_if_not_in_ledger(deployment, &request.tenant).await?;

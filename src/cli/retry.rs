@@ -11,7 +11,6 @@ use crate::operator::install;
 use crate::operator::known_tenant::KnownTenant;
 use crate::operator::retry::{retry, retry_all};
 use crate::purge::Deployment;
-use crate::worker::{Roles, Worker};
 
 /// Start a failed purge again, with the current configuration
 ///
@@ -38,7 +37,7 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     let decision = args.reason.decision(&deployment).await?;
     let plan = deployment.full_plan().await?;
     install::migrate(&deployment).await?;
-    let worker = Worker::connect(deployment.clone(), Roles::new(&[], &deployment)?).await?;
+    let worker = follow::connect_worker(&deployment).await?;
     let mut ids = Vec::new();
     let mut all_started = true;
     if let Some(tenant) = &args.tenant {

@@ -41,9 +41,9 @@ pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exi
 
 /// Prints the tenant's latest purge. Returns its stored status, or nothing if no purge has been requested.
 async fn show_tenant(deployment: &Deployment, tenant: &str, out: Output) -> Result<Vec<Status>> {
-    let lookup = KnownTenant::of(deployment, tenant).await?;
-    let Some(request) = lookup.request else {
-        show_unrequested(deployment, &lookup.key.to_string(), out).await?;
+    let known = KnownTenant::of(deployment, tenant).await?;
+    let Some(request) = known.request else {
+        show_unrequested(deployment, &known.key.to_string(), out).await?;
         return Ok(Vec::new());
     };
     let stored = read_statuses(deployment, &[request.id]).await?;

@@ -110,8 +110,8 @@ pub async fn cancel(
 }
 
 async fn change_hold(token: &Token, app: &App, tenant: &str, change: Change<'_>, reason: &str) -> JsonResult<Hold> {
-    let lookup = KnownTenant::of(app, tenant).await?;
-    Ok(Json(suspensions::change_hold(app, &lookup, change, &token.decision(reason)?).await?))
+    let known = KnownTenant::of(app, tenant).await?;
+    Ok(Json(suspensions::change_hold(app, &known, change, &token.decision(reason)?).await?))
 }
 
 /// Stop removing a tenant's data until the hold is released

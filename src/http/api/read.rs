@@ -6,7 +6,7 @@ use axum::extract::State;
 use super::{App, JsonResult, Operator, Page, Paging, Path, Query, Reader, StandingReader};
 use crate::domain::entry::{Entry, Suspension};
 use crate::operator;
-use crate::operator::known_tenant::KnownTenant;
+use crate::operator::known_tenant::{KnownTenant, canonical_key};
 use crate::operator::request::no_request;
 use crate::operator::standing::Gate;
 use crate::operator::status::{self, Status};
@@ -53,8 +53,8 @@ pub async fn purges(_: Reader, State(app): State<App>, Query(paging): Query<Pagi
     responses((status = 200, body = Status))
 )]
 pub async fn purge(_: Reader, State(app): State<App>, Path(tenant): Path<String>) -> JsonResult<Status> {
-    let lookup = KnownTenant::of(&app, &tenant).await?;
-    let request = lookup.request.ok_or_else(|| no_request(&lookup.key))?;
+    let known = KnownTenant::of(&app, &tenant).await?;
+    let request = known.request.ok_or_else(|| no_request(&known.key))?;
     Ok(Json(status::with_live_blockers(&app, request).await?))
 }
 
@@ -84,9 +84,8 @@ pub async fn events(
     Query(paging): Query<Paging>,
 ) -> JsonResult<Page<Event>> {
     let key = KnownTenant::of(&app, &tenant).await?.key.to_string();
-    let found =
-        store::events::page(&mut *app.control.begin_checked().await?, Some(&key), paging.before()?, paging.limit())
-            .await?;
+    let mut tx = app.control.begin_checked().await?;
+    let found = store::events::page(&mut tx, Some(&key), paging.before()?, paging.limit()).await?;
     let last = found.last().map(|event| event.id);
     Ok(paging.page(found, last))
 }
@@ -104,8 +103,8 @@ pub async fn dead_letters(
     State(app): State<App>,
     Query(paging): Query<Paging>,
 ) -> JsonResult<Page<DeadLetter>> {
-    let found =
-        store::dead_letters::list(&mut *app.control.begin_checked().await?, paging.before()?, paging.limit()).await?;
+    let mut tx = app.control.begin_checked().await?;
+    let found = store::dead_letters::list(&mut tx, paging.before()?, paging.limit()).await?;
     let last = found.last().map(|letter| letter.id);
     Ok(paging.page(found, last))
 }
@@ -145,8 +144,7 @@ pub async fn ledger(_: Reader, State(app): State<App>, Query(paging): Query<Pagi
     responses((status = 200, body = Vec<Entry>))
 )]
 pub async fn tenant_ledger(_: Reader, State(app): State<App>, Path(tenant): Path<String>) -> JsonResult<Vec<Entry>> {
-    let key =
-        operator::known_tenant::canonical_key(&app.tenants, &mut *app.control.begin_checked().await?, &tenant).await?;
+    let key = canonical_key(&app.tenants, &mut *app.control.begin_checked().await?, &tenant).await?;
     Ok(Json(app.ledger.history(&key.to_string()).await?.0))
 }
 

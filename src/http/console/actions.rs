@@ -98,28 +98,28 @@ pub(super) async fn submit(
 }
 
 async fn act_on_tenant(app: &App, fields: &Fields, decision: &Decision) -> Result<(), Problem> {
-    let lookup = KnownTenant::of(app, &fields.target).await?;
-    let target = Target::tenant(&mut *app.control.begin_checked().await?, &lookup).await?;
+    let known = KnownTenant::of(app, &fields.target).await?;
+    let target = Target::tenant(&mut *app.control.begin_checked().await?, &known).await?;
     fields.require_unchanged(&target)?;
     fields.require_label(&target.label)?;
     match fields.action {
         Action::Request | Action::Waive => {
-            let row = lookup.row.as_ref().ok_or_else(|| app.tenants.unknown_tenant(&lookup.key))?;
+            let row = known.row.as_ref().ok_or_else(|| app.tenants.unknown_tenant(&known.key))?;
             let terms = Terms { after: app.limits().grace_period, with_parent: false };
             let waive = if fields.action == Action::Waive { fields.id.as_slice() } else { &[] };
             let request = request::submit(app, row, decision, terms, waive).await?;
             preflight_briefly(app, request).await?;
         }
         Action::Cancel => {
-            let request = request::cancel(app, &lookup.key, decision).await?;
+            let request = request::cancel(app, &known.key, decision).await?;
             request::require_cancelled(&request)?;
         }
         Action::Hold | Action::Release => {
-            suspensions::change_hold(app, &lookup, fields.change(), decision).await?;
+            suspensions::change_hold(app, &known, fields.change(), decision).await?;
         }
         Action::Retry => {
             let waive: Vec<String> = fields.waive.replace(',', " ").split_whitespace().map(String::from).collect();
-            retry::retry(app, &lookup.key, &app.full_plan().await?, &waive, decision).await?;
+            retry::retry(app, &known.key, &app.full_plan().await?, &waive, decision).await?;
         }
         Action::Revoke => {
             Revocation::prepare(app, &fields.target).await?.apply(app, decision).await?;

@@ -18,8 +18,8 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(paging)
         if let Some(tenant) = &letter.tenant
             && letter.open
         {
-            let lookup = KnownTenant::of(&app, tenant).await?;
-            tenant_to_retry = Some(Target::tenant(&mut *app.control.begin_checked().await?, &lookup).await?);
+            let known = KnownTenant::of(&app, tenant).await?;
+            tenant_to_retry = Some(Target::tenant(&mut *app.control.begin_checked().await?, &known).await?);
         }
         cards.push(card(&session, letter, tenant_to_retry.as_ref()));
     }

@@ -141,16 +141,16 @@ pub struct Target {
 
 impl Target {
     /// A tenant as a target. Its state covers its row, its request, and every hold, release and revocation.
-    pub async fn tenant(tx: &mut PgConnection, lookup: &KnownTenant) -> Result<Self> {
-        let key = lookup.key.to_string();
-        let fingerprint = lookup.row.as_ref().map(|row| &row.fingerprint);
-        let request = lookup.request.as_ref().map(|known| (known.id, known.state, known.job_id, &known.unconfirmed));
+    pub async fn tenant(tx: &mut PgConnection, known: &KnownTenant) -> Result<Self> {
+        let key = known.key.to_string();
+        let fingerprint = known.row.as_ref().map(|row| &row.fingerprint);
+        let request = known.request.as_ref().map(|last| (last.id, last.state, last.job_id, &last.unconfirmed));
         let history = entries::history(tx, &key).await?;
         let is_decision =
             |entry: &&Entry| matches!(entry.kind, EntryKind::Held | EntryKind::Released | EntryKind::Revoked);
         let decisions: Vec<String> = history.0.iter().filter(is_decision).map(Entry::id).collect();
         let state = digest(json!([fingerprint, request, decisions]).to_string());
-        Ok(Self { key, label: lookup.label(), state, revoke_effects: Vec::new() })
+        Ok(Self { key, label: known.label(), state, revoke_effects: Vec::new() })
     }
 
     /// The whole deployment as a target. Its state is the pauses that are in force.

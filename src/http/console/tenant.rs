@@ -41,22 +41,22 @@ struct TenantView {
 
 impl TenantView {
     async fn read(app: &App, typed_key: &str, headers: &HeaderMap) -> Result<Self> {
-        let lookup = KnownTenant::of(app, typed_key).await?;
-        let key = lookup.key.to_string();
-        let has_row = lookup.row.is_some();
+        let known = KnownTenant::of(app, typed_key).await?;
+        let key = known.key.to_string();
+        let has_row = known.row.is_some();
         let mut tx = app.control.begin_checked().await?;
         let history = entries::history(&mut tx, &key).await?;
-        let standing = gate::standing(&app.tenants, &mut tx, &lookup.key, &history, ControlSchema::Installed).await?;
+        let standing = gate::standing(&app.tenants, &mut tx, &known.key, &history, ControlSchema::Installed).await?;
         // The watcher may not have noticed the row yet. A row that stays for retained records does not count.
         let is_restored = entries::is_restored(&mut tx, &key).await?
             || (standing == Some(Standing::Deleted) && has_row && !requests::keeps_row(&mut tx, &key).await?);
         let timeline = events::page(&mut tx, Some(&key), i64::MAX, EVENTS_SHOWN).await?;
-        let mut target = Target::tenant(&mut tx, &lookup).await?;
-        if let Ok(revocation) = Revocation::read(app, &mut tx, lookup.key.clone()).await {
+        let mut target = Target::tenant(&mut tx, &known).await?;
+        if let Ok(revocation) = Revocation::read(app, &mut tx, known.key.clone()).await {
             target.revoke_effects = revocation.effects();
         }
         drop(tx);
-        let status = match lookup.request {
+        let status = match known.request {
             // `console.js` refreshes the page every second or two, which is too often to query a blocker's rows.
             Some(request) if headers.contains_key("x-refresh") => Some(status::of_one(&app.control, request).await?),
             Some(request) => Some(status::with_live_blockers(app, request).await?),
