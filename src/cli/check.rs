@@ -10,7 +10,7 @@ use super::output::{Output, note};
 use crate::config::Queues;
 use crate::domain::fault::{FaultKind, Within};
 use crate::operator::install;
-use crate::participants::Finding;
+use crate::participants::{Finding, FindingKind};
 use crate::purge::Deployment;
 
 /// Compare the configuration with the live stores. Writes nothing, and is meant for CI
@@ -43,7 +43,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exi
         if fault.kind != FaultKind::Blocked {
             return Err(fault.into());
         }
-        findings.push(("deployment", Finding::error("deployment", fault.summary)));
+        findings.push(("deployment", Finding::error(FindingKind::Deployment, fault.summary)));
     }
     for (name, participant) in &deployment.participants {
         let mut found = participant.findings().await.within(name)?;

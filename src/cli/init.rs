@@ -12,8 +12,9 @@ use super::output::Output;
 use crate::config::draft::{self, Suggestion, Verdict};
 use crate::config::{Config, Source, canonical_table_name};
 use crate::database::Database;
+use crate::database::catalog::Catalog;
 use crate::domain::text::digest;
-use crate::participants::postgres::suggest::{Catalog, Hints, describe_tenants, suggest};
+use crate::participants::postgres::inspect::init::{Hints, describe_tenants, suggest};
 use crate::participants::{LocatedDatabase, Sections, locate};
 use crate::purge::control_database;
 

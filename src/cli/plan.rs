@@ -68,6 +68,7 @@ fn participant_json(name: &str, preview: &Preview, all_blockers: &[Blocker]) -> 
     json!({
         "name": name,
         "order": preview.order,
+        "strategies": preview.strategies,
         "counts": preview.counts,
         "stays": preview.stays,
         "retained": preview.retained,
@@ -77,9 +78,14 @@ fn participant_json(name: &str, preview: &Preview, all_blockers: &[Blocker]) -> 
 
 fn participant_lines(name: &str, preview: &Preview) -> Vec<String> {
     let mut lines = vec![format!("{name}, in this order:")];
+    let name_width = preview.strategies.keys().map(|resource| resource.chars().count()).max().unwrap_or(0);
     for resource in &preview.order {
         let count = HumanCount(preview.counts.get(resource)).to_string();
-        lines.push(format!("{count:>13}  {resource}{}", spared_remark(preview.stays.get(resource))));
+        let described = match preview.strategies.get(resource) {
+            Some(strategy) => format!("{resource:name_width$}  {strategy}"),
+            None => resource.clone(),
+        };
+        lines.push(format!("{count:>13}  {described}{}", spared_remark(preview.stays.get(resource))));
     }
     for Kept { resource, rows, why, period, .. } in &preview.retained {
         let period = humantime::format_duration(*period);

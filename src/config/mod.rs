@@ -23,7 +23,7 @@ pub use postgres::Postgres;
 pub use queues::Queues;
 pub use retain::{Replacement, Retain, Strip};
 pub use source::Source;
-pub use tables::{Link, Objects, Rule};
+pub use tables::{Columns, Filter, Link, Objects, Rule};
 pub use tenants::{Parent, Tenants};
 pub use values::{Expanded, Name, canonical_table_name, duration, one_or_many};
 

@@ -1,4 +1,4 @@
-//! Sends the statements that only set a transaction up in one round trip, before the next that matters.
+//! Collects statements such as `SET LOCAL`, and sends them in one round trip just before the next query.
 
 use sqlx::PgConnection;
 
@@ -14,11 +14,12 @@ impl<'a> Deferring<'a> {
         Self { connection, deferred: Vec::new() }
     }
 
-    /// It runs, and may fail, when the connection is next used. If that never is, it does not.
+    /// The statement runs, and may fail, when the connection is next used. It is dropped if that never happens.
     pub fn defer(&mut self, sql: impl Into<String>) {
         self.deferred.push(sql.into());
     }
 
+    /// Sends the deferred statements, and returns the connection.
     pub async fn ready(&mut self) -> sqlx::Result<&mut PgConnection> {
         if !self.deferred.is_empty() {
             run(self.connection, std::mem::take(&mut self.deferred).join("; ")).await?;

@@ -1,11 +1,13 @@
 //! Connections to PostgreSQL, for the control schema and the participants alike.
 
 mod address;
+pub mod catalog;
 mod deferring;
 mod errors;
 mod opaque;
 mod pool;
 mod query;
+pub mod tokens;
 
 use std::borrow::Cow;
 use std::env;
@@ -15,9 +17,9 @@ use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection};
 
 pub use deferring::Deferring;
-pub use errors::{code, is_raised};
+pub use errors::{SqlClass, SqlState, is_raised};
 pub use opaque::Opaque;
-pub use pool::{Held as Transaction, Start};
+pub use pool::{Checkout as Transaction, StartRole};
 pub use query::{Query, keyed, literal, quote, run, set_local, unkeyed};
 
 use self::pool::Pool;
@@ -26,22 +28,25 @@ use crate::domain::fault::{Fault, Result};
 const CACHED_STATEMENTS: usize = 200;
 const OLDEST_SERVER: u32 = 150_000;
 
-/// Every transaction starts so, whatever the server's defaults. The set-based check needs a fresh
-/// snapshot for each statement; keys and fingerprints travel as text, which must read back the
-/// same anywhere; a worker that freezes must not keep its locks; and planning the control schema's
-/// statements costs more than running them. Statements on the application's tables are `PLANNED`.
+/// Every transaction starts with this, whatever the server's defaults are:
+///
+/// - A set-checked delete needs READ COMMITTED, which gives each statement a fresh snapshot.
+/// - Keys and fingerprints travel as text, which must read back the same in any session.
+/// - A worker that freezes must not keep its locks.
+/// - Planning the control schema's statements costs more than running them, so their plans are kept.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; \
     SET LOCAL DateStyle = 'ISO, MDY'; SET LOCAL IntervalStyle = 'postgres'; SET LOCAL extra_float_digits = 3; \
     SET LOCAL bytea_output = 'hex'; SET LOCAL jit = off; SET LOCAL idle_in_transaction_session_timeout = '30s'; \
     SET LOCAL plan_cache_mode = force_generic_plan";
-pub const PLANNED: &str = "SET LOCAL plan_cache_mode TO DEFAULT";
-/// Takes back `Commit::Lightly`. All earlier commits are then on disk too.
-pub const DURABLY: &str = "SET LOCAL synchronous_commit TO DEFAULT";
+/// Statements on the application's tables are planned for their own values, since tenants differ greatly in size.
+pub const CUSTOM_PLANS: &str = "SET LOCAL plan_cache_mode TO DEFAULT";
+/// Takes back `Commit::Asynchronous`. Once this transaction has committed, all earlier ones are on disk too.
+pub const SYNCHRONOUS_COMMIT: &str = "SET LOCAL synchronous_commit TO DEFAULT";
 
 pub enum Commit {
-    Durably,
-    /// Waits for no disk. For what may be lost in a crash, and then simply happens again.
-    Lightly,
+    Synchronous,
+    /// Does not wait for the disk. This suits a write that is simply made again if a crash loses it.
+    Asynchronous,
 }
 
 #[derive(Clone)]
@@ -74,49 +79,50 @@ impl Database {
         Ok(Self { pool, url: url.to_owned(), address })
     }
 
-    /// Like `new`, with this one's connections if the URL is the same.
+    /// Like `new`, but shares this database's connections if the URL is the same.
     pub fn beside(&self, url: &str, setting: &str) -> Result<Self> {
-        match url == self.url {
-            true => Ok(Self { pool: self.pool.for_another(), ..self.clone() }),
-            false => Self::new(url, setting),
+        if url == self.url {
+            return Ok(Self { pool: self.pool.for_second_user(), ..self.clone() });
         }
+        Self::new(url, setting)
     }
 
-    /// Fails at once with the cause, where anything else would keep trying.
+    /// Connects once and fails with the cause, whereas the other methods keep trying for a while.
     pub async fn probe(&self) -> Result<()> {
         let connection = self.pool.try_once().await.map_err(|error| self.unreachable(error))?;
         let too_old = connection.server_version_num().is_some_and(|version| version < OLDEST_SERVER);
         connection.release();
-        match too_old {
-            true => {
-                Err(Fault::blocked(format!("PostgreSQL at {} is older than 15, the oldest supported", self.address)))
-            }
-            false => Ok(()),
+        if too_old {
+            return Err(Fault::blocked(format!(
+                "PostgreSQL at {} is older than 15, the oldest supported",
+                self.address
+            )));
         }
+        Ok(())
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
-        self.begin_as(Start::Plainly, Commit::Durably).await
+        self.begin_as(StartRole::Default, Commit::Synchronous).await
     }
 
-    pub async fn begin_lightly(&self) -> Result<Transaction> {
-        self.begin_as(Start::Plainly, Commit::Lightly).await
+    pub async fn begin_asynchronous(&self) -> Result<Transaction> {
+        self.begin_as(StartRole::Default, Commit::Asynchronous).await
     }
 
-    pub async fn begin_as(&self, start: Start, commit: Commit) -> Result<Transaction> {
-        // Where no statement is kept, no plan is.
-        let mut tx = self.connection(if self.is_pooled() { Start::Plainly } else { start }).await?;
+    pub async fn begin_as(&self, start: StartRole, commit: Commit) -> Result<Transaction> {
+        // Behind a pooler no plan is kept, so starting with the replica role would save nothing.
+        let mut tx = self.connection(if self.is_pooled() { StartRole::Default } else { start }).await?;
         let begin = match commit {
-            Commit::Durably => BEGIN.to_owned(),
-            Commit::Lightly => format!("{BEGIN}; SET LOCAL synchronous_commit = off"),
+            Commit::Synchronous => BEGIN.to_owned(),
+            Commit::Asynchronous => format!("{BEGIN}; SET LOCAL synchronous_commit = off"),
         };
         run(&mut tx, begin).await.map_err(|error| self.unreachable(error))?;
         Ok(tx)
     }
 
-    /// A transaction that sqlx knows of, so that those which its migrator begins are part of it.
+    /// Runs `work` in a transaction that sqlx itself has begun, so that the transactions of its migrator nest in it.
     pub async fn around_migrations(&self, work: impl AsyncFnOnce(&mut PgConnection) -> Result<()>) -> Result<()> {
-        let mut connection = self.connection(Start::Plainly).await?;
+        let mut connection = self.connection(StartRole::Default).await?;
         let mut tx = connection.begin_with(BEGIN).await?;
         work(&mut tx).await?;
         tx.commit().await?;
@@ -129,14 +135,14 @@ impl Database {
         self.url.contains("statement-cache-capacity=0")
     }
 
-    async fn connection(&self, start: Start) -> Result<Transaction> {
+    async fn connection(&self, start: StartRole) -> Result<Transaction> {
         self.pool.acquire(start).await.map_err(|error| self.unreachable(error))
     }
 
-    /// One round trip, with no transaction to leave open. All else needs one: between preparing a
-    /// statement and running it, a pooler would give the server's connection to another client.
+    /// Runs SQL without parameters in one round trip, with no transaction that could be left open. Any other query
+    /// needs a transaction, or a pooler could give the connection away between preparing the statement and running it.
     pub async fn run(&self, sql: String) -> Result<()> {
-        let mut connection = self.connection(Start::Plainly).await?;
+        let mut connection = self.connection(StartRole::Default).await?;
         run(&mut connection, sql).await?;
         connection.release();
         Ok(())
@@ -144,13 +150,13 @@ impl Database {
 
     /// Like `run`, for a query whose first value is a number.
     pub async fn number(&self, sql: &'static str) -> Result<i64> {
-        let mut connection = self.connection(Start::Plainly).await?;
+        let mut connection = self.connection(StartRole::Default).await?;
         let row = sqlx::raw_sql(sql).fetch_one(&mut *connection).await?;
         connection.release();
         Ok(sqlx::Row::try_get(&row, 0)?)
     }
 
-    /// A connection of its own that hears of each NOTIFY on a channel. A pooler cannot pass those on.
+    /// Opens a connection that receives each NOTIFY on the channel. None behind a pooler, which cannot pass those on.
     pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>> {
         if self.is_pooled() {
             return Ok(None);
@@ -161,8 +167,8 @@ impl Database {
         Ok(Some(listener))
     }
 
-    /// Whether two URLs lead to one database. Names and system identifiers cannot tell: a clone
-    /// has the same, and another route has other ones. A lock is seen only in its own database.
+    /// Whether two URLs lead to one database. Names and system identifiers cannot tell, since a clone has the same
+    /// ones and another route has another name. But an advisory lock is seen only in its own database.
     pub async fn is_same_as(&self, other: &Self) -> Result<bool> {
         if self.address == other.address {
             return Ok(true);

@@ -1,7 +1,7 @@
-//! Keeps connections, and uses as few of them as it can.
+//! A pool of connections, on `deadpool`.
 //!
-//! Each server process has its own caches and its own map of the shared buffers, so short statements
-//! run markedly faster in a few busy ones than in many. sqlx's pool takes turns among all that it has.
+//! sqlx's own pool has one kind of connection, and this has two: see [`StartRole`]. sqlx's also hides why connecting
+//! fails, and keeps trying to connect past a role's connection limit while a connection lies idle.
 
 use std::io::ErrorKind;
 use std::ops::{Deref, DerefMut};
@@ -12,197 +12,177 @@ use std::time::{Duration, Instant};
 use deadpool::managed::{self, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult, WeakPool};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{Connection, PgConnection};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
-use super::{code, run};
+use super::{SqlState, run};
 use crate::domain::delay;
 
-/// For each user of a pool. It has at most two: the control schema, and the participant in the same database.
-const SHARE: usize = 16;
+/// A pool has at most two users: the control schema, and the participant in the same database.
+const CONNECTIONS_PER_USER: usize = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
-/// Less than it takes to open a connection and warm it up.
-const WAIT_FOR_A_USED_ONE: Duration = Duration::from_millis(5);
-const JUST_USED: Duration = Duration::from_millis(20);
+/// A connection that has been idle for longer is pinged before it is used.
+const PING_AFTER: Duration = Duration::from_millis(20);
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
 const LONGEST_LIFE: Duration = Duration::from_secs(1800);
 
-/// What a connection starts with.
+/// The `session_replication_role` with which a connection is opened.
+///
+/// Each change of that setting discards all of a session's plans, so a transaction that needs the replica role is faster
+/// on a connection that already has it. This is only an optimization: a pooler or the server may refuse the option.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Start {
-    Plainly,
-    /// With `session_replication_role = replica`, unless a pooler or the server refuses that. Each change of that
-    /// setting discards every plan that a session has, so a transaction that needs it is faster for finding it set.
-    /// Nothing may rely on either value.
-    AsReplica,
+pub enum StartRole {
+    Default,
+    Replica,
 }
 
-struct Connector(PgConnectOptions, Start);
+struct Connector {
+    options: PgConnectOptions,
+    role: StartRole,
+}
 
-struct Kept {
+struct Backend {
     connection: PgConnection,
-    /// Nothing while it may have a transaction open.
+    /// None while it is in use, or may have a transaction open.
     idle_since: Option<Instant>,
 }
 
-impl Kept {
+impl Backend {
     fn was_used_within(&self, time: Duration) -> bool {
         self.idle_since.is_some_and(|since| since.elapsed() < time)
     }
 }
 
 impl managed::Manager for Connector {
-    type Type = Kept;
+    type Type = Backend;
     type Error = sqlx::Error;
 
-    async fn create(&self) -> sqlx::Result<Kept> {
-        if self.1 == Start::AsReplica {
-            // Unlike a SET, this cannot stay behind in a connection that a pooler then gives to the application.
-            match PgConnection::connect_with(&self.0.clone().options([("session_replication_role", "replica")])).await {
+    async fn create(&self) -> sqlx::Result<Backend> {
+        if self.role == StartRole::Replica {
+            // Unlike a SET, an option cannot stay behind in a connection that a pooler then gives to the application.
+            let options = self.options.clone().options([("session_replication_role", "replica")]);
+            match PgConnection::connect_with(&options).await {
                 Err(sqlx::Error::Database(_)) => {}
-                other => return Ok(Kept { connection: other?, idle_since: None }),
+                other => return Ok(Backend { connection: other?, idle_since: None }),
             }
         }
-        Ok(Kept { connection: PgConnection::connect_with(&self.0).await?, idle_since: None })
+        Ok(Backend { connection: PgConnection::connect_with(&self.options).await?, idle_since: None })
     }
 
-    async fn recycle(&self, kept: &mut Kept, metrics: &Metrics) -> RecycleResult<sqlx::Error> {
-        if kept.idle_since.is_none() || metrics.age() > LONGEST_LIFE {
-            return Err(RecycleError::message("not fit for use"));
+    async fn recycle(&self, backend: &mut Backend, metrics: &Metrics) -> RecycleResult<sqlx::Error> {
+        if backend.idle_since.is_none() || metrics.age() > LONGEST_LIFE {
+            return Err(RecycleError::message("the connection is too old, or was not released"));
         }
-        if !kept.was_used_within(JUST_USED) {
-            kept.connection.ping().await?;
+        if !backend.was_used_within(PING_AFTER) {
+            backend.connection.ping().await?;
         }
-        kept.idle_since = None;
+        backend.idle_since = None;
         Ok(())
     }
 }
 
 #[derive(Clone)]
-struct Stock {
-    kept: managed::Pool<Connector>,
-    returned: Arc<Notify>,
-}
-
-impl Stock {
-    fn new(connector: Connector) -> Self {
-        let builder = managed::Pool::builder(connector).max_size(2 * SHARE);
-        let kept = builder.queue_mode(QueueMode::Lifo).build().expect("only timeouts can be refused");
-        tokio::spawn(close_idle(kept.weak()));
-        Self { kept, returned: Arc::default() }
-    }
-}
-
-#[derive(Clone)]
 pub struct Pool {
-    /// For each `Start`.
-    stocks: [Stock; 2],
-    share: Arc<Semaphore>,
-    /// The sum of its users' shares.
-    most: Arc<AtomicUsize>,
+    /// Indexed by `StartRole`.
+    by_role: [managed::Pool<Connector>; 2],
+    /// One for each connection that this user may hold.
+    permits: Arc<Semaphore>,
+    /// The limit on open connections, of both roles and all users.
+    max_open: Arc<AtomicUsize>,
 }
 
 impl Pool {
     pub fn new(options: PgConnectOptions) -> Self {
-        let stocks = [Start::Plainly, Start::AsReplica].map(|start| Stock::new(Connector(options.clone(), start)));
-        Self { stocks, share: Arc::new(Semaphore::new(SHARE)), most: Arc::new(SHARE.into()) }
+        let by_role = [StartRole::Default, StartRole::Replica].map(|role| {
+            let builder = managed::Pool::builder(Connector { options: options.clone(), role });
+            // Reusing the latest connection lets the others become idle, and be closed.
+            let builder = builder.max_size(2 * CONNECTIONS_PER_USER).queue_mode(QueueMode::Lifo);
+            let pool = builder.build().expect("building fails only for timeouts, and none is set");
+            tokio::spawn(keep_closing_idle(pool.weak()));
+            pool
+        });
+        let permits = Arc::new(Semaphore::new(CONNECTIONS_PER_USER));
+        Self { by_role, permits, max_open: Arc::new(CONNECTIONS_PER_USER.into()) }
     }
 
-    /// The same connections for a second user, who can take none of the first one's share.
-    pub fn for_another(&self) -> Self {
-        self.most.fetch_add(SHARE, Ordering::Relaxed);
-        Self { share: Arc::new(Semaphore::new(SHARE)), ..self.clone() }
+    /// Shares the connections with a second user. It has its own permits, so that neither can starve the other.
+    pub fn for_second_user(&self) -> Self {
+        self.max_open.fetch_add(CONNECTIONS_PER_USER, Ordering::Relaxed);
+        Self { permits: Arc::new(Semaphore::new(CONNECTIONS_PER_USER)), ..self.clone() }
     }
 
     pub fn options(&self) -> &PgConnectOptions {
-        &self.stocks[0].kept.manager().0
+        &self.by_role[0].manager().options
     }
 
-    /// Fails at once with the cause.
-    pub async fn try_once(&self) -> sqlx::Result<Held> {
-        timeout(CONNECT_TIMEOUT, self.get(Start::Plainly)).await.unwrap_or(Err(sqlx::Error::PoolTimedOut))
+    /// Tries to connect once, and fails with the cause.
+    pub async fn try_once(&self) -> sqlx::Result<Checkout> {
+        timeout(CONNECT_TIMEOUT, self.get(StartRole::Default)).await.unwrap_or(Err(sqlx::Error::PoolTimedOut))
     }
 
-    /// Waits for a server that is restarting, or has no connection to spare.
-    pub async fn acquire(&self, start: Start) -> sqlx::Result<Held> {
-        let mut cause = sqlx::Error::PoolTimedOut;
+    /// Keeps trying while the server is restarting, or has no connection to spare.
+    pub async fn acquire(&self, role: StartRole) -> sqlx::Result<Checkout> {
+        let mut last_error = sqlx::Error::PoolTimedOut;
         let keep_trying = async {
             let mut failures = 0;
             loop {
-                match self.get(start).await {
-                    Err(error) if is_for_a_moment(&error) => (cause, failures) = (error, failures + 1),
+                match self.get(role).await {
+                    Err(error) if is_worth_retrying(&error) => last_error = error,
                     other => return other,
                 }
-                self.make_room(start).await;
+                failures += 1;
+                self.close_idle_of_other_role(role).await;
                 sleep(delay::after(failures.min(8), FIRST_RETRY)).await;
             }
         };
-        timeout(CONNECT_TIMEOUT, keep_trying).await.unwrap_or(Err(cause))
+        timeout(CONNECT_TIMEOUT, keep_trying).await.unwrap_or(Err(last_error))
     }
 
-    /// Closes the idle connections of the other kind.
-    async fn make_room(&self, start: Start) {
-        close(self.stocks[1 - start as usize].kept.retain(|_, _| false).removed).await;
+    async fn close_idle_of_other_role(&self, role: StartRole) {
+        close(self.by_role[1 - role as usize].retain(|_, _| false).removed).await;
     }
 
-    async fn get(&self, start: Start) -> sqlx::Result<Held> {
-        let Stock { kept, returned } = &self.stocks[start as usize];
-        let permit = self.share.clone().acquire_owned().await.expect("it is never closed");
-        let one_is_free = async {
-            while matches!(kept.status(), status if status.size > 0 && status.available == 0) {
-                returned.notified().await;
-            }
-        };
-        timeout(WAIT_FOR_A_USED_ONE, one_is_free).await.ok();
-        let open: usize = self.stocks.iter().map(|stock| stock.kept.status().size).sum();
-        if kept.status().available == 0 && open >= self.most.load(Ordering::Relaxed) {
-            self.make_room(start).await;
+    async fn get(&self, role: StartRole) -> sqlx::Result<Checkout> {
+        let permit = self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let pool = &self.by_role[role as usize];
+        let open: usize = self.by_role.iter().map(|pool| pool.status().size).sum();
+        if pool.status().available == 0 && open >= self.max_open.load(Ordering::Relaxed) {
+            self.close_idle_of_other_role(role).await;
         }
-        match kept.get().await {
-            Ok(kept) => Ok(Held(Some(Loan { kept, returned: returned.clone(), _permit: permit }))),
+        match pool.get().await {
+            Ok(backend) => Ok(Checkout(Some((backend, permit)))),
             Err(PoolError::Backend(error)) => Err(error),
             Err(_) => Err(sqlx::Error::PoolClosed),
         }
     }
 }
 
-fn is_for_a_moment(error: &sqlx::Error) -> bool {
-    matches!(code(error), "53300" | "57P03")
+fn is_worth_retrying(error: &sqlx::Error) -> bool {
+    matches!(SqlState::of(error), Some(SqlState::TooManyConnections | SqlState::CannotConnectNow))
         || matches!(error, sqlx::Error::Io(cause) if cause.kind() == ErrorKind::ConnectionRefused)
 }
 
-async fn close_idle(pool: WeakPool<Connector>) {
-    while let Some(idle) = pool.upgrade().map(|pool| pool.retain(|kept, _| kept.was_used_within(LONGEST_IDLE))) {
+/// Returns once the pool has been dropped.
+async fn keep_closing_idle(pool: WeakPool<Connector>) {
+    while let Some(idle) = pool.upgrade().map(|pool| pool.retain(|backend, _| backend.was_used_within(LONGEST_IDLE))) {
         close(idle.removed).await;
         sleep(LONGEST_IDLE / 4).await;
     }
 }
 
-async fn close(all: Vec<Kept>) {
-    for kept in all {
-        timeout(CONNECT_TIMEOUT, kept.connection.close()).await.ok();
+async fn close(backends: Vec<Backend>) {
+    for backend in backends {
+        timeout(CONNECT_TIMEOUT, backend.connection.close()).await.ok();
     }
 }
 
-struct Loan {
-    kept: Object<Connector>,
-    returned: Arc<Notify>,
-    _permit: OwnedSemaphorePermit,
-}
+/// A connection in use. Dropping it rolls back whatever transaction it has open.
+pub struct Checkout(Option<(Object<Connector>, OwnedSemaphorePermit)>);
 
-impl Loan {
-    fn give_back(mut self) {
-        self.kept.idle_since = Some(Instant::now());
-        drop(self.kept);
-        self.returned.notify_one();
-    }
-}
+const IS_HELD: &str = "the connection is taken only by methods that consume the checkout";
 
-/// A connection in use. Whatever it has open when it is dropped is rolled back.
-pub struct Held(Option<Loan>);
-
-impl Held {
+impl Checkout {
     pub async fn commit(mut self) -> sqlx::Result<()> {
         run(&mut self, "COMMIT").await.map(|()| self.release())
     }
@@ -211,34 +191,34 @@ impl Held {
         run(&mut self, "ROLLBACK").await.map(|()| self.release())
     }
 
-    /// No transaction may be open.
+    /// Returns the connection to the pool. It must have no transaction open.
     pub(super) fn release(mut self) {
-        self.0.take().expect("it is held").give_back();
+        self.0.take().expect(IS_HELD).0.idle_since = Some(Instant::now());
     }
 }
 
-impl Drop for Held {
+impl Drop for Checkout {
     fn drop(&mut self) {
-        let Some(mut loan) = self.0.take() else { return };
+        let Some((mut backend, permit)) = self.0.take() else { return };
         tokio::spawn(async move {
-            match run(&mut loan.kept.connection, "ROLLBACK").await {
-                Ok(()) => loan.give_back(),
-                Err(_) => drop(Object::take(loan.kept)),
+            match run(&mut backend.connection, "ROLLBACK").await {
+                Ok(()) => Self(Some((backend, permit))).release(),
+                Err(_) => drop(Object::take(backend)),
             }
         });
     }
 }
 
-impl Deref for Held {
+impl Deref for Checkout {
     type Target = PgConnection;
 
     fn deref(&self) -> &PgConnection {
-        &self.0.as_ref().expect("it is held").kept.connection
+        &self.0.as_ref().expect(IS_HELD).0.connection
     }
 }
 
-impl DerefMut for Held {
+impl DerefMut for Checkout {
     fn deref_mut(&mut self) -> &mut PgConnection {
-        &mut self.0.as_mut().expect("it is held").kept.connection
+        &mut self.0.as_mut().expect(IS_HELD).0.connection
     }
 }

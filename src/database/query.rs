@@ -13,13 +13,13 @@ pub fn quote(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// Reads the same whatever `standard_conforming_strings` says.
+/// A string literal that reads the same whatever `standard_conforming_strings` says.
 pub fn literal(text: &str) -> String {
     let escape = if text.contains('\\') { "E" } else { "" };
     format!("{escape}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
 }
 
-/// Unnamed, so that it is planned for its own values: tenants differ in size a millionfold.
+/// A query that is not prepared by name, so that it is planned for its own values.
 pub fn unkeyed(sql: String) -> Query {
     sqlx::query(AssertSqlSafe(sql)).persistent(false)
 }

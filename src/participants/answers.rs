@@ -1,5 +1,6 @@
 //! What a participant answers: the result of a batch, of a count, of a preview and of a check.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -35,8 +36,6 @@ pub struct Batch {
     /// Whether the batch got any nearer to the end. `idle_batches` in a row that did not will fail the job.
     pub progressed: bool,
     pub next: Next,
-    /// For a lane of a split: two cursors that together cover the one in `More`.
-    pub halves: Option<[Value; 2]>,
     pub rest: Option<Rest>,
     /// An estimate of how many rows or objects the participant still has to remove.
     pub left: Option<u64>,
@@ -46,15 +45,7 @@ impl Batch {
     /// Describes a batch of a store that keeps no running total, and so reports only what it has just removed.
     pub fn of(removed: Counts, next: Next) -> Self {
         let progressed = !removed.is_empty() || !matches!(next, Next::Stopped(..));
-        Self {
-            size: removed.sum(),
-            removed: Removed::Now(removed),
-            progressed,
-            next,
-            halves: None,
-            rest: None,
-            left: None,
-        }
+        Self { size: removed.sum(), removed: Removed::Now(removed), progressed, next, rest: None, left: None }
     }
 }
 
@@ -83,6 +74,8 @@ pub struct Inventory {
 pub struct Preview {
     /// The resources in removal order.
     pub order: Vec<String>,
+    /// For each resource, a phrase that says how it is removed. Empty if the participant has only one way.
+    pub strategies: BTreeMap<String, String>,
     pub counts: Counts,
     /// What the tenant refers to or names, and what stays because others use it too.
     pub stays: Counts,
@@ -116,11 +109,38 @@ pub struct Ownership {
     pub shared: bool,
 }
 
+/// What a finding is about. `check --json` prints it in snake case.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    Deployment,
+    Manifest,
+    NoRule,
+    NoTable,
+    WrongRule,
+    Review,
+    Rights,
+    RowSecurity,
+    Guard,
+    Storage,
+    Locks,
+    ReplicaIdentity,
+    Retention,
+    Triggers,
+    Index,
+    Leftovers,
+    Match,
+    KeptReference,
+    KeptTenantColumn,
+    Objects,
+    Overlap,
+}
+
 /// An error or a warning that `check` prints.
 pub struct Finding {
     /// True when a purge would fail or be wrong. False when it would be slow, or for something worth knowing.
     pub error: bool,
-    pub kind: &'static str,
+    pub kind: FindingKind,
     pub message: String,
     /// A statement that puts it right.
     pub fix: Option<String>,
@@ -132,12 +152,18 @@ impl Finding {
     /// Turns a manifest that is blocked into a finding. A store that is out of reach stays an error of the command.
     pub(super) fn about(manifest: Result<Manifest>) -> Result<Vec<Self>> {
         match manifest {
-            Err(fault) if fault.kind == FaultKind::Blocked => Ok(vec![Self::error("manifest", fault.to_string())]),
+            Err(fault) if fault.kind == FaultKind::Blocked => {
+                Ok(vec![Self::error(FindingKind::Manifest, fault.to_string())])
+            }
             other => other.map(|_| Vec::new()),
         }
     }
 
-    pub fn error(kind: &'static str, message: String) -> Self {
+    pub fn warning(kind: FindingKind, message: String) -> Self {
+        Self { error: false, ..Self::error(kind, message) }
+    }
+
+    pub fn error(kind: FindingKind, message: String) -> Self {
         Self { error: true, kind, message, fix: None, unindexed_table: None }
     }
 }

@@ -19,7 +19,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use uuid::Uuid;
 
-pub use self::answers::{Batch, Finding, Inventory, Kept, Next, Ownership, Preview, Rest};
+pub use self::answers::{Batch, Finding, FindingKind, Inventory, Kept, Next, Ownership, Preview, Rest};
 pub use self::assembly::{Assembly, Context, LocatedDatabase, Participants, locate};
 use self::cursor::{VersionedCursor, read_cursor, try_read_cursor, write_cursor};
 pub use self::postgres::tenant_database::{Finalized, TenantDatabase};
@@ -97,6 +97,11 @@ pub trait Participant: Any + Send + Sync {
     /// lane without calling `remove`, and has the first lane start the pass again.
     fn can_resume(&self, _cursor: &Value) -> bool {
         true
+    }
+
+    /// Runs beside `remove` for as long as a worker handles this participant's batches, and is started again if it fails.
+    async fn run_in_background(&self) -> Result<()> {
+        std::future::pending().await
     }
 
     /// Returns the participant's `ids` query, if it knows tenants by values that are in the application's rows. The

@@ -6,7 +6,7 @@
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use crate::database::{Commit, Database, Start, Transaction};
+use crate::database::{Commit, Database, StartRole, Transaction};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::History;
 use crate::store::requests::{self, Request};
@@ -40,16 +40,16 @@ impl ControlDatabase {
 
     /// Begins a transaction. Fails if the database is not set up, is a copy, or belongs to another deployment.
     pub async fn begin_checked(&self) -> Result<Transaction> {
-        self.begin_checked_as(Start::Plainly, Commit::Durably).await
+        self.begin_checked_as(StartRole::Default, Commit::Synchronous).await
     }
 
     /// Begins a checked transaction with asynchronous commit, for writes that are simply made again if a crash of the
     /// server loses them.
     pub async fn begin_checked_asynchronous(&self) -> Result<Transaction> {
-        self.begin_checked_as(Start::Plainly, Commit::Lightly).await
+        self.begin_checked_as(StartRole::Default, Commit::Asynchronous).await
     }
 
-    pub(super) async fn begin_checked_as(&self, start: Start, commit: Commit) -> Result<Transaction> {
+    pub(super) async fn begin_checked_as(&self, start: StartRole, commit: Commit) -> Result<Transaction> {
         let mut tx = self.database.begin_as(start, commit).await?;
         identity::require(&mut tx, &self.deployment, self.address()).await?;
         Ok(tx)

@@ -53,7 +53,7 @@ pub async fn deliver_ledger_entries(deployment: &Deployment, tenant: &str) -> Re
 )]
 async fn attempt(deployment: &Deployment, pending: &PendingDelivery) -> Result<()> {
     let delivered = deliver(deployment, pending).await;
-    let mut tx = deployment.control.database.begin_lightly().await?;
+    let mut tx = deployment.control.database.begin_asynchronous().await?;
     let event = match delivered {
         Ok(event) if pending_deliveries::remove(&mut tx, pending.id).await? => {
             queue_for_sql_decision(deployment, &mut tx, pending).await?;

@@ -105,7 +105,7 @@ impl Completion<'_> {
         let counted_at = Instant::now();
 
         let tenant = &earlier_authority.request().tenant;
-        let mut tx = control.begin_checked_as(finalization.start(), Commit::Durably).await?;
+        let mut tx = control.begin_checked_as(finalization.start(), Commit::Synchronous).await?;
         database::run(&mut tx, SHORT_LOCK_TIMEOUT).await?;
         standings::lock(&mut tx, tenant).await?;
         let history = entries::history_with_pauses(&mut tx, tenant).await?;

@@ -48,8 +48,6 @@ pub enum Outcome {
 
 pub struct NextBatch {
     pub cursor: Value,
-    /// Two cursors to use instead, if the job has a lane to spare.
-    pub halves: Option<[Value; 2]>,
     /// Whether the batch that has just run got any nearer to the end.
     pub progressed: bool,
     pub wait: Duration,

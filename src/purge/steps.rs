@@ -92,7 +92,7 @@ pub async fn remove(
         let wait = batch.rest.as_ref().map_or(Duration::ZERO, |rest| rest.wait);
         let slowed = batch.rest.map(|rest| rest.why);
         let pace = Pace { rate: rate(lane, batch.size, started.elapsed() + wait), left: batch.left, slowed };
-        Outcome::More(NextBatch { cursor, halves: batch.halves, progressed: batch.progressed, wait, pace })
+        Outcome::More(NextBatch { cursor, progressed: batch.progressed, wait, pace })
     };
     let outcome = match batch.next {
         Next::More(cursor) => more(cursor),

@@ -64,7 +64,7 @@ pub(super) async fn record(deployment: &Deployment, lane: &Lane, result: StepRes
     };
     // The database was checked for being a copy when the lane was taken.
     let database = &deployment.control.database;
-    let mut tx = if result.is_repeatable() { database.begin_lightly().await? } else { database.begin().await? };
+    let mut tx = if result.is_repeatable() { database.begin_asynchronous().await? } else { database.begin().await? };
     let own = lock_own_lane(&mut tx, lane).await?;
     // What was removed is gone, and counts even if this worker has lost the lane.
     for (participant, removed) in &result.removed {
@@ -159,12 +159,6 @@ impl Transition<'_> {
         let mut next = self.lane_at(self.lane.lane, Some(batch.cursor));
         next.progress.pace = batch.pace;
         if batch.progressed {
-            let is_free = |number: &i32| self.all_lanes.iter().all(|lane| lane.lane != *number);
-            let spare = (1..=limits.lanes.get() as i32).find(is_free);
-            if let Some(([own, other], spare)) = batch.halves.zip(spare) {
-                next.progress.cursor = Some(own);
-                self.queue(&self.lane_at(spare, Some(other)), batch.wait).await?;
-            }
             return self.queue(&next, batch.wait).await;
         }
         let idle = self.lane.progress.idle + 1;

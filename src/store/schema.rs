@@ -46,7 +46,7 @@ pub enum Version {
 pub async fn version(database: &Database, part: Part) -> Result<Version> {
     let newest = sqlx::AssertSqlSafe(format!("SELECT max(version) FROM {}", part.history_table()));
     let installed: Option<i64> = match sqlx::query_scalar(newest).fetch_one(&mut *database.begin().await?).await {
-        Err(error) if database::code(&error) == "42P01" => None,
+        Err(error) if database::SqlState::of(&error) == Some(database::SqlState::UndefinedTable) => None,
         other => other.within(&database.address)?,
     };
     let known = part.migrator().iter().map(|migration| migration.version).max();

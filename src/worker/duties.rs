@@ -9,7 +9,6 @@ use tokio::sync::Notify;
 use super::{Worker, relay};
 use crate::domain::fault::Result;
 use crate::domain::message::Queue;
-use crate::participants::postgres::Postgres;
 use crate::purge::wakeups::Wakeups;
 use crate::purge::{boundary, deliveries, reconcile, recount, restores, retention};
 
@@ -31,8 +30,8 @@ pub enum Duty {
     Deliver,
     /// Receives the notifications of other processes.
     Listen,
-    /// Wakes the WAL writer of the PostgreSQL participant at this position.
-    WakeWalWriter(usize),
+    /// Runs the background task of the participant at this position.
+    Background(usize),
 }
 
 impl Duty {
@@ -65,9 +64,9 @@ pub fn of(worker: &Worker) -> Vec<Duty> {
     if is_server {
         duties.push(Duty::Listen);
     }
-    for (at, (name, _)) in worker.deployment.participants.of_kind::<Postgres>().enumerate() {
+    for (at, (name, _)) in worker.deployment.participants.iter().enumerate() {
         if roles.queues.contains(&Queue::Participant(name.clone())) {
-            duties.push(Duty::WakeWalWriter(at));
+            duties.push(Duty::Background(at));
         }
     }
     duties
@@ -104,9 +103,9 @@ async fn pass(worker: &Worker, duty: Duty, ledger_watch: &mut restores::Watch) -
         Duty::ExpireRetention => retention::expire_one(deployment).await,
         Duty::Deliver => deliveries::deliver_due(deployment, only).await,
         Duty::Listen => until_stopped(worker, deployment.wakeups.listen(&deployment.control)).await,
-        Duty::WakeWalWriter(at) => {
-            let (_, postgres) = deployment.participants.of_kind::<Postgres>().nth(at).expect("`of` has counted them");
-            until_stopped(worker, postgres.wake_wal_writer()).await
+        Duty::Background(at) => {
+            let (_, participant) = deployment.participants.iter().nth(at).expect("`of` has counted them");
+            until_stopped(worker, async { participant.run_in_background().await.map(|()| false) }).await
         }
     }
 }

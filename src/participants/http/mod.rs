@@ -209,7 +209,6 @@ impl Participant for Http {
             removed: Removed::Now(removed),
             progressed,
             next,
-            halves: None,
             rest: wait.map(|wait| Rest { wait, why: "the service asked for a pause".to_owned() }),
             left: None,
         })

@@ -5,9 +5,10 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::Postgres;
-use super::model::{Claim, LARGE_OBJECTS};
-use super::sql::Sql;
-use crate::database::{Database, Start};
+use super::ownership::Claim;
+use super::plan_cache::Age;
+use super::sql::saved_keys::{LARGE_OBJECTS, list_for_claim};
+use crate::database::{Database, StartRole};
 use crate::domain::fault::Result;
 use crate::domain::plan::Plan;
 use crate::domain::tenant::{KeyType, Subject};
@@ -31,10 +32,10 @@ impl Bookkeeping for Postgres {
     /// The keys of shared rows and large objects are left out: one that was spared has been another tenant's since.
     async fn inherit_saved_keys(&self, earlier: Uuid, subject: &Subject) -> Result<()> {
         let Some(request) = subject.request.filter(|request| *request != earlier) else { return Ok(()) };
-        let model = self.model().await?;
+        let model = &self.plan(Age::Any).await?.model;
         let claims = model.tables.iter().flat_map(|table| &table.claims);
-        let shared = claims.filter(|claim| matches!(claim, Claim::Released(_)));
-        let lists = shared.map(|claim| Sql::new(&model, subject).list(claim));
+        let shared = claims.filter(|claim| matches!(claim, Claim::WasReferencedBy(_)));
+        let lists = shared.map(|claim| list_for_claim(model, claim));
         let except = lists.chain([LARGE_OBJECTS.to_owned()]).collect();
         take_saved_keys(self, earlier, Some(&Heir { request, except })).await
     }
@@ -57,7 +58,7 @@ impl Bookkeeping for Postgres {
     }
 
     async fn clean_up(&self, request: &Request) -> Result<()> {
-        let mut tx = self.begin_batch(Start::Plainly).await?;
+        let mut tx = self.begin_batch(StartRole::Default).await?;
         authority::close(&mut tx, request.id, &request.tenant).await?;
         tallies::forget(&mut tx, request.id).await?;
         // Anyone may sign up under a free name at any moment, and this database would not hear of it in time.
@@ -83,7 +84,7 @@ impl Bookkeeping for Postgres {
 async fn take_saved_keys(postgres: &Postgres, request: Uuid, heir: Option<&Heir>) -> Result<()> {
     let mut after = Some(saved_keys::Place::default());
     while let Some(place) = after {
-        let mut tx = postgres.begin_batch(Start::Plainly).await?;
+        let mut tx = postgres.begin_batch(StartRole::Default).await?;
         after = saved_keys::take_some(&mut tx, request, &place, heir).await?;
         tx.commit().await?;
     }

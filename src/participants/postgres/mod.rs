@@ -1,53 +1,52 @@
-//! The PostgreSQL participant.
+//! The PostgreSQL participant. Each of these modules builds on the ones before it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `ownership` | Resolves the rules against the catalog, and so says whose each row is |
+//! | `plan` | Orders the tables, and gives each a strategy |
+//! | `sql` | Writes the statements |
+//! | `session` | Runs them, with the right settings and lock timeouts |
+//! | `delete` | The batches, and the finalization |
+//! | `inspect` | All that only reads: the preflight, counts, `check` and `init` |
 
-mod blockers;
 mod bookkeeping;
-mod catalog;
-mod check;
-mod counting;
-mod model;
-mod numbers;
-pub mod objects;
-mod reading;
-mod removal;
-mod retained;
+mod delete;
+pub mod inspect;
+mod messages;
+mod ownership;
+mod plan;
+mod plan_cache;
+mod problems;
 mod section;
+mod session;
 mod sql;
-pub mod suggest;
 pub mod tenant_database;
 mod wal;
-mod wording;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
-use sqlx::PgConnection;
-use tokio::sync::Mutex;
 
-use self::model::Model;
-use self::removal::cursor::Cursor;
-use self::removal::{Trouble, Work, read_ahead};
+use self::delete::{BatchError, Cursor};
+use self::inspect::Reader;
+use self::plan::DeletePlan;
+use self::plan_cache::{Age, PlanCache};
 use self::wal::WalWaker;
 use super::{
-    Batch, Bookkeeping, Context, Finding, Inventory, Kept, Next, Participant, Preview, Rest, VersionedCursor,
-    read_cursor, try_read_cursor, write_cursor,
+    Batch, Bookkeeping, Context, Finding, FindingKind, Inventory, Kept, Participant, Preview, read_cursor,
+    try_read_cursor,
 };
 use crate::config::{self, Limits};
-use crate::database::{self, Commit, Database, Start, Transaction};
+use crate::database::{Commit, Database, StartRole, Transaction};
 use crate::domain::blocker::Blocker;
-use crate::domain::counts::Removed;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::store::authority::Authority;
+use crate::store::identity;
 use crate::store::schema::{self, Part};
 use crate::store::tenant_table::TenantTable;
-use crate::store::{identity, pace};
-
-/// For statements that read all of a tenant's rows in a table.
-const COUNT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub struct Postgres {
     pub database: Database,
@@ -59,13 +58,8 @@ pub struct Postgres {
     tenants: Arc<TenantTable>,
     deployment: String,
     limits: Limits,
-    /// Checked against the catalog before each use, and by each batch again once it holds its locks.
-    reading: Mutex<Option<reading::Reading>>,
+    plans: PlanCache,
     wal: WalWaker,
-}
-
-impl VersionedCursor for Cursor {
-    const VERSION: u32 = 1;
 }
 
 impl Postgres {
@@ -78,96 +72,50 @@ impl Postgres {
             tenants: context.tenants.clone(),
             deployment: context.deployment.to_owned(),
             limits: context.limits.clone(),
-            reading: Mutex::default(),
+            plans: PlanCache::default(),
             wal: WalWaker::default(),
         }
     }
 
-    /// For a worker to run beside its batches. Returns only with an error.
-    pub async fn wake_wal_writer(&self) -> Result<bool> {
-        self.wal.run(&self.database).await
+    async fn plan(&self, age: Age) -> Result<Arc<DeletePlan>> {
+        self.plans.get(self, age).await
     }
 
-    /// Beside the control schema, a crash that loses a batch loses all that was recorded of it too.
-    async fn begin_batch(&self, start: Start) -> Result<Transaction> {
-        self.database.begin_as(start, if self.is_control { Commit::Lightly } else { Commit::Durably }).await
+    /// Fails if the schema no longer has the tables and foreign keys that the job was planned with.
+    async fn plan_for_job(&self, planned: &Manifest, age: Age) -> Result<Arc<DeletePlan>> {
+        let plan = self.plan(age).await?;
+        planned.require_same(&plan.manifest)?;
+        Ok(plan)
     }
 
-    async fn try_batch(&self, authority: &Authority, model: &Model, mut cursor: Cursor) -> Result<Batch, Trouble> {
-        let (mut tx, subject, began) = (self.begin_batch(start_for(model)).await?, authority.subject(), Instant::now());
-        identity::require(&mut tx, &self.deployment, &self.database.address).await?;
-        authority.hold(&mut tx).await?;
-        let must_wait = self.capped(&mut tx).await?.is_some();
-        if cursor.reads_directly() {
-            database::run(&mut tx, read_ahead::OFF).await?;
-        }
-        let mut work = Work::begin(&mut tx, model, &subject, &self.config.settings, cursor.timeout()).await?;
-        work.give_way_in_batch();
-        let (next, progressed) = match must_wait {
-            true => (Next::More(write_cursor(&cursor)), true),
-            false => work.batch(&mut cursor, &self.limits).await?,
-        };
-        work.end_removal().await?;
-        let strain = if matches!(next, Next::More(_)) { work.rest(&self.limits).await? } else { None };
-        let (size, so_far) = work.finish().await?;
-        if let Some(cap) = self.limits.rows_per_second.filter(|_| size > 0) {
-            pace::spend(&mut tx, size as f64 / f64::from(cap.get())).await?;
-        }
-        let rest = strain.into_iter().chain(self.capped(&mut tx).await?).max_by_key(|rest| rest.wait);
-        // Objects may go next, so all rows must be gone for good.
-        if self.is_control && !cursor.is_forked() && matches!(next, Next::Done) {
-            database::run(&mut tx, database::DURABLY).await?;
-        }
-        tx.commit().await?;
-        tracing::debug!(rows = size, ms = began.elapsed().as_millis(), "batch");
-        Ok(Batch {
-            halves: cursor
-                .halves(model, self.limits.rows_per_batch())
-                .map(|halves| halves.each_ref().map(write_cursor)),
-            left: cursor.rows_left(so_far.sum()),
-            removed: Removed::SoFar(so_far),
-            size,
-            progressed,
-            next,
-            rest,
-        })
+    /// In the control database, a crash that loses a batch also loses the record of it, so it need not wait for the disk.
+    async fn begin_batch(&self, role: StartRole) -> Result<Transaction> {
+        self.database.begin_as(role, if self.is_control { Commit::Asynchronous } else { Commit::Synchronous }).await
     }
 
-    async fn capped(&self, tx: &mut PgConnection) -> Result<Option<Rest>> {
-        let Some(cap) = self.limits.rows_per_second else { return Ok(None) };
-        let wait = pace::wait(tx).await?;
-        Ok((!wait.is_zero()).then(|| Rest { wait, why: format!("the cap of {cap} rows a second (`rows_per_second`)") }))
-    }
-
-    /// Where rows stand in the way, names the others too, so that one retry is enough.
-    async fn explain(&self, trouble: Trouble, model: &Model, subject: &Subject) -> Fault {
-        self.forget_model().await;
-        let Trouble::InTheWay(first) = trouble else { return trouble.into() };
-        let blockers = self.find_blockers(model, subject, &[]).await.unwrap_or_default();
-        Fault::blocked(wording::in_the_way(model, first.summary, blockers, &subject.key))
+    /// Where a batch has met blocking rows, this names the others too, so that one retry is enough.
+    async fn explain(&self, error: BatchError, plan: Arc<DeletePlan>, subject: &Subject) -> Fault {
+        self.plans.clear().await;
+        let BatchError::BlockingRows(first) = error else { return error.into() };
+        let reader = Reader { postgres: self, plan, subject };
+        let blockers = inspect::blockers::find(&reader, &[]).await.unwrap_or_default();
+        Fault::blocked(messages::blocking_rows(&reader.plan, first, blockers, &subject.key))
     }
 
     pub async fn guards(&self) -> Result<String> {
-        let model = self.model_for_sql().await?;
-        Ok(sql::guards::write(&model, self.tenants.key_type(), self.config.loading_if.as_deref()))
+        Ok(sql::guards::write(&self.plan_for_sql().await?, self.tenants.key_type(), self.config.loading_if.as_deref()))
     }
 
     pub async fn fence(&self) -> Result<String> {
-        Ok(sql::fence::write(&self.model_for_sql().await?, &self.tenants.config.key))
+        Ok(sql::fence::write(&self.plan_for_sql().await?, &self.tenants.config.key))
     }
 
-    /// Missing guards and rights are what this SQL is there to put right.
-    async fn model_for_sql(&self) -> Result<Model> {
-        let mut model = self.read_model().await?;
-        model.problems.retain(|problem| matches!(problem.kind, "wrong_rule" | "no_table"));
-        model.require_sound()?;
-        Ok(model)
+    /// Ignores missing guards and rights, which the printed SQL is there to supply.
+    async fn plan_for_sql(&self) -> Result<DeletePlan> {
+        let (plan, mut problems) = plan_cache::make_plan(self).await?;
+        problems.0.retain(|problem| matches!(problem.kind, FindingKind::WrongRule | FindingKind::NoTable));
+        problems.require_none().map(|()| plan)
     }
-}
-
-/// `Work` says before each of its writes whether triggers are to run.
-fn start_for(model: &Model) -> Start {
-    if model.leaves.values().any(|leaf| leaf.silent) { Start::AsReplica } else { Start::Plainly }
 }
 
 #[async_trait]
@@ -179,11 +127,19 @@ impl Participant for Postgres {
     }
 
     async fn manifest(&self) -> Result<Manifest> {
-        let model = self.fresh_model().await?;
-        match self.try_rules(&model).await?.first() {
-            Some(wrong) => Err(Fault::blocked(wrong.to_string())),
-            None => Ok(model.manifest.clone()),
+        let reader = Reader {
+            postgres: self,
+            plan: self.plan(Age::Recent).await?,
+            subject: &Subject::of(self.tenants.nobody()),
+        };
+        match inspect::check::invalid_sql(&reader).await?.first() {
+            Some(finding) => Err(Fault::blocked(finding.to_string())),
+            None => Ok(reader.plan.manifest.clone()),
         }
+    }
+
+    async fn run_in_background(&self) -> Result<()> {
+        self.wal.run(&self.database).await
     }
 
     async fn probe(&self) -> Result<()> {
@@ -204,61 +160,58 @@ impl Participant for Postgres {
     }
 
     fn may_retain(&self) -> bool {
-        Postgres::may_retain(self)
+        self.config.tables.values().any(|rule| rule.retain.is_some())
     }
 
     async fn retained(&self, subject: &Subject) -> Result<Vec<Kept>> {
-        Postgres::retained(self, subject).await
+        inspect::retained::list(&Reader::new(self, subject).await?).await
     }
 
     async fn blockers(&self, subject: &Subject, leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
-        self.find_blockers(&*self.model().await?, subject, leaving).await
+        inspect::blockers::find(&Reader::new(self, subject).await?, leaving).await
     }
 
     async fn prepare(&self, authority: &Authority) -> Result<()> {
         schema::require(&self.database, Part::Local).await?;
-        let (model, subject) = (self.model().await?, authority.subject());
-        self.require_clear_key(&model, &subject).await?;
-        let mut tx = self.begin_batch(Start::Plainly).await?;
+        let subject = authority.subject();
+        let reader = Reader::new(self, &subject).await?;
+        inspect::blockers::require_unambiguous_key(&reader).await?;
+        let mut tx = self.begin_batch(StartRole::Default).await?;
         identity::require(&mut tx, &self.deployment, &self.database.address).await?;
         let is_new = authority.grant(&mut tx, &self.control).await?;
         tx.commit().await?;
-        if is_new { Ok(()) } else { self.require_owners(&model, &subject).await }
+        if is_new { Ok(()) } else { inspect::blockers::require_no_lost_keys(&reader).await }
     }
 
     async fn remove(&self, authority: &Authority, planned: &Manifest, cursor: Option<&Value>) -> Result<Batch> {
-        let mut cursor: Cursor = read_cursor(cursor);
-        // What hitches may leave a row for the next round.
-        cursor.unhitched |= authority.round() > 1 || self.limits.rounds.get() == 1;
-        cursor.is_last_round = authority.round() >= self.limits.rounds.get().max(2);
-        let model = self.planned_model(planned, cursor.is_at_start()).await?;
-        let _writing = cursor.is_forked().then(|| self.wal.during());
-        let batch = match self.try_batch(authority, &model, cursor.clone()).await {
-            Err(Trouble::Stale) => {
-                self.forget_model().await;
-                self.try_batch(authority, &*self.planned_model(planned, true).await?, cursor).await
-            }
-            other => other,
-        };
-        match batch {
+        let cursor: Cursor = read_cursor(cursor);
+        let plan = self.plan_for_job(planned, if cursor.is_at_start() { Age::Recent } else { Age::Any }).await?;
+        let _wakes_wal_writer = cursor.is_parallel_lane.then(|| self.wal.during_batch());
+        let mut result = delete::batch::run(self, &plan, authority, cursor.clone()).await;
+        if matches!(result, Err(BatchError::StalePlan)) {
+            self.plans.clear().await;
+            result =
+                delete::batch::run(self, &*self.plan_for_job(planned, Age::Recent).await?, authority, cursor).await;
+        }
+        match result {
             Ok(batch) => Ok(batch),
-            Err(trouble) => Err(self.explain(trouble, &model, &authority.subject()).await),
+            Err(error) => Err(self.explain(error, plan, &authority.subject()).await),
         }
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
-        let counted = self.count_left(&*self.model().await?, subject).await;
+        let counted = inspect::count::inventory(&Reader::new(self, subject).await?).await;
         if counted.is_err() {
-            self.forget_model().await;
+            self.plans.clear().await;
         }
         counted
     }
 
     async fn preview(&self, subject: &Subject) -> Result<Preview> {
-        self.foresee(&*self.model().await?, subject).await
+        inspect::count::preview(&Reader::new(self, subject).await?).await
     }
 
     async fn findings(&self) -> Result<Vec<Finding>> {
-        self.examine().await
+        inspect::check::findings(self).await
     }
 }

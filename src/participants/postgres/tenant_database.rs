@@ -5,15 +5,19 @@ use std::sync::Arc;
 
 use sqlx::PgConnection;
 
-use super::model::Model;
-use super::removal::{Trouble, Work};
-use super::{COUNT_TIMEOUT, Postgres, start_for, wording};
-use crate::database::Start;
+use super::delete::{BatchError, BatchTransaction, finalize};
+use super::inspect::{Reader, retained};
+use super::plan::DeletePlan;
+use super::plan_cache::Age;
+use super::session::{COUNT_TIMEOUT, Session};
+use super::sql::Scope;
+use super::{Postgres, messages};
+use crate::database::StartRole;
 use crate::domain::counts::Counts;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::plan::Manifest;
 use crate::domain::tenant::Subject;
-use crate::store::authority::{self, Authority};
+use crate::store::authority::Authority;
 use crate::store::requests::Request;
 use crate::store::{saved_keys, tallies};
 
@@ -26,7 +30,7 @@ pub struct TenantDatabase {
 /// The removal of the tenant's own row, with the catalog read and no lock taken yet.
 pub struct Finalization<'a> {
     postgres: &'a Postgres,
-    model: Arc<Model>,
+    plan: Arc<DeletePlan>,
 }
 
 pub enum Finalized {
@@ -50,19 +54,19 @@ impl TenantDatabase {
 
     /// Whether the tenant's row is there, stripped as a purge leaves it for retained rows.
     pub async fn has_stripped_row(&self, subject: &Subject) -> Result<bool> {
-        self.postgres.has_stripped_row(subject).await
+        retained::has_stripped_tenant_row(&Reader::new(&self.postgres, subject).await?).await
     }
 
     /// Whether the rows that go in the last transaction can make another tenant's purge spare a row or an object.
     pub async fn last_rows_may_share(&self) -> Result<bool> {
-        let model = self.postgres.model().await?;
-        let last = model.tables.iter().filter(|table| table.pinnable);
-        let mut targets = last.flat_map(|table| &table.outbound).map(|id| model.references[*id].parent);
-        Ok(model.names_objects_last() || targets.any(|target| model.tables[target].is_by_reference()))
+        let plan = self.postgres.plan(Age::Any).await?;
+        let last = plan.purged_tables().filter(|table| plan.order.may_be_pinned(table.id));
+        let mut parents = last.flat_map(|table| plan.model.outbound(table.id)).map(|to| &plan.model.tables[to.parent]);
+        Ok(plan.pinned_rows_name_objects() || parents.any(|parent| parent.is_shareable()))
     }
 
     pub async fn plan_finalization(&self, planned: &Manifest) -> Result<Finalization<'_>> {
-        Ok(Finalization { postgres: &self.postgres, model: self.postgres.planned_model(planned, true).await? })
+        Ok(Finalization { postgres: &self.postgres, plan: self.postgres.plan_for_job(planned, Age::Recent).await? })
     }
 
     /// Does the clean-up in the transaction that completes a request, unless there are saved keys to drop, which may be
@@ -77,28 +81,20 @@ impl TenantDatabase {
 
 impl Finalization<'_> {
     /// Says how the caller must begin the transaction for `run`.
-    pub fn start(&self) -> Start {
-        start_for(&self.model)
+    pub fn start(&self) -> StartRole {
+        self.plan.start_role()
     }
 
     /// Removes the last rows in the caller's transaction, which completes the request too.
     pub async fn run(&self, tx: &mut PgConnection, authority: &Authority) -> Result<Finalized> {
         let subject = authority.subject();
-        let mut work = Work::begin(tx, &self.model, &subject, &self.postgres.config.settings, COUNT_TIMEOUT).await?;
-        work.give_way_in_finalization();
-        if let Some(table) = work.save_last_objects(true).await? {
-            return Ok(Finalized::LateObjects { table });
-        }
-        // Closing the authority waits for any batch that is still running.
-        let request = authority.request();
-        authority::close(work.connection.ready().await?, request.id, &request.tenant).await?;
-        match work.finalize().await {
-            Ok(Some(table)) => Ok(Finalized::LateRow { table }),
-            Ok(None) => Ok(Finalized::Removed { row_stays: work.row_stays, tally: work.total().await? }),
-            Err(Trouble::InTheWay(fault)) => {
-                Err(Fault::blocked(wording::in_the_way(&self.model, fault.summary, Vec::new(), &subject.key)))
+        let session =
+            Session::begin(tx, Scope::new(&self.plan, &subject), &self.postgres.config.settings, COUNT_TIMEOUT).await?;
+        finalize::run(BatchTransaction::new(session), authority.request()).await.map_err(|error| match error {
+            BatchError::BlockingRows(first) => {
+                Fault::blocked(messages::blocking_rows(&self.plan, first, Vec::new(), &subject.key))
             }
-            Err(trouble) => Err(trouble.into()),
-        }
+            other => other.into(),
+        })
     }
 }

@@ -1,4 +1,7 @@
-//! Keeps the WAL from holding a large purge up.
+//! Keeps the server's WAL writer at work while large batches run.
+//!
+//! Between synchronous commits it sleeps for 200 ms, in which batches fill the WAL buffers. One of the batches must then
+//! write and sync a whole segment itself, and every session that writes waits for that.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,33 +13,29 @@ use crate::domain::fault::{FaultKind, Result};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(160);
-/// In bytes. The buffers usually hold 16 MiB.
+/// In bytes. The WAL buffers usually hold 16 MiB.
 const LITTLE_WAL: i64 = 1 << 20;
 /// A transaction that has an id and has written nothing commits without waiting, and wakes the WAL writer.
-/// Returns how much that has to write.
+/// This returns how many bytes are waiting to be written.
 const EMPTY_COMMIT: &str = "SELECT (pg_current_wal_insert_lsn() - pg_current_wal_lsn())::int8, pg_current_xact_id()";
 
-/// Keeps the server's WAL writer at work while large batches run.
-///
-/// Between commits it sleeps for 200 ms, in which batches fill the WAL buffers. One of them must then
-/// write and sync a whole segment itself, and every session that writes waits for that.
 #[derive(Default)]
 pub struct WalWaker {
-    /// Each batch holds a clone.
+    /// Each running batch holds a clone, so the reference count says whether any runs.
     batches: Arc<()>,
     began: Notify,
 }
 
 impl WalWaker {
     /// Counts a batch as running until the result is dropped.
-    pub(super) fn during(&self) -> Arc<()> {
+    pub(super) fn during_batch(&self) -> Arc<()> {
         let running = self.batches.clone();
         self.began.notify_one();
         running
     }
 
     /// Returns only with an error.
-    pub(super) async fn run(&self, database: &Database) -> Result<bool> {
+    pub(super) async fn run(&self, database: &Database) -> Result<()> {
         let mut pause = SHORTEST_PAUSE;
         loop {
             tokio::time::sleep(pause).await;

@@ -8,7 +8,7 @@ use tokio::sync::OnceCell;
 use super::bucket::{Bucket, PAGE};
 use super::listing::Item;
 use crate::domain::fault::Result;
-use crate::participants::postgres::objects::MAX_KEY_BYTES;
+use crate::participants::postgres::inspect::objects::MAX_KEY_BYTES;
 
 const PARALLEL_LISTINGS: usize = 16;
 /// The fewest object keys for which one listing of their common prefix is cheaper than one listing for each.

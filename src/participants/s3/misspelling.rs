@@ -6,7 +6,7 @@
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use crate::participants::postgres::objects::MAX_KEY_BYTES;
+use crate::participants::postgres::inspect::objects::MAX_KEY_BYTES;
 
 /// Returns a PostgreSQL regular expression that matches every value for which `intended_keys` has a guess, and every
 /// value that names a folder.

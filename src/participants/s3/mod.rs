@@ -26,7 +26,7 @@ pub use self::prefix::Layout;
 use self::prefix::{Prefix, possible_overlap};
 use self::sparing::Sparing;
 use super::postgres::Postgres;
-use super::{Batch, Finding, Inventory, Participant, Preview, read_cursor};
+use super::{Batch, Finding, FindingKind, Inventory, Participant, Preview, read_cursor};
 use crate::database::Database;
 use crate::domain::blocker::Blocker;
 use crate::domain::counts::Counts;
@@ -252,7 +252,7 @@ impl Participant for S3 {
             findings = preflight::wrong_rules(self).await?;
         }
         if let Some(overlap) = possible_overlap(&self.layout, &self.rows.tenants.nobody()) {
-            findings.push(Finding::error("overlap", overlap.summary));
+            findings.push(Finding::error(FindingKind::Overlap, overlap.summary));
         }
         Ok(findings)
     }

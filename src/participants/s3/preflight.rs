@@ -18,8 +18,8 @@ use crate::domain::blocker::Blocker;
 use crate::domain::fault::{FaultKind, Result};
 use crate::domain::tenant::Subject;
 use crate::participants::postgres::Postgres;
-use crate::participants::postgres::objects::{ObjectRule, Source, Values, Whose};
-use crate::participants::{Finding, Participant};
+use crate::participants::postgres::inspect::objects::{ObjectRule, Source, Values, Whose};
+use crate::participants::{Finding, FindingKind, Participant};
 
 /// How many of a rule's values are tried first, before all of them are read.
 const SAMPLE: usize = 15;
@@ -59,7 +59,7 @@ pub async fn wrong_rules(s3: &S3) -> Result<Vec<Finding>> {
         let test = RuleTest { bucket: &s3.bucket, lookup: &lookup, database, rules: &rules, subject, sparing };
         for rule in &rules {
             if let Some(problem) = test.problem_for_all(rule).await? {
-                findings.push(Finding::error("objects", format!("{}: {problem}", rule.place)));
+                findings.push(Finding::error(FindingKind::Objects, format!("{}: {problem}", rule.place)));
             }
         }
     }

@@ -14,7 +14,7 @@ use super::{Rows, S3};
 use crate::domain::fault::Result;
 use crate::domain::gate::FingerprintMatch;
 use crate::domain::tenant::{Subject, TenantKey};
-use crate::participants::postgres::objects::{Source, Values, Whose};
+use crate::participants::postgres::inspect::objects::{Source, Values, Whose};
 use crate::store::requests;
 use crate::store::schema::{self, Part, Version};
 

@@ -153,7 +153,9 @@ impl TenantTable {
         );
         let row = match keyed(sql, key).persistent(true).fetch_optional(connection).await {
             // Class 22 is "data exception": the text cannot be cast to the key column's type.
-            Err(error) if database::code(&error).starts_with("22") => return Err(self.wrong_type(&key.to_string())),
+            Err(error) if database::SqlClass::of(&error) == Some(database::SqlClass::DataException) => {
+                return Err(self.wrong_type(&key.to_string()));
+            }
             other => other.within(&self.config.table)?,
         };
         let Some(row) = row else { return Ok(None) };

@@ -33,8 +33,8 @@ async fn check_reports_each_kind_of_finding_and_its_fixes_work() {
     assert_eq!(
         messages[..2],
         [
-            "notes has 1 row whose parent no longer exists",
-            "contacts has 2 rows of tenants that no longer exist (1 of them)"
+            "notes has 1 row whose contact_id matches no row of contacts. Either earlier deletions left them behind, or the rule is wrong",
+            "contacts has 2 rows whose workspace_id matches no row of workspaces. Either earlier deletions left them behind, or the rule is wrong"
         ]
     );
     assert_eq!(messages.len(), 3, "{messages:?}");

@@ -124,3 +124,19 @@ async fn a_column_whose_words_differ_from_a_tenant_columns_is_none() {
         assert!(rules.contains(rule), "{rules}");
     }
 }
+
+#[tokio::test]
+async fn a_column_is_said_to_point_at_the_table_of_its_name_and_not_at_one_that_has_it_in_its_primary_key() {
+    let world = World::new(
+        "CREATE TABLE projects (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
+         CREATE TABLE approvals (project_id bigint REFERENCES projects, tool text, PRIMARY KEY (project_id, tool));
+         CREATE TABLE settings (project_id bigint PRIMARY KEY REFERENCES projects);
+         CREATE TABLE exports (project_id bigint)",
+        "",
+        "",
+    )
+    .await;
+    assert_eq!(world.start_raw(&["init", "--tenant-table", "workspaces"]).finish().await.code, 0);
+    let written = std::fs::read_to_string(world.path("purge.toml")).unwrap();
+    assert!(written.contains("project_id may point at projects\n"), "{written}");
+}

@@ -6,7 +6,6 @@ mod changing_schema;
 mod check;
 mod guards;
 mod hiding;
-mod hitching;
 mod hosted;
 mod init;
 mod key_spellings;
@@ -16,13 +15,15 @@ mod pacing;
 mod races;
 mod random;
 pub mod retention;
-mod riding;
 mod rules;
 mod shapes;
 mod shared_rows;
+mod snapshots;
+mod sparse_tenant;
 mod storage;
 mod triggers;
 mod wal;
+mod with_parent;
 
 use crate::support::{ROLES, World};
 

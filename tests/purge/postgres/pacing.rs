@@ -45,7 +45,7 @@ async fn tables_that_do_not_depend_on_each_other_go_side_by_side() {
 }
 
 #[tokio::test]
-async fn a_lane_that_ends_early_is_replaced_by_half_of_another() {
+async fn a_large_table_is_divided_among_as_many_lanes_as_are_configured() {
     for lanes in [1, 2] {
         // Tenant 1 is dense, and all of it lies in the last half of the table.
         let mut world = World::new(
@@ -66,7 +66,7 @@ async fn a_lane_that_ends_early_is_replaced_by_half_of_another() {
             )
             .await;
         world.purges_cleanly().await;
-        assert_eq!(world.db.count("tenant_purge.forks WHERE lane > 0").await > lanes, lanes > 1);
+        assert_eq!(world.db.count("tenant_purge.forks WHERE lane > 0").await, lanes);
         assert_eq!(world.db.count(&format!("tenant_purge.forks WHERE lane > {lanes}")).await, 0);
         assert_eq!(world.db.count("tenant_purge.events WHERE kind = 'verified'").await, 1);
     }

@@ -257,5 +257,5 @@ async fn a_retained_row_may_let_go_of_one_link_if_another_keeps_it_the_tenants()
     world.delete().await.succeeded();
     world.db.assert_only_neighbour().await;
 
-    fees("", ", set_null = ['subscription_id', 'invoice_id']").await.is_blocked_first("tells whose a row is").await;
+    fees("", ", set_null = ['subscription_id', 'invoice_id']").await.is_blocked_first("to find the row's tenant").await;
 }

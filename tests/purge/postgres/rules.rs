@@ -281,7 +281,7 @@ async fn a_rule_that_comes_after_its_keys_are_lost_blocks_on_rows_without_an_own
     world.db.run("DROP FUNCTION harness.act CASCADE; DROP TABLE surprise").await;
 
     world.config.tables = by_column("contacts") + NOTES;
-    let summary = world.retry().await.failed("have no owner")["failure"]["summary"].as_str().unwrap().to_owned();
+    let summary = world.retry().await.failed("with no owner")["failure"]["summary"].as_str().unwrap().to_owned();
     let query = summary.split_once("This finds them: SELECT *").unwrap().1;
     world.db.run(&format!("DELETE {query}")).await;
     world.retry().await.succeeded();

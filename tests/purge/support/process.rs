@@ -57,7 +57,7 @@ impl Process {
         for name in unset {
             command.env_remove(name);
         }
-        command.args(args).current_dir(folder).envs(env).env_remove("RUST_LOG").kill_on_drop(true);
+        command.args(args).current_dir(folder).env_remove("RUST_LOG").envs(env).kill_on_drop(true);
         let child = command
             .stdin(Stdio::piped())
             .stdout(stdout.reopen().unwrap())

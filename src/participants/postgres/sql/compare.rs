@@ -2,14 +2,14 @@
 //! would match, nor fail on a neighbour's value, nor cut a value down to a neighbour's.
 
 use super::all;
+use crate::database::catalog::{Column, KeyEquality};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::tenant::{KeyType, TenantKey};
-use crate::participants::postgres::catalog::{Column, KeyEquality};
-use crate::participants::postgres::model::Pair;
+use crate::participants::postgres::ownership::ColumnPair;
 
-/// Whether a column can hold this key at all. An error if it would hold it under another spelling,
-/// which could be another tenant's key.
-pub fn key_in(column: &Column, key: &TenantKey) -> Result<bool> {
+/// Whether a column's type can hold this tenant key at all. Fails if the type would change the key's spelling, since
+/// the result could be another tenant's key.
+pub fn can_hold(column: &Column, key: &TenantKey) -> Result<bool> {
     let text = key.to_string();
     match KeyType::of(&column.base_type).parse(&text) {
         None => Ok(false),
@@ -21,27 +21,35 @@ pub fn key_in(column: &Column, key: &TenantKey) -> Result<bool> {
     }
 }
 
-/// With `once`, the key is converted in a subquery. The planner cannot see it there, but a plan that is kept
-/// would otherwise convert it for each row.
-pub fn holds_key(column: &Column, value: &str, key: Option<&TenantKey>, equality: &KeyEquality, once: bool) -> String {
+/// The condition that the SQL `value` of a tenant column is the tenant key in `$1`. With `hides_key`, the key is converted
+/// in a subquery: the planner cannot see it there, but a kept plan then converts it once and not for each row.
+pub fn holds_key(
+    column: &Column,
+    value: &str,
+    key: Option<&TenantKey>,
+    equality: &KeyEquality,
+    hides_key: bool,
+) -> String {
     let convert =
-        |key: &str, to: &str| if once { format!("(SELECT {key}::{to})::{to}") } else { format!("{key}::{to}") };
-    if key.is_some_and(|key| !matches!(key_in(column, key), Ok(true))) {
+        |key: &str, to: &str| if hides_key { format!("(SELECT {key}::{to})::{to}") } else { format!("{key}::{to}") };
+    if key.is_some_and(|key| !matches!(can_hold(column, key), Ok(true))) {
         return "false".to_owned();
     }
     let is_key_or = |other: &str| {
         let spellings = convert(&format!("ARRAY[$1::text, {other}]"), &format!("{}[]", column.base_type));
-        format!("{value} {} ANY ({spellings})", equals(column))
+        format!("{value} {} ANY ({spellings})", equality_operator(column))
     };
     match equality.for_column(column) {
-        KeyEquality::Exact => format!("{value} {} {}", equals(column), convert("$1::text", &column.base_type)),
+        KeyEquality::Exact => {
+            format!("{value} {} {}", equality_operator(column), convert("$1::text", &column.base_type))
+        }
         KeyEquality::Uuid => is_key_or("upper($1::text)"),
         KeyEquality::Padded(length) => is_key_or(&format!("$1::text || repeat(' ', {length} - length($1::text))")),
         folding => format!("{} = {}", folding.normalize(value), folding.normalize_printed("$1::text")),
     }
 }
 
-fn equals(column: &Column) -> String {
+fn equality_operator(column: &Column) -> String {
     match column.operators.as_str() {
         "pg_catalog" => "=".to_owned(),
         schema => format!("OPERATOR({schema}.=)"),
@@ -54,7 +62,7 @@ pub fn wide_type(parent: &Column) -> &str {
 }
 
 /// The child's value in the parent's type. NULL where text does not spell such a value.
-pub fn as_parent(pair: &Pair, child: &str) -> String {
+pub fn as_parent_type(pair: &ColumnPair, child: &str) -> String {
     let guarded = |pattern: &str| {
         format!(
             "CASE WHEN {child}::text COLLATE \"C\" ~ '{pattern}' THEN {child}::text::{} END",
@@ -70,8 +78,9 @@ pub fn as_parent(pair: &Pair, child: &str) -> String {
     }
 }
 
-pub fn matches(pair: &Pair, parent: &str, child: &str) -> String {
-    let Pair { child: from, parent: to, operator } = pair;
+/// Whether the SQL values `parent` and `child` are equal as the pair's foreign key would compare them.
+pub fn equal(pair: &ColumnPair, parent: &str, child: &str) -> String {
+    let ColumnPair { child: from, parent: to, operator } = pair;
     // As in a foreign key, the parent's collation decides.
     let collate = to.collation.as_ref().filter(|_| from.collation.is_some() && from.collation != to.collation);
     let collate = collate.map(|collation| format!(" COLLATE {collation}")).unwrap_or_default();
@@ -83,14 +92,14 @@ pub fn matches(pair: &Pair, parent: &str, child: &str) -> String {
         let name = operator.name.strip_prefix("OPERATOR(pg_catalog.=)").map_or(operator.name.as_str(), |_| "=");
         format!("{} {name} {}{collate}", cast(parent, to, &operator.left), cast(child, from, &operator.right))
     } else if from.base_type == to.base_type || (from.is_number() && to.is_number()) {
-        format!("{parent} {} {child}{collate}", equals(to))
+        format!("{parent} {} {child}{collate}", equality_operator(to))
     } else if to.is_string() {
-        format!("{parent} {} {child}::text::{}{collate}", equals(to), to.base_type)
+        format!("{parent} {} {child}::text::{}{collate}", equality_operator(to), to.base_type)
     } else if from.is_string() && (to.is_integer() || to.is_uuid()) {
-        // Said both ways round, so that an index on either side can serve.
+        // The comparison is written in both types, so that an index on either side can serve.
         let spellings =
             if to.is_uuid() { format!("{parent}::text, upper({parent}::text)") } else { format!("{parent}::text") };
-        all([format!("{parent} = {}", as_parent(pair, child)), format!("{child}::text IN ({spellings})")])
+        all([format!("{parent} = {}", as_parent_type(pair, child)), format!("{child}::text IN ({spellings})")])
     } else {
         format!("{parent}::text = {child}::text")
     }

@@ -1,169 +1,160 @@
-//! The conditions that say which of a tenant's rows are retained, and the statement that strips them.
+//! The conditions that say which of a tenant's rows are retained, and the statements about those rows.
 
-use super::ownership::{Parents, filtered};
-use super::{Row, Sql, all, any};
+use super::ownership::Parents;
+use super::{Row, Scope, all, any, commas, configured};
 use crate::config::Replacement;
 use crate::database::{literal, quote};
-use crate::participants::postgres::model::{Claim, Leaf, Reference, TableId};
+use crate::participants::postgres::ownership::{Claim, Reference, TableId, retention};
+use crate::participants::postgres::plan::Leaf;
 
-/// Which of the tenant's rows the statements that find, count and lock rows are about.
+/// Which of the tenant's rows a statement is about. Without a `retain` rule, all of them are `ToDelete`.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Aim {
-    Removal,
-    Stripping,
-    /// All that is still to be done.
-    Both,
-    /// Stripped or not.
+pub enum RowFilter {
+    ToDelete,
+    /// Retained, and not stripped yet.
+    ToStrip,
+    ToDeleteOrStrip,
+    /// Retained, whether stripped or not.
     Retained,
 }
 
-impl Sql<'_> {
-    pub fn aiming_at(self, aim: Aim) -> Self {
-        Self { aim, ..self }
+fn not(condition: String) -> String {
+    if condition == "false" { "true".to_owned() } else { format!("NOT {condition}") }
+}
+
+impl Row<'_> {
+    /// Whether the row is the tenant's, and passes the filter.
+    pub fn is_target(&self, filter: RowFilter, parents: Parents) -> String {
+        all([self.is_owned(parents), self.is_in_filter(filter)])
     }
 
-    /// For a row that is the tenant's. Its own row is left to finalization, which decides what becomes of it.
-    pub(super) fn wanted(&self, row: &Row) -> String {
-        let retained = if self.model.root == Some(row.table) { "false".to_owned() } else { self.retained(row) };
-        let goes = if retained == "false" { "true".to_owned() } else { format!("NOT {retained}") };
-        match self.aim {
-            Aim::Removal => goes,
-            Aim::Stripping => all([retained, self.unstripped(row)]),
-            Aim::Both if goes == "true" => goes,
-            Aim::Both => any([goes, self.unstripped(row)]),
-            Aim::Retained => retained,
+    pub fn is_target_of(&self, claim: &Claim, filter: RowFilter, parents: Parents) -> String {
+        all([self.is_claimed(claim, parents), self.is_in_filter(filter)])
+    }
+
+    /// The tenant's own row counts as `ToDelete`, since only the finalization decides whether it is retained.
+    fn is_in_filter(&self, filter: RowFilter) -> String {
+        let retained =
+            if self.scope.model.is_tenant_table(self.table) { "false".to_owned() } else { self.is_retained() };
+        match filter {
+            RowFilter::ToDelete => not(retained),
+            RowFilter::ToStrip => all([retained, self.is_unstripped()]),
+            RowFilter::ToDeleteOrStrip if retained == "false" => not(retained),
+            RowFilter::ToDeleteOrStrip => any([not(retained), self.is_unstripped()]),
+            RowFilter::Retained => retained,
         }
     }
 
-    /// The tenant's, and wanted.
-    pub(super) fn in_aim(&self, row: &Row, parents: Parents) -> String {
-        all([self.owned(row, parents), self.wanted(row)])
+    /// Whether these claims find the row and it is not retained. Unlike `ToDelete`, this is exact for the tenant's row.
+    pub fn is_deleted_by(&self, claims: &[Claim]) -> String {
+        all([any(claims.iter().map(|claim| self.is_claimed(claim, Parents::Unlocked))), not(self.is_retained())])
     }
 
-    /// Another's, or retained.
-    pub(super) fn stays(&self, row: &Row) -> String {
-        format!("({}) IS NOT TRUE", self.aiming_at(Aim::Removal).in_aim(row, Parents::Free))
+    /// For a row that is the tenant's. Never NULL.
+    pub fn is_retained(&self) -> String {
+        self.is_retained_for(&[])
     }
 
-    pub(super) fn picked(&self, row: &Row, claim: &Claim, parents: Parents) -> String {
-        all([self.claimed(row, claim, parents), self.wanted(row)])
-    }
-
-    /// Never NULL. A row goes with a `via` parent of which only some are retained, unless another such
-    /// parent stays: then it stays too, and blocks. A row that is the tenant's by reference stays only
-    /// for the sake of a retained one.
-    pub(super) fn retained(&self, row: &Row) -> String {
-        self.retained_for(row, &[])
-    }
-
-    /// `askers` are the tables whose answer waits for this one.
-    fn retained_for(&self, row: &Row, askers: &[TableId]) -> String {
-        let (model, table) = (self.model, &self.model.tables[row.table]);
-        // Rows that are only retained for each other's sake go.
-        if askers.contains(&row.table) {
+    /// `askers` are the tables whose own answer depends on this one.
+    fn is_retained_for(&self, askers: &[TableId]) -> String {
+        let model = self.scope.model;
+        // Rows that would only be retained for each other's sake are deleted.
+        if askers.contains(&self.table) {
             return "false".to_owned();
         }
-        let askers = [askers, &[row.table]].concat();
-        let ask = |other: &Row| self.retained_for(other, &askers);
-        let kept_by = |reference: &Reference| match ask(&self.row(reference.child, Some(row))).as_str() {
+        let askers = [askers, &[self.table]].concat();
+        let is_retained = |other: &Row| other.is_retained_for(&askers);
+        let has_retained_child = |reference: &Reference| match is_retained(&self.nested(reference.child)).as_str() {
             "false" => "false".to_owned(),
-            _ => self.has_child(row, reference, ask),
+            _ => self.has_child(reference, is_retained),
         };
-        if model.root == Some(row.table) {
-            return any(model.ties_to_root(self.served).map(kept_by));
+        if model.is_tenant_table(self.table) {
+            return any(retention::keeping_tenant_row(model, self.scope.served()).map(has_retained_child));
         }
-        let Some(retain) = model.retention(row.table, self.served) else { return "false".to_owned() };
-        let own = all(retain.condition.iter().map(|sql| format!("({sql}\n)")).chain([filtered(row, &retain.filter)]));
-        let mut conditions = vec![if own == "true" { own } else { format!("({own}) IS TRUE") }];
-        let links: Vec<&Reference> =
-            model.deciding_links(row.table).filter(|to| model.outlasts(to.parent, retain.period)).collect();
-        let goes = |parent: &Row| format!("NOT {}", ask(parent));
-        let none_goes = all(links.iter().map(|to| format!("NOT {}", self.has_parent(row, to, goes))));
-        conditions.push(match links.len() {
-            0 | 1 => none_goes,
-            _ => any([none_goes].into_iter().chain(links.iter().map(|to| self.has_parent(row, to, ask)))),
-        });
-        let lasting: Vec<&Claim> = model.lasting_claims(row.table).collect();
-        let referrer = |claim: &Claim| if let Claim::Referred(id) = claim { Some(*id) } else { None };
-        match lasting.iter().map(|claim| referrer(claim)).collect::<Option<Vec<_>>>() {
-            Some(referrers) => conditions.push(any(referrers.into_iter().map(|id| kept_by(&model.references[id])))),
-            // No later purge would find a row that only a passing claim gives to its tenant.
-            None if lasting.len() < table.claims.len() => {
-                let ours = lasting.iter().map(|claim| self.claimed(row, claim, Parents::Free));
-                let anothers = self.rival_by(row, lasting.iter().copied());
-                conditions.push(format!("({}) IS TRUE", any(ours.chain([anothers]))));
-            }
-            None => {}
+        let Some(retain) = retention::in_force(model, self.table, self.scope.served()) else {
+            return "false".to_owned();
+        };
+        let own_where = all(retain.condition.iter().map(configured).chain([self.has_values(&retain.filter)]));
+        let mut conditions = vec![if own_where == "true" { own_where } else { format!("({own_where}) IS TRUE") }];
+
+        // The row goes with a `via` parent that goes. If it also has one that is retained, it stays, and blocks.
+        let links = retention::links_to_partly_retained(model, self.table);
+        let links: Vec<&Reference> = links.filter(|via| retention::lasts(model, via.parent, retain.period)).collect();
+        let no_parent_goes = all(links.iter().map(|via| not(self.has_parent(via, |parent| not(is_retained(parent))))));
+        let a_parent_stays = links.iter().filter(|_| links.len() > 1).map(|via| self.has_parent(via, is_retained));
+        conditions.push(any([no_parent_goes].into_iter().chain(a_parent_stays)));
+
+        let lasting: Vec<&Claim> = retention::lasting_claims(model, self.table).collect();
+        if lasting.iter().all(|claim| matches!(claim, Claim::ReferencedBy(_))) {
+            // A `referenced_by` row stays only for the sake of a retained row that refers to it.
+            let references = lasting.iter().filter_map(|claim| claim.reference());
+            conditions.push(any(references.map(|id| has_retained_child(&model.references[id]))));
+        } else if lasting.len() < self.table().claims.len() {
+            // A row that no lasting claim gives to a tenant is not retained, since no later purge could find it.
+            let ours = lasting.iter().map(|claim| self.is_claimed(claim, Parents::Unlocked));
+            conditions
+                .push(format!("({}) IS TRUE", any(ours.chain([self.has_other_owner_by(lasting.iter().copied())]))));
         }
         match all(conditions) {
-            plain if plain == "true" || plain == "false" => plain,
+            constant if constant == "true" || constant == "false" => constant,
             condition => format!("({condition})"),
         }
     }
 
-    /// Each column with its new value, which has no type of its own.
-    pub(super) fn replacements(&self, row: &Row) -> Vec<(&String, Option<String>)> {
-        let tenant = self.key.map(ToString::to_string).unwrap_or_default();
+    /// Each column that stripping changes, with SQL for its new value. None stands for NULL.
+    pub fn replacements(&self) -> Vec<(&String, Option<String>)> {
+        let tenant = self.scope.key().map(ToString::to_string).unwrap_or_default();
         let value = |replacement: &Replacement| match replacement {
             Replacement::Text(text) => literal(&text.replace("{tenant}", &tenant)),
-            Replacement::Sql(sql) => format!("({sql}\n)"),
+            Replacement::Sql(sql) => configured(sql),
         };
-        self.model.tables[row.table].strip.iter().map(|(name, to)| (name, to.as_ref().map(value))).collect()
+        self.table().strip.iter().map(|(name, replacement)| (name, replacement.as_ref().map(value))).collect()
     }
 
-    fn unstripped(&self, row: &Row) -> String {
-        any(self.replacements(row).into_iter().map(|(name, value)| {
-            let (column, known) = (row.column(name), self.model.relation(row.table).column(name));
-            match value {
-                None => format!("num_nonnulls({column}) > 0"),
-                Some(value) if known.is_some_and(|known| known.has_no_equality()) => {
-                    format!(
-                        "{column}::text IS DISTINCT FROM {value}::{}::text",
-                        known.map_or("text", |known| &known.base_type)
-                    )
+    fn is_unstripped(&self) -> String {
+        any(self.replacements().into_iter().map(|(name, value)| {
+            let current = self.column(name);
+            let without_equality =
+                self.scope.model.relation(self.table).column(name).filter(|column| column.has_no_equality());
+            match (value, without_equality) {
+                (None, _) => format!("num_nonnulls({current}) > 0"),
+                (Some(value), Some(column)) => {
+                    format!("{current}::text IS DISTINCT FROM {value}::{}::text", column.base_type)
                 }
-                Some(value) => format!("{column} IS DISTINCT FROM {value}"),
+                (Some(value), None) => format!("{current} IS DISTINCT FROM {value}"),
             }
         }))
     }
+}
 
-    /// Strips the given rows, which are locked. Returns how many now are as they should be.
-    pub fn strip(&self, leaf: &Leaf) -> String {
-        let row = self.row(leaf.table, None);
-        let set = |(name, value): (&String, Option<String>)| {
-            format!("{} = {}", quote(name), value.as_deref().unwrap_or("NULL"))
-        };
-        let (relation, only) = self.leaf(leaf, &row);
-        format!(
-            "WITH tenant_purge_stripped AS (
-                 UPDATE {relation} SET {} WHERE {only} AND {} RETURNING {} AS unstripped)
-             SELECT count(*) FILTER (WHERE NOT unstripped) FROM tenant_purge_stripped",
-            self.replacements(&row).into_iter().map(set).collect::<Vec<_>>().join(", "),
-            Self::is_given(&row),
-            self.unstripped(&row)
-        )
-    }
+/// Strips the locked rows in `$3`. Returns how many then have their new values.
+pub fn strip(scope: Scope, leaf: &Leaf) -> String {
+    let row = scope.row(leaf.table);
+    let rows = row.select_given(leaf);
+    let set =
+        |(name, value): (&String, Option<String>)| format!("{} = {}", quote(name), value.as_deref().unwrap_or("NULL"));
+    format!(
+        "WITH tenant_purge_stripped AS (UPDATE {} SET {} WHERE {} RETURNING {} AS unstripped)
+         SELECT count(*) FILTER (WHERE NOT unstripped) FROM tenant_purge_stripped",
+        rows.relation,
+        commas(row.replacements().into_iter().map(set)),
+        rows.condition(),
+        row.is_unstripped()
+    )
+}
 
-    /// 1 if retained rows keep the tenant's own, and then 1 if that is stripped too.
-    pub fn count_remnant(&self, root: TableId) -> [String; 2] {
-        let row = self.row(root, None);
-        let kept = format!(
-            "SELECT count(*) {} AND {} AND {}",
-            self.all_of(&row),
-            self.owned(&row, Parents::Free),
-            self.retained(&row)
-        );
-        let stripped = format!("{kept} AND NOT ({})", self.unstripped(&row));
-        [kept, stripped]
-    }
+/// Two queries. The first returns 1 if retained rows keep the tenant's row, and the second if that is stripped too.
+pub fn count_retained_tenant_row(scope: Scope, tenant_table: TableId) -> [String; 2] {
+    let row = scope.row(tenant_table);
+    let retained = row.select_all().and(row.is_owned(Parents::Unlocked)).and(row.is_retained());
+    [retained.count(), retained.and(format!("NOT ({})", row.is_unstripped())).count()]
+}
 
-    /// Any tenant's retained rows that refer in this way to a row that would go sooner.
-    pub fn count_loose_ends(&self, reference: &Reference) -> String {
-        let child = self.row(reference.child, None);
-        let period = self.model.tables[reference.child].rule.retain.as_ref().map(|retain| retain.period);
-        let outlasts = period.is_some_and(|period| self.model.outlasts(reference.parent, period));
-        let goes = |parent: &Row| if outlasts { format!("NOT {}", self.retained(parent)) } else { "true".to_owned() };
-        let refers = self.has_parent(&child, reference, goes);
-        format!("SELECT count(*) {} AND {} AND {refers}", self.all_of(&child), self.retained(&child))
-    }
+/// Counts the rows of all tenants that would be retained, and that have this reference to a row that would go sooner.
+pub fn count_dangling(scope: Scope, reference: &Reference) -> String {
+    let child = scope.row(reference.child);
+    let parent_lasts =
+        child.table().rule.retain.iter().any(|retain| retention::lasts(scope.model, reference.parent, retain.period));
+    let goes = |parent: &Row| if parent_lasts { not(parent.is_retained()) } else { "true".to_owned() };
+    child.select_all().and(child.is_retained()).and(child.has_parent(reference, goes)).count()
 }

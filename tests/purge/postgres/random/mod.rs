@@ -8,21 +8,21 @@ mod schema;
 use std::collections::BTreeMap;
 
 use self::schema::Schema;
-use crate::support::{ROLES, Role, Run, World};
+use crate::support::{ROLES, Role, World};
 
 /// Shapes too rare for the first few seeds, such as a cycle through a `referenced_by` table.
 const RARE: [u64; 3] = [162, 261, 1273];
 
 /// Each way of finding and deleting rows, as the debug log names it.
 const STRATEGIES: [&str; 8] = [
-    "FoundByIndex",
-    "FoundByPageWalk",
-    "FoundInList",
-    "SetChecked",
-    "LockThenDelete",
-    "AfterParent",
-    "AfterParentByColumn",
-    "InParentsStatement",
+    "source=Index",
+    "source=PageWalk",
+    "source=Worklist",
+    "strategy=SetChecked",
+    "strategy=PlainDelete",
+    "strategy=LockThenDelete",
+    "strategy=AfterParent",
+    "strategy=InParentsStatement",
 ];
 
 #[tokio::test]
@@ -35,33 +35,20 @@ async fn random_schemas_end_as_the_model_says_by_every_strategy() {
 
     let blocked = purges.iter().filter(|(is_blocked, _)| *is_blocked).count();
     println!("{} completed and {blocked} blocked, all as the model says", purges.len() - blocked);
-    let uses = |name| purges.iter().map(|(_, log)| log.matches(&format!("strategy={name} ")).count()).sum();
+    let uses = |name| purges.iter().map(|(_, log)| log.matches(&format!("{name} ")).count()).sum();
     let steps: BTreeMap<&str, usize> = STRATEGIES.into_iter().map(|name| (name, uses(name))).collect();
     println!("steps by strategy: {steps:?}");
     assert!(chosen.is_some() || steps.values().all(|steps| *steps > 0), "the default seeds must reach each: {steps:?}");
 }
 
 async fn try_seeds(seeds: &[u64], role: Role) -> Vec<(bool, String)> {
-    let (mut world, mut purges) = (World::bare("", "", "").await.acting_as(role).await, Vec::new());
+    let mut world = World::bare("", "", "").await.acting_as(role).await;
+    world.env.push(("RUST_LOG", "tenant_purge::participants::postgres=debug".into()));
+    let mut purges = Vec::new();
     for seed in seeds {
         purges.push(try_seed(&mut world, *seed).await);
     }
     purges
-}
-
-/// Like `World::delete`, which keeps `RUST_LOG` from the binary.
-async fn delete_with_debug_log(world: &World) -> Run {
-    std::fs::write(world.path("purge.toml"), world.config_text()).unwrap();
-    let output = tokio::process::Command::new(env!("CARGO_BIN_EXE_tenant-purge"))
-        .args(["delete", "1", "--reason", "a test", "--yes", "--json"])
-        .current_dir(world.path(""))
-        .env("DATABASE_URL", world.db.url(world.role))
-        .envs([("AMQP_URL", ""), ("RUST_LOG", "tenant_purge::participants::postgres=debug")])
-        .output()
-        .await
-        .unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run { code: output.status.code().unwrap_or(-1), stdout: text(output.stdout), stderr: text(output.stderr) }
 }
 
 /// Returns whether the purge was to block, and its log.
@@ -80,13 +67,13 @@ async fn try_seed(world: &mut World, seed: u64) -> (bool, String) {
 
     let verdict = oracle::Verdict::of(&schema);
     let context = format!("seed {seed} as {:?}\n{}\n{}", world.role, schema.sql(), world.config_text());
-    let mut run = delete_with_debug_log(world).await;
+    let mut run = world.delete().await;
     // The preflight must find a blocker just where the model does, and the batches must then find it too.
     let is_refused = run.lines().pop().is_some_and(|status| status["state"] == "none");
     assert_eq!(is_refused, verdict.blocks, "the preflight differs from the model: {context}\n{run:?}");
     if is_refused {
         world.start_unchecked().await;
-        run = delete_with_debug_log(world).await;
+        run = world.delete().await;
     }
     let mut found = Vec::new();
     for table in 0..schema.tables.len() {

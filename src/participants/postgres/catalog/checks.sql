@@ -1,6 +1,0 @@
-SELECT conrelid::int8 AS relation, conname::text AS name, pg_get_expr(conbin, conrelid) AS condition,
-       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = conrelid AND attnum = ANY (conkey)) AS columns
-FROM pg_constraint
--- One that reads the whole row or a system column cannot be tried on other values.
-WHERE contype = 'c' AND conislocal AND 0 < ALL (conkey) AND conrelid = ANY ($1::int8[]::oid[])
-ORDER BY conname
