@@ -14,7 +14,7 @@ components:
 images:
   - name: tenant-purge
     newName: registry.example.com/tenant-purge
-    newTag: 0.3.0
+    newTag: 0.3.1
 
 # The ConfigMap's name ends in a hash of the files, so an edit restarts every role.
 configMapGenerator:

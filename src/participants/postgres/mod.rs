@@ -31,7 +31,7 @@ use serde_json::{Value, json};
 use self::delete::{BatchError, Cursor};
 use self::inspect::Reader;
 use self::plan::DeletePlan;
-use self::plan_cache::{Age, PlanCache};
+use self::plan_cache::{Age, DeletePlanCache};
 use self::wal::WalWaker;
 use super::{
     Batch, Bookkeeping, Context, Finding, FindingKind, Inventory, Kept, Participant, Preview, read_cursor,
@@ -58,7 +58,7 @@ pub struct Postgres {
     tenants: Arc<TenantTable>,
     deployment: String,
     limits: Limits,
-    plans: PlanCache,
+    plans: DeletePlanCache,
     wal: WalWaker,
 }
 
@@ -72,7 +72,7 @@ impl Postgres {
             tenants: context.tenants.clone(),
             deployment: context.deployment.to_owned(),
             limits: context.limits.clone(),
-            plans: PlanCache::default(),
+            plans: DeletePlanCache::default(),
             wal: WalWaker::default(),
         }
     }

@@ -24,9 +24,9 @@ pub enum Age {
 }
 
 #[derive(Default)]
-pub struct PlanCache(Mutex<Option<(Instant, Arc<DeletePlan>)>>);
+pub struct DeletePlanCache(Mutex<Option<(Instant, Arc<DeletePlan>)>>);
 
-impl PlanCache {
+impl DeletePlanCache {
     /// A plan for the tables, columns, keys and partitions as they are now. Fails if the rules do not fit them.
     pub async fn get(&self, postgres: &Postgres, age: Age) -> Result<Arc<DeletePlan>> {
         let asked_at = Instant::now();

@@ -2,7 +2,7 @@
 
 use super::compare::wide_type;
 use super::ownership::Parents;
-use super::{Row, RowFilter, Scope, Selection, all, any, saved_keys};
+use super::{Row, RowFilter, Scope, Selection, all, saved_keys};
 use crate::config::Filter;
 use crate::database::catalog::{Column, KeyEquality};
 use crate::participants::postgres::ownership::{Claim, TableId};
@@ -30,8 +30,8 @@ pub fn spared(scope: Scope, table: TableId) -> String {
 /// Counts the rows for which any condition holds. Each condition has its own subquery, since an OR can use no index.
 fn count_any(row: &Row, conditions: Vec<String>) -> String {
     let counts = conditions.iter().enumerate().map(|(position, condition)| {
-        let is_new = format!("({}) IS NOT TRUE", any(conditions[..position].to_vec()));
-        format!("({})", row.select_all().and(condition).and(is_new).count())
+        let not_counted_yet = conditions[..position].iter().map(|earlier| format!("({earlier}) IS NOT TRUE"));
+        format!("({})", row.select_all().and(condition).and(all(not_counted_yet)).count())
     });
     format!("SELECT {}", counts.collect::<Vec<_>>().join(" + "))
 }
