@@ -13,7 +13,8 @@ GRANT SELECT, UPDATE, DELETE ON ALL TABLES IN SCHEMA :"schema" TO :"role";
 GRANT SELECT, UPDATE ON ALL SEQUENCES IN SCHEMA :"schema" TO :"role";
 
 -- Optional: lets the purge check foreign keys as a set, which is several times as fast.
--- `skip_delete_triggers` needs it too. If a hosted service refuses this grant, use a role that may SET it without one.
+-- `skip_delete_triggers` needs it too. If a hosted service refuses this grant, use a role that the service allows to
+-- set the parameter without a grant.
 GRANT SET ON PARAMETER session_replication_role TO :"role";
 
 -- Optional: lets a batch detect a deadlock at once, and back off before PostgreSQL cancels the application's query.

@@ -26,7 +26,7 @@ groups:
           summary: "{{ $labels.instance }} cannot read the control schema."
           description: "Make the control database reachable again. Until then this process reports its last known gauges."
 
-      # Every process reports the same gauges, so these take the maximum and never the sum.
+      # Every process reports the same gauge values, so the alerts below take their maximum, never their sum.
       - alert: TenantPurgeFailed
         expr: max by (job) (tenant_purge_failed_requests) > 0
         for: 1m
@@ -35,7 +35,8 @@ groups:
           summary: "Failed purges: {{ $value }}."
           description: "Read the cause with `tenant-purge status`, fix it, and run `retry`."
 
-      # An erasure has a legal deadline. A request that waits for a hold or a pause is not counted.
+      # A request that cannot start may miss the legal deadline for erasure. One that waits for a hold or a pause is not
+      # counted.
       - alert: TenantPurgeWaiting
         expr: max by (job) (tenant_purge_waiting_requests) > 0
         for: 30m
@@ -84,8 +85,8 @@ groups:
           summary: "Notices and flushes that are not delivered: {{ $value }}."
           description: "Make the receiver reachable again. `tenant-purge status` shows the pending deliveries."
 
-      # The age restarts from 0 whenever a message is sent again, so use its peaks. The window is
-      # shorter than `for`, so that one peak is not enough.
+      # This gauge restarts from 0 whenever a message is sent again, so the alert uses its peak over 10 minutes. That
+      # window is shorter than `for`, so that a single peak does not fire the alert.
       - alert: TenantPurgeQueueStalled
         expr: max by (job) (max_over_time(tenant_purge_oldest_queued_seconds[10m])) > 60
         for: 15m

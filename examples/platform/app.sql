@@ -1,4 +1,4 @@
--- The platform's main database. Acme has workspaces 1 and 2, and Tenth has workspace 10.
+-- The platform's main database. The customer Acme has workspaces 1 and 2, and the customer Tenth has workspace 10.
 CREATE TABLE customers (id bigint PRIMARY KEY, name text NOT NULL);
 CREATE TABLE products (id int PRIMARY KEY, name text NOT NULL);
 CREATE TABLE workspaces (

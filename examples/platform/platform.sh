@@ -2,6 +2,7 @@
 # Builds the example in the stores that the environment names: the databases DATABASE_URL and CRM_DATABASE_URL,
 # buckets whose names begin with $PLATFORM, and the folder $SUBSCRIPTIONS.
 
+# Sends a signed request to the AWS service $1 with curl. The other arguments are passed to curl.
 aws() {
   curl --silent --show-error --fail --noproxy '*' --aws-sigv4 "aws:amz:$AWS_REGION:$1" \
     --user "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" --header 'x-amz-content-sha256: UNSIGNED-PAYLOAD' "${@:2}"

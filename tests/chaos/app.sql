@@ -1,7 +1,8 @@
--- One table for each way of removal. Every row's id is its workspace's times a million, plus its number.
+-- The tables cover the different ways in which rows are deleted. A row's id is its workspace's id times a million, plus
+-- the row's number, so that the checks can tell its tenant without using the rules.
 CREATE TABLE workspaces (id bigint PRIMARY KEY, name text, created_at timestamptz NOT NULL DEFAULT now());
 CREATE TABLE contacts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces, name text);
--- Has a delete trigger, and so takes the careful path.
+-- Has a delete trigger, and so uses lock-then-delete.
 CREATE TABLE notes (id bigint PRIMARY KEY, contact_id bigint NOT NULL REFERENCES contacts ON DELETE CASCADE, body text);
 -- Has no foreign key, and so needs saved keys.
 CREATE TABLE visits (id bigint PRIMARY KEY, contact_id bigint NOT NULL);

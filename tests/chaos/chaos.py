@@ -1,7 +1,7 @@
-"""Purges many tenants while workers and servers fail and neighbours write. Run it by `./dev chaos`.
+"""Purges many tenants while workers and servers fail and neighbours write. Run it with `./dev chaos`.
 
-Storms of overlapping faults alternate with calms. In each calm a busy worker is killed and the
-takeover timed, since no time can be promised while a server is away.
+Faults are injected in storms, in which they overlap. Between storms, the trial kills a busy worker and measures how
+long the others need to take over its lanes. Kills during a storm are not timed, because a server may be down.
 """
 
 import argparse
@@ -32,17 +32,17 @@ from wire import Wire
 T = TypeVar("T")
 
 WORKERS = 3
-FEWEST_FAULTS = 100
+MIN_FAULTS = 100
 LONGEST_TAKEOVER = 5
 STORM_SECONDS = 6
-# For a slow machine to reach the fewest faults, and for the last purges to complete.
+# Extra seconds for a slow machine to reach MIN_FAULTS, and for the last purges to complete.
 OVERTIME = 90
 TIMED_KILL = "worker killed in a calm, and timed"
 UNSETTLED = "SELECT 1 FROM tenant_purge.requests WHERE state <> 'completed' UNION SELECT 1 FROM tenant_purge.owed"
 
 
-def beside(work: Callable[[], T]) -> Future[T]:
-    """In a daemon thread, which unlike an executor's does not hold up the exit after an error."""
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Runs `work` in a daemon thread, which, unlike an executor's thread, does not delay the exit after an error."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -56,49 +56,53 @@ def beside(work: Callable[[], T]) -> Future[T]:
 
 
 def storm(faults: list[tuple[str, Fault]], chance: Random) -> list[str]:
-    """Returns the kinds that struck."""
+    """Injects each fault at a random time within one storm. Returns the names of those that took effect."""
 
-    def strike(fault: Fault, own: Random) -> bool:
-        time.sleep(own.uniform(0, STORM_SECONDS))
-        return fault(own)
+    def strike(fault: Fault, own_chance: Random) -> bool:
+        time.sleep(own_chance.uniform(0, STORM_SECONDS))
+        return fault(own_chance)
 
-    strikes = [(kind, beside(partial(strike, fault, Random(chance.random())))) for kind, fault in faults]
+    strikes = [(kind, in_thread(partial(strike, fault, Random(chance.random())))) for kind, fault in faults]
     return [kind for kind, struck in strikes if struck.result()]
 
 
 def is_calm(faults: Faults) -> bool:
+    """Whether every worker is consuming from every queue again."""
     with contextlib.suppress(AMQPError), faults.rabbitmq.channel() as channel:
         return all(channel.queue_declare(queue, passive=True).method.consumer_count == WORKERS for queue in QUEUES)
     return False
 
 
 def timed_kill(fleet: Fleet, takeovers: Takeovers) -> float | None:
-    """Nothing, if the worker turns out to have held no lane."""
+    """Kills a busy worker, and returns the seconds until all its lanes were taken over, or None if it held no lane."""
     busy = within(5, lambda: takeovers.busy_workers().intersection(fleet.serving()))
     killed_at = time.time()
     if not busy or not fleet.kill(victim := min(busy)):
         return None
-    # What it had sent before it died may still commit.
+    # Statements that the worker had sent before it died may still commit.
     time.sleep(0.2)
     if not (lanes := takeovers.lanes_of(victim)):
         return None
     return (within(40, lambda: takeovers.all_went_on_at(lanes)) or time.time()) - killed_at
 
 
-def wreak(faults: Faults, chance: Random, seconds: float, takeovers: Takeovers) -> tuple[Counter[str], list[float]]:
+def run_storms(
+    faults: Faults, chance: Random, seconds: float, takeovers: Takeovers
+) -> tuple[Counter[str], list[float]]:
+    """Returns how often each kind of fault took effect, and the seconds that each timed takeover needed."""
     large, small = list(faults.large().items()), list(faults.small().items())
     struck, times, started = Counter(dict.fromkeys([*dict(large + small), TIMED_KILL], 0)), [], time.monotonic()
     chance.shuffle(large)
-    for number, one in enumerate(itertools.cycle(large), 1):
-        others = [fault for fault in small if {one[0], fault[0]} != NEVER_TOGETHER]
-        struck.update(storm([one, *others, *chance.sample(others, 5)], chance))
+    for number, large_fault in enumerate(itertools.cycle(large), 1):
+        others = [fault for fault in small if {large_fault[0], fault[0]} != NEVER_TOGETHER]
+        struck.update(storm([large_fault, *others, *chance.sample(others, 5)], chance))
         until("every worker to subscribe again", partial(is_calm, faults), 60)
         if (took := timed_kill(faults.fleet, takeovers)) is not None:
             times.append(took)
             struck[TIMED_KILL] += 1
         elapsed = time.monotonic() - started
-        print(f"{elapsed:4.0f} s  storm {number}: {one[0]}; {struck.total()} faults so far")
-        is_enough = struck.total() >= FEWEST_FAULTS and all(struck.values())
+        print(f"{elapsed:4.0f} s  storm {number}: {large_fault[0]}; {struck.total()} faults so far")
+        is_enough = struck.total() >= MIN_FAULTS and all(struck.values())
         if elapsed > seconds + (0 if is_enough else OVERTIME):
             break
     return struck, times
@@ -131,11 +135,12 @@ def main(stage: Stage, seed: int, seconds: float) -> None:
     fleet = Fleet(product, WORKERS)
 
     enough, done = threading.Event(), threading.Event()
-    requests = beside(partial(staff.request, saas, product, Random(chance.random()), enough))
-    writers = [beside(partial(neighbours.write, saas, key, Random(chance.random()), done)) for key in NEIGHBOURS]
-    helpers = [beside(partial(staff.retry, saas, product, done)), beside(partial(supervise, fleet, done))]
+    requests = in_thread(partial(staff.request, saas, product, Random(chance.random()), enough))
+    writers = [in_thread(partial(neighbours.write, saas, key, Random(chance.random()), done)) for key in NEIGHBOURS]
+    helpers = [in_thread(partial(staff.retry, saas, product, done)), in_thread(partial(supervise, fleet, done))]
     until("the first purges", lambda: len(saas.totals) > 3 or requests.done())
-    struck, times = wreak(Faults(fleet, postgres, rabbitmq, to_postgres, to_rabbitmq, s3), chance, seconds, takeovers)
+    faults = Faults(fleet, postgres, rabbitmq, to_postgres, to_rabbitmq, s3)
+    struck, times = run_storms(faults, chance, seconds, takeovers)
     enough.set()
     requests.result(OVERTIME)
     within(OVERTIME, lambda: not session.rows(UNSETTLED))
@@ -145,8 +150,8 @@ def main(stage: Stage, seed: int, seconds: float) -> None:
         helper.result()
 
     print("", *(f"{count:6}  {kind}" for kind, count in struck.items()), "", sep="\n")
-    is_enough = struck.total() >= FEWEST_FAULTS and all(struck.values())
-    stage.check(is_enough, f"{struck.total()} faults struck; it takes {FEWEST_FAULTS}, and one of each kind")
+    is_enough = struck.total() >= MIN_FAULTS and all(struck.values())
+    stage.check(is_enough, f"{struck.total()} faults struck; it takes {MIN_FAULTS}, and one of each kind")
     saas.check_purges(stage, product)
     check_failures(stage, session, fleet)
     stage.check(writes > 0, f"{writes} writes of neighbours were acknowledged, and count among their data")

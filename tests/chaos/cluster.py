@@ -1,4 +1,4 @@
-"""A cluster of three RabbitMQ nodes loses one in mid-purge. Run it by `./dev cluster`."""
+"""Checks that a purge completes when one of three RabbitMQ nodes is lost. Run it with `./dev cluster`."""
 
 import argparse
 import signal
@@ -22,7 +22,7 @@ def leaders(node: RabbitMq) -> set[str]:
 
 
 def connections(node: RabbitMq) -> int:
-    """Only the worker connects. The broker's log tells, without asking a node that may be gone."""
+    """Counts the connections in the node's log, which can be read even if the node is down. All are the worker's."""
     return node.process.log.read_text().count("authenticated and granted access")
 
 
@@ -51,7 +51,7 @@ def main(stage: Stage, freezes: bool) -> None:
     until("the purge to be under way", lambda: rows_left() < rows * 0.9)
     lost.process.send(signal.SIGSTOP if freezes else signal.SIGKILL)
     lost_at = time.monotonic()
-    # The batches that the worker has in hand still commit.
+    # Let the batches that the worker has already started commit.
     time.sleep(1)
     left = rows_left()
     stage.check(0 < left < rows, f"{lost.node} {'froze' if freezes else 'was killed'} with {left} of {rows} rows left")

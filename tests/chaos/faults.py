@@ -1,4 +1,4 @@
-"""The faults. Each ends by itself, and returns whether it struck anything."""
+"""The faults that the chaos trial injects. Each ends by itself, and returns whether it took effect."""
 
 import contextlib
 import signal
@@ -18,10 +18,10 @@ from wire import Trap, Wire
 
 Fault = Callable[[Random], bool]
 
-# How long a fault waits for something to strike.
-PATIENCE = 4
-# RabbitMQ 4.2 that is killed just after a queue is declared can come back with no leader for it, and
-# then answers no client about that queue until a person deletes it.
+# How many seconds a fault waits for a message, a COMMIT or an S3 request that it can affect.
+WAIT_SECONDS = 4
+# These two faults must not be in the same storm. If RabbitMQ 4.2 is killed just after a queue is declared, it can
+# restart with no leader for that queue, and then answers no request about it until a person deletes the queue.
 NEVER_TOGETHER = {"RabbitMQ killed and restarted", "queue deleted"}
 
 
@@ -35,7 +35,7 @@ class Faults:
     s3: FlakyS3
 
     def large(self) -> dict[str, Fault]:
-        """One at a time."""
+        """The faults that disable a whole server. Each storm has one of them."""
         return {
             "PostgreSQL crashed and restarted": partial(self.restart_postgres, signal.SIGQUIT),
             "PostgreSQL stopped and restarted": partial(self.restart_postgres, signal.SIGINT),
@@ -79,7 +79,7 @@ class Faults:
 
         before = alarms()
         self.rabbitmq.control("set_vm_memory_high_watermark", "absolute", "1MB")
-        # Around the ten seconds for which a worker waits for a confirm.
+        # The alarm may end before or after the ten seconds for which a worker waits for a publisher confirm.
         time.sleep(chance.uniform(5, 11))
         self.rabbitmq.control("set_vm_memory_high_watermark", "0.6")
         return alarms() > before
@@ -89,24 +89,24 @@ class Faults:
         return bool(serving) and self.fleet.kill(chance.choice(serving))
 
     def freeze(self, chance: Random) -> bool:
-        # Often for longer than a lease, so that it wakes to find its lanes taken.
+        # The freeze often outlasts the lease, so that the worker wakes to find that others have taken its lanes.
         serving = self.fleet.serving()
         return bool(serving) and self.fleet.freeze(chance.choice(serving), chance.uniform(1, 6))
 
     def empty_queue(self, chance: Random) -> bool:
         with contextlib.suppress(AMQPError), self.rabbitmq.channel() as channel:
-            return within(PATIENCE, lambda: bool(channel.queue_purge(chance.choice(QUEUES)).method.message_count))
+            return within(WAIT_SECONDS, lambda: bool(channel.queue_purge(chance.choice(QUEUES)).method.message_count))
         return False
 
     def delete_queue(self, chance: Random) -> bool:
-        """This also loses the messages that workers have been handed."""
+        """Unlike emptying a queue, deleting it also loses the messages that workers have not acknowledged yet."""
         with contextlib.suppress(AMQPError), self.rabbitmq.channel() as channel:
             channel.queue_delete(chance.choice(QUEUES))
             return True
         return False
 
     def cut_commit(self, of_batch: bool, lets_it_land: bool, _: Random) -> bool:
-        return self.to_postgres.cut_at_commit(Trap(of_batch, lets_it_land), PATIENCE)
+        return self.to_postgres.cut_at_commit(Trap(of_batch, lets_it_land), WAIT_SECONDS)
 
     def s3_errors(self, chance: Random) -> bool:
         return self.outage("files", ("GET", "POST", "DELETE"), chance.choice([500, 503]), chance.uniform(0.5, 5))
@@ -115,4 +115,4 @@ class Faults:
         return self.outage("ledger", ("PUT",), chance.choice([500, 503]), chance.uniform(0.5, 5))
 
     def outage(self, bucket: str, methods: tuple[str, ...], status: int | None, seconds: float) -> bool:
-        return self.s3.suffer(Outage(bucket, methods, status), PATIENCE, seconds)
+        return self.s3.suffer(Outage(bucket, methods, status), WAIT_SECONDS, seconds)

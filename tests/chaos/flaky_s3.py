@@ -1,4 +1,4 @@
-"""An HTTP proxy before the S3 server that fails the requests which it is told to."""
+"""An HTTP proxy in front of the S3 server, which makes the requests that match an `Outage` fail."""
 
 import http.client
 import os
@@ -17,7 +17,7 @@ ERRORS = {500: "InternalError", 503: "SlowDown"}
 class Outage:
     bucket: str
     methods: tuple[str, ...]
-    # With none, the request is carried out and its answer lost.
+    # The HTTP status to answer with. If it is None, the request is forwarded and its response is dropped.
     status: int | None
     hits: int = 0
 
@@ -32,7 +32,10 @@ class FlakyS3(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def suffer(self, outage: Outage, patience: float, seconds: float) -> bool:
-        """Lasts for `seconds` from the first request that it fails. Returns whether there was one."""
+        """Applies the outage until `seconds` after the first request that it affects.
+
+        Returns whether there was such a request, for which it waits up to `patience` seconds.
+        """
         self.outages.append(outage)
         if within(patience, lambda: outage.hits):
             time.sleep(seconds)
@@ -49,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         try:
             super().handle()
         except ConnectionError:
-            # Its worker was killed.
+            # The worker that sent the request was killed, or `relay` is dropping the response.
             self.close_connection = True
 
     def relay(self) -> None:
@@ -63,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
         if outage and outage.status:
             return self.answer(outage.status, [], f"<Error><Code>{ERRORS[outage.status]}</Code></Error>".encode())
         connection = http.client.HTTPConnection(self.server.target)
-        # The Host header is signed, so it stays.
+        # The Host header is part of the signature, so it is forwarded unchanged.
         connection.request(self.command, self.path, body, dict(self.headers))
         response = connection.getresponse()
         content = response.read()

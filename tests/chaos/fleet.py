@@ -1,4 +1,4 @@
-"""The workers. One that is killed is replaced, as a supervisor would do."""
+"""The worker processes. A worker that is killed is replaced, as a process supervisor would replace it."""
 
 import itertools
 import signal
@@ -20,7 +20,11 @@ class Fleet:
             return [name for name, worker in self.workers.items() if worker.is_alive() and worker.has_said("serving")]
 
     def mend(self) -> None:
-        """A worker that finds a server away as it starts exits. One that has started must not."""
+        """Replaces the workers that have exited or were killed.
+
+        A worker may exit if a server is down while it starts. Once it is serving it must not exit, so such an exit is
+        recorded in `died_serving`.
+        """
         with self.lock:
             for name, worker in list(self.workers.items()):
                 if not worker.is_alive():

@@ -1,4 +1,4 @@
-"""Tenants that stay, and keep writing. Each acknowledged write goes into what must be found at the end."""
+"""Tenants that are not purged, and keep writing. Each acknowledged write must still be there at the end."""
 
 import itertools
 import random
@@ -7,7 +7,7 @@ import threading
 from saas import IDS, Saas
 from servers import Session
 
-# Both can be repeated, as they are when an answer is lost.
+# Both statements are idempotent, because `Session` repeats a statement whose response was lost.
 CONTACT = """
     WITH contact AS (INSERT INTO contacts VALUES (%s, %s, %s) ON CONFLICT (id) DO UPDATE SET name = excluded.name
                      RETURNING *),
@@ -20,7 +20,7 @@ EVENT = """
 
 
 def write(saas: Saas, neighbour: int, chance: random.Random, stop: threading.Event) -> int:
-    """Returns how many writes were acknowledged."""
+    """Writes for this neighbour until `stop` is set. Returns how many writes were acknowledged."""
     app, crm = Session(saas.postgres, "app"), Session(saas.postgres, "crm")
     writes, fresh = 0, itertools.count(neighbour * IDS + IDS // 2)
     while not stop.wait(0.1):

@@ -1,4 +1,4 @@
-"""The buckets, reached past the proxy that makes them fail."""
+"""Direct access to the buckets, which bypasses the proxy that injects S3 faults."""
 
 import json
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import boto3
 from botocore.config import Config
 
-# Each version's ETag by its key and id. A delete marker has none.
+# Maps an object key and a version id to that version's ETag, or to None for a delete marker.
 Versions = dict[tuple[str, str], str | None]
 
 

@@ -1,4 +1,4 @@
-"""PostgreSQL 14 and RabbitMQ 3.9 are refused before anything is removed. Run it by `./dev outdated`."""
+"""Checks that PostgreSQL 14 and RabbitMQ 3.9 are refused before anything is removed. Run it with `./dev outdated`."""
 
 import os
 

@@ -17,7 +17,7 @@ class Product:
     def __init__(self, stage: Stage, env: dict[str, str]) -> None:
         self.stage = stage
         self.env = {**env, "TENANT_PURGE_LISTEN": "127.0.0.1:0", "TENANT_PURGE_METRICS": "127.0.0.1:0"}
-        # A copy, so that a build during the run changes no worker.
+        # Run a copy, so that a rebuild during the trial does not change the binary that new workers start from.
         self.binary = shutil.copy(shutil.which(os.environ["TENANT_PURGE"]) or os.environ["TENANT_PURGE"], stage.folder)
         shutil.copy(Path(__file__).with_name("purge.toml"), stage.folder)
 
@@ -42,5 +42,5 @@ class Product:
         return self.run("request", str(tenant), "--after", "0s", "--yes", "--reason", "a test").returncode == 0
 
     def serve(self, name: str) -> Process:
-        """The name shows as `application_name` in PostgreSQL."""
+        """Starts a worker, whose `name` appears as `application_name` in PostgreSQL."""
         return self.stage.start(name, [self.binary, "serve"], {**self.env, "PGAPPNAME": name})

@@ -11,12 +11,13 @@ from servers import Postgres, Session
 from stage import Stage
 
 TABLES = {"app": ["workspaces", "contacts", "notes", "visits", "users", "memberships", "uploads"], "crm": ["events"]}
-# Their keys begin like those of tenants that go.
+# These keys begin with the keys of purged tenants (1, 2 and 3), to catch a prefix that matches too much.
 NEIGHBOURS = [10, 20, 30]
+# How many row ids each tenant has. Those of tenant N start at N * IDS.
 IDS = 1_000_000
 
 Key = TypeVar("Key")
-# Each row's text by its table and id.
+# Maps a table and a row id to the whole row as text.
 Rows = dict[tuple[str, int], str]
 
 
@@ -46,7 +47,7 @@ class Saas:
         self.totals[tenant] = self.count(tenant)
 
     def count(self, tenant: int) -> dict[str, dict[str, int]]:
-        """By the rows' ids, and not by the rules that the purge follows."""
+        """Counts the tenant's rows by their id range, so that the count does not depend on the purge's rules."""
 
         def rows(database: str, table: str) -> int:
             ids = (tenant, tenant + 1) if table == "workspaces" else (tenant * IDS, (tenant + 1) * IDS)

@@ -1,4 +1,4 @@
-"""PostgreSQL and RabbitMQ, which can be ended and started again on their data."""
+"""PostgreSQL and RabbitMQ servers that a trial can stop, and restart with the same data."""
 
 import contextlib
 import json
@@ -37,7 +37,7 @@ class Postgres:
 
 
 class Session:
-    """Repeats a statement until the server has acknowledged it, so it must be safe to run twice."""
+    """A connection that repeats each statement until the server acknowledges it. Statements must be idempotent."""
 
     def __init__(self, server: Postgres, database: str) -> None:
         self.server, self.database = server, database

@@ -1,4 +1,4 @@
-"""The operators: they keep a number of purges under way, and retry those that fail."""
+"""Simulated operators, who keep a fixed number of purges open and retry those that fail."""
 
 import itertools
 import random
@@ -14,9 +14,9 @@ UNDER_WAY = 12
 def request(saas: Saas, product: Product, chance: random.Random, stop: threading.Event) -> None:
     session = Session(saas.postgres, "app")
     for tenant in itertools.filterfalse(NEIGHBOURS.__contains__, itertools.count(1)):
-        # The first has more objects than one call can delete.
+        # Tenant 1 gets more object versions than one S3 call can delete.
         saas.add_tenant_to_purge(tenant, chance.choice([30, 100, 300, 1000]), 1100 if tenant == 1 else 9)
-        # A command that fails may have committed all the same.
+        # A `request` command that fails may still have committed, so ask the database whether the request exists.
         while not session.rows("SELECT 1 FROM tenant_purge.requests WHERE tenant = %s", str(tenant)):
             if not product.request(tenant):
                 stop.wait(0.3)

@@ -1,4 +1,4 @@
-"""What every driver stands on: a folder, child processes that end with it, and checks."""
+"""The harness of every trial: a temporary folder, child processes that end with the trial, and checks."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Below the range of outgoing connections, one of which could take the port of a server that is down.
+# These ports are below the ephemeral range. Otherwise an outgoing connection could take the port of a stopped server.
 PORTS = iter(range(random.randrange(10000, 19000), 20000))
 
 
@@ -43,7 +43,7 @@ def until(what: str, probe: Callable[[], T | None], seconds: float = 120) -> T:
 
 
 class Process:
-    """Leads a group of its own, so that a signal reaches the server behind a start script too."""
+    """A child in its own process group, so that a signal reaches both a start script and the server that it runs."""
 
     def __init__(self, command: Sequence[str | Path], log: Path, env: Mapping[str, str]) -> None:
         with log.open("ab") as out:
@@ -85,7 +85,7 @@ class Stage:
         return process
 
     def close(self) -> None:
-        # Never released, so that no thread that still runs can start another.
+        # The lock is never released, so that a thread that is still running cannot start another process.
         self.lock.acquire()
         for process, last_signal in reversed(self.children):
             process.end(last_signal)
@@ -97,10 +97,10 @@ class Stage:
 
 @contextlib.contextmanager
 def stage() -> Iterator[Stage]:
-    """Exits with 1 if a check has failed. The logs and the data are then kept."""
+    """Runs a trial in a temporary folder. If a check fails, exits with 1 and keeps the folder's logs and data."""
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: sys.exit(130))
-    # Not under TMPDIR, which the user that PostgreSQL runs as may be unable to enter.
+    # The folder is not under TMPDIR, because the user that PostgreSQL runs as may be unable to enter that.
     folder = Path(tempfile.mkdtemp(prefix="tenant-purge.", dir="/tmp"))
     folder.chmod(0o711)
     try:

@@ -1,8 +1,8 @@
-"""Times how long the lanes of a killed worker stand still, by the database's clock."""
+"""Measures how long other workers need to take over the lanes of a killed worker, by the database's clock."""
 
 from servers import Postgres, Session
 
-# In the purge's own schema, whose tables need no rule.
+# Records each time that a worker takes a lane. The table is in the purge's own schema, where tables need no rule.
 JOURNAL = """
     CREATE TABLE tenant_purge.takings (job_id uuid, lane integer, seq bigint, worker text, at timestamptz);
     CREATE INDEX ON tenant_purge.takings (job_id, lane, seq);
@@ -13,11 +13,13 @@ JOURNAL = """
     END $$;
     CREATE TRIGGER note_taking AFTER UPDATE ON tenant_purge.lanes FOR EACH ROW
     WHEN (OLD.state <> 'taken' AND NEW.state = 'taken') EXECUTE FUNCTION tenant_purge.note_taking()"""
-# One that was taken earlier may be left over from a storm, with a lease that is about to end.
+# The lanes that were taken within the last second and are still held. A lane that was taken earlier may be left over
+# from a storm, with a lease that is about to expire.
 HELD = """
     SELECT worker, job_id, lane, seq FROM tenant_purge.lanes JOIN tenant_purge.takings USING (job_id, lane, seq)
     WHERE state = 'taken' AND at > now() - interval '1 second'"""
-# A job also ends if another of its lanes runs out of attempts meanwhile.
+# When a lane was next taken, or when its job ended if that was sooner. A job can end before the takeover if another of
+# its lanes runs out of attempts.
 WENT_ON = """
     SELECT extract(epoch FROM least(ended_at, (
         SELECT min(at) FROM tenant_purge.takings WHERE job_id = jobs.id AND lane = %s AND seq > %s)))::float

@@ -9,16 +9,21 @@ from dataclasses import dataclass, field
 from stage import free_port
 
 COMMIT = b"COMMIT\0"
-# In what the client sends: a statement that removes the application's rows.
+# Matches, in what the client sends, a statement that deletes the application's rows.
 REMOVAL = re.compile(rb'DELETE FROM (?!"?tenant_purge)')
-# In what the server sends: the tag of a statement that has changed a row.
+# Matches, in what the server sends, the command tag of a statement that has changed a row.
 CHANGE = re.compile(rb"(INSERT 0|UPDATE|DELETE) [1-9]\d*\0")
+# The ReadyForQuery message that the server sends when no transaction is open.
 IDLE = b"Z\0\0\0\5I"
 
 
 @dataclass
 class Trap:
-    """Waits for the COMMIT of a batch, or else of any other transaction that has written."""
+    """An order to cut a connection at its next COMMIT.
+
+    `for_batch` chooses between the COMMIT of a batch and that of any other transaction that has written. With
+    `lets_it_land`, the server receives the COMMIT and only its response is lost. `sprung` is set after the cut.
+    """
 
     for_batch: bool
     lets_it_land: bool
@@ -43,7 +48,7 @@ class Wire:
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
     def cut(self) -> bool:
-        """Returns whether there was a connection."""
+        """Cuts all open connections. Returns whether there were any."""
 
         async def abort() -> bool:
             for link in self.links:
@@ -53,7 +58,7 @@ class Wire:
         return asyncio.run_coroutine_threadsafe(abort(), self.loop).result()
 
     def cut_at_commit(self, trap: Trap, seconds: float) -> bool:
-        """Returns whether such a COMMIT came."""
+        """Waits up to `seconds` for a COMMIT that matches `trap`, and cuts its connection. Returns whether one came."""
         self.loop.call_soon_threadsafe(self.traps.append, trap)
         trap.sprung.wait(seconds)
         self.loop.call_soon_threadsafe(self.traps.remove, trap)
@@ -63,10 +68,10 @@ class Wire:
         with contextlib.closing(client), contextlib.suppress(OSError):
             from_server, server = await asyncio.open_connection("127.0.0.1", self.target)
             self.links.add(link := Link(client, server))
-            await asyncio.gather(self.upward(from_client, link), self.downward(from_server, link))
+            await asyncio.gather(self.relay_to_server(from_client, link), self.relay_to_client(from_server, link))
             self.links.remove(link)
 
-    async def upward(self, reader: asyncio.StreamReader, link: Link) -> None:
+    async def relay_to_server(self, reader: asyncio.StreamReader, link: Link) -> None:
         with contextlib.closing(link.server), contextlib.suppress(OSError):
             while data := await reader.read(65536):
                 link.has_removed |= bool(REMOVAL.search(data))
@@ -79,7 +84,7 @@ class Wire:
                     return
                 await link.server.drain()
 
-    async def downward(self, reader: asyncio.StreamReader, link: Link) -> None:
+    async def relay_to_client(self, reader: asyncio.StreamReader, link: Link) -> None:
         with contextlib.closing(link.client), contextlib.suppress(OSError):
             while (data := await reader.read(65536)) and not link.client.is_closing():
                 link.has_written |= bool(CHANGE.search(data))

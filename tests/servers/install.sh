@@ -21,8 +21,9 @@ install_servers() {
   esac
 }
 
-# Runs an installer into $cache/NAME, unless an earlier run finished there. So when an installer's
-# packages change, NAME must change too.
+# Usage: install_once NAME INSTALLER
+# Runs the function INSTALLER on the folder $cache/NAME, unless an earlier run has finished there. So when an
+# installer's packages change, NAME must change too.
 install_once() {
   local folder=$cache/$1
   [ -e "$folder.ready" ] && return
@@ -43,7 +44,7 @@ use_conda() {
   python=$cache/conda/bin/python
 }
 
-# Unpacks Debian's packages into $1, with all that they need and this machine lacks.
+# Unpacks the Debian packages that the other arguments name into $1, with any dependencies that are not installed.
 unpack_debian() {
   if ! command -v apt-get >/dev/null; then
     echo "This needs ${*:2}. Without apt-get, install micromamba, PgBouncer, and Chromium with its driver." >&2
@@ -71,7 +72,7 @@ fetch_browser() {
   done
 }
 
-# For the console's test.
+# Puts Chromium and its driver on PATH, for the console's test.
 install_browser() {
   command -v chromium >/dev/null && command -v chromedriver >/dev/null && return
   install_once browser fetch_browser
@@ -86,7 +87,7 @@ fetch_pgbouncer() {
   chmod +x "$1/bin/pgbouncer"
 }
 
-# conda-forge has none, so it is Debian's with either kind of servers.
+# conda-forge has no PgBouncer, so Debian's is used whatever SERVERS says.
 install_pgbouncer() {
   command -v pgbouncer >/dev/null && return
   install_once pgbouncer fetch_pgbouncer
@@ -99,7 +100,7 @@ fetch_drivers() {
     --requirement "${top:?}/tests/chaos/requirements.txt" >&2
 }
 
-# Runs a driver of tests/chaos with the servers' own Python.
+# Runs a script of tests/chaos with the Python that came with the servers, after installing the script's requirements.
 drive() {
   local name
   name=drivers-$("$python" --version | cat - "$top/tests/chaos/requirements.txt" | cksum | cut -d ' ' -f 1)
@@ -112,7 +113,7 @@ fetch_outdated() {
     postgresql=14 rabbitmq-server=3.9 >&2
 }
 
-# The last releases that are too old. Debian has them no more.
+# Installs the newest PostgreSQL and RabbitMQ releases that tenant-purge refuses as too old. Debian no longer has them.
 install_outdated() {
   command -v micromamba >/dev/null || { echo "This needs micromamba." >&2 && exit 2; }
   install_once outdated fetch_outdated
@@ -121,14 +122,15 @@ install_outdated() {
 
 fetch_debian() {
   unpack_debian "$1" postgresql rabbitmq-server python3-pip curl
-  # Debian's script has its own place written into it.
+  # Debian's `erl` script has Erlang's installation path hard-coded, so point it at the unpacked copy.
   [ ! -e "$1/usr/lib/erlang/bin/erl" ] || sed -i "s|=/usr/lib/erlang|=$1/usr/lib/erlang|" "$1/usr/lib/erlang/bin/erl"
   enter_debian "$1"
   PYTHONPATH=$1/usr/lib/python3/dist-packages "$python" -m pip install --quiet \
     --target "$1/moto" 'moto[s3,cognitoidp]>=5.1,<6' flask flask-cors >&2
 }
 
-# What this machine had already was not unpacked, so each path falls back on the machine's own.
+# Makes the packages that are unpacked in $1 usable. Dependencies that were already installed were not unpacked, so
+# each search path falls back to the system's own folders.
 enter_debian() {
   local root folders=()
   for root in "$1" ""; do
@@ -151,8 +153,8 @@ exec_moto() {
   exec "$python" -m moto.server --host 127.0.0.1 --port "$@"
 }
 
-# Replaces this shell with an S3 server on port $1 that keeps its data in $2. With a folder of
-# certificates as $3, it speaks TLS.
+# Replaces this shell with an S3 server on port $1 that keeps its data in $2. If $3 names a folder of
+# certificates, the server uses TLS.
 exec_s3() {
   [ "$SERVERS" = conda ] || exec_moto "$1" ${3:+--ssl-cert "$3/public.crt" --ssl-key "$3/private.key"}
   MINIO_ROOT_USER=$AWS_ACCESS_KEY_ID MINIO_ROOT_PASSWORD=$AWS_SECRET_ACCESS_KEY MINIO_BROWSER=off \

@@ -1,12 +1,12 @@
 # shellcheck shell=bash
-# What stands between production and its servers: TLS under a private authority, and PgBouncer.
+# Adds what a production setup usually has to the test servers: TLS with a private CA, and PgBouncer.
 
-# Makes $1.key and $1.crt for the name $2.
+# Creates $1.key and $1.crt for the common name $2. Other arguments are passed to `openssl req`.
 certify() {
-  local said
-  said=$(openssl req -config /dev/null -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
+  local output
+  output=$(openssl req -config /dev/null -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
     -keyout "$CERTIFICATES/$1.key" -out "$CERTIFICATES/$1.crt" -subj "/CN=$2" "${@:3}" 2>&1) ||
-    { echo "$said" >&2 && exit 2; }
+    { echo "$output" >&2 && exit 2; }
 }
 
 make_certificates() {
@@ -15,7 +15,7 @@ make_certificates() {
   for name in ca other-ca; do certify $name "tenant-purge test $name" -addext basicConstraints=critical,CA:TRUE; done
   certify public localhost -CA "$CERTIFICATES/ca.crt" -CAkey "$CERTIFICATES/ca.key" \
     -addext subjectAltName=DNS:localhost
-  # MinIO knows its pair by these names.
+  # MinIO requires the names public.crt and private.key.
   mv "$CERTIFICATES/public.key" "$CERTIFICATES/private.key"
   [ "$(id -u)" != 0 ] || chown -R nobody "$CERTIFICATES"
 }
@@ -42,7 +42,7 @@ server_reset_query_always = 1
 server_idle_timeout = 5
 server_login_retry = 1
 INI
-  # Releases from 1.21 can keep track of prepared statements. The tests are for the harder case.
+  # PgBouncer 1.21 and later can track prepared statements. Turn that off, so that the tests cover the harder case.
   if pgbouncer --version | awk -F '[ .]' 'NR == 1 { exit !($2 > 1 || $3 >= 21) }'; then
     echo 'max_prepared_statements = 0' >>"$folder/pgbouncer.ini"
   fi
@@ -50,12 +50,13 @@ INI
   exec pgbouncer "${as[@]}" "$folder/pgbouncer.ini"
 }
 
-# Starts the usual servers with TLS beside their plain ports, a second S3 server, and PgBouncer.
+# Starts the usual servers with TLS as well as plain connections, a second S3 server that uses TLS, and PgBouncer.
 start_production_servers() {
   local name
   prepare_servers
   for name in AMQP_TLS_PORT S3_TLS_PORT PGBOUNCER_PORT; do take_port $name; done
-  # PostgreSQL has one port for both, and clients would prefer TLS. A URL overrides this.
+  # PostgreSQL serves TLS and plain connections on one port, and clients would prefer TLS. PGSSLMODE makes plain the
+  # default, and `sslmode` in a URL overrides it.
   export AMQP_TLS_PORT S3_TLS_PORT PGBOUNCER_PORT CERTIFICATES=$scratch/certificates PGSSLMODE=disable
   make_certificates
   local certificate=$CERTIFICATES/public.crt key=$CERTIFICATES/private.key

@@ -6,7 +6,7 @@ pids=() postgres_options=() rabbitmq_settings=()
 declare postgres_port amqp_port cluster_port epmd_port s3_port moto_port
 next_port=$((20000 + RANDOM % 10000))
 
-# Sets the variable named $1 to a port that nothing uses, below the range of outgoing connections.
+# Sets the variable named $1 to a free port below the ephemeral range, so that no outgoing connection can take it.
 take_port() {
   while grep -qs ":$(printf %04X "$next_port") " /proc/net/tcp /proc/net/tcp6; do
     next_port=$((next_port + 1))
@@ -20,6 +20,8 @@ launch() {
   pids+=($!)
 }
 
+# Repeats the command in the other arguments until it succeeds. After two minutes, or if the servers have exited, prints
+# the log of the server $1 and exits.
 await() {
   local name=$1 deadline=$((SECONDS + 120))
   shift
@@ -34,7 +36,7 @@ await() {
 }
 
 stop_servers() {
-  # PostgreSQL's own pid gets SIGQUIT, since on SIGTERM it would wait for its clients.
+  # PostgreSQL gets SIGQUIT, because on SIGTERM it would wait for its clients to disconnect.
   kill -QUIT "$(head -n 1 "$scratch/postgres/data/postmaster.pid" 2>/dev/null)" 2>/dev/null || true
   kill "${pids[@]}" 2>/dev/null || true
   wait "${pids[@]}" 2>/dev/null || true
@@ -66,7 +68,7 @@ list_buckets() {
     --header 'x-amz-content-sha256: UNSIGNED-PAYLOAD' "${@:2}" "$1/"
 }
 
-# Chooses the folder, the ports and the password.
+# Chooses the scratch folder, the ports and the password, and exports the servers' addresses.
 prepare_servers() {
   local name
   for name in postgres_port amqp_port cluster_port epmd_port s3_port moto_port; do take_port $name; done
@@ -77,7 +79,7 @@ prepare_servers() {
   trap 'exit 130' INT TERM
 
   export SERVER_PASSWORD ERL_EPMD_PORT=$epmd_port ERL_EPMD_ADDRESS=127.0.0.1
-  # Erlang's tools listen too, and would do so on every interface.
+  # RabbitMQ's command-line tools also listen on a port, by default on every interface. Keep them on loopback.
   export RABBITMQ_CTL_ERL_ARGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}'
   unset AWS_PROFILE AWS_SESSION_TOKEN AWS_ENDPOINT_URL_S3 AWS_IGNORE_CONFIGURED_ENDPOINT_URLS
   export DATABASE_URL=postgres://postgres:$SERVER_PASSWORD@127.0.0.1:$postgres_port/postgres
@@ -88,7 +90,7 @@ prepare_servers() {
   export AWS_ENDPOINT_URL_SESV2=http://127.0.0.1:$moto_port
 }
 
-# For a driver that starts, and kills, its own PostgreSQL and RabbitMQ.
+# Starts only S3 and epmd, for the scripts of tests/chaos, which start and kill their own PostgreSQL and RabbitMQ.
 start_s3_and_epmd() {
   prepare_servers
   launch epmd run_epmd

@@ -1,4 +1,4 @@
-"""Workloads that are loaded once, and the copies that each run uses up."""
+"""The benchmark databases. Each workload is loaded once, and each run deletes from a fresh copy of it."""
 
 import functools
 import os
@@ -38,7 +38,7 @@ class Workload:
     rows: int
 
     def copy(self) -> None:
-        """Replaces the last copy. Its files are on disk, and none of its pages in PostgreSQL's buffers."""
+        """Replaces the previous copy. The new copy is on disk, and none of its pages is in PostgreSQL's buffers."""
         create = f"CREATE DATABASE {COPY} TEMPLATE {self.name} STRATEGY file_copy"
         sql("postgres", f"DROP DATABASE IF EXISTS {COPY} WITH (FORCE)", create)
 

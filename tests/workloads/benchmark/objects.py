@@ -23,7 +23,11 @@ def put(path: str, body: str = "") -> None:
 
 
 def filled_bucket() -> Path:
-    """Uploads two versions of one key, and copies MinIO's file for it, which takes seconds instead of minutes."""
+    """Creates a bucket with the objects of tenant 1 and its neighbour 10, and returns its folder in MinIO's data.
+
+    It uploads two versions of one key, and copies MinIO's file for that key to all the others. That takes seconds,
+    where uploading them would take minutes.
+    """
     bucket = Path(sql("postgres", "SHOW data_directory")).parent.with_name("s3") / f"bench-{uuid.uuid4().hex}"
     put(bucket.name)
     put(f"{bucket.name}?versioning=", VERSIONING)

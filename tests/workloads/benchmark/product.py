@@ -1,4 +1,4 @@
-"""tenant-purge, set up for the current copy as a new user would."""
+"""Runs tenant-purge on the current copy of a workload, with the configuration that `init` writes."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ class Purge:
 
 
 def totals(statuses: str) -> dict[str, int]:
-    """By participant, of purges that must all have completed."""
+    """Sums what each participant removed, from the purges' JSON statuses. Exits unless all of them completed."""
     removed: dict[str, int] = {}
     for status in map(json.loads, statuses.splitlines()):
         require(status["state"] == "completed", f"a purge ended as {status}")
@@ -55,7 +55,7 @@ class Product:
         return done.stdout
 
     def delete(self, tenants: Sequence[str]) -> Purge:
-        """The whole command, from starting the process and installing the schema to its exit."""
+        """Times the whole `delete` command from start to exit, which includes installing the schema."""
         call = ["tenant-purge", "--json", "delete", *tenants, "--reason", "a benchmark", "--yes"]
         output, log = self.folder / "output", self.folder / "log"
         with output.open("w") as stdout, log.open("w") as stderr:
@@ -69,7 +69,7 @@ class Product:
 
     @contextlib.contextmanager
     def serving(self, workers: int, one_lane_each: bool) -> Iterator[str]:
-        """Yields the address of one worker's API."""
+        """Runs this many workers, and yields the address of one worker's API."""
         if one_lane_each:
             queues = (WORKLOADS.parent.parent / "queues.toml").read_text()
             (self.folder / "queues.toml").write_text(re.sub(r"concurrency = \d+", "concurrency = 1", queues))
@@ -98,7 +98,7 @@ class Product:
         return self.watch(tenant)
 
     def watch(self, tenant: str) -> Purge:
-        """From the request to its completion, by the database's clock."""
+        """Waits for the purge, and times it from the request to its completion by the database's clock."""
         last = self.run("status", tenant, "--watch").splitlines()[-1]
         requested, finished = (datetime.fromisoformat(json.loads(last)[at]) for at in ("requested_at", "finished_at"))
         return Purge((finished - requested).total_seconds(), totals(last))

@@ -39,6 +39,7 @@ def race(
     tenants: Sequence[str] = ("1",),
     set_up: Callable[[Workload], Product] = fresh,
 ) -> None:
+    """Times the purge against a baseline, which is a label and an SQL statement, and prints the comparison."""
     theirs, ours = [], []
     for _ in range(runs):
         took, expected = by_hand(workload, baseline[1])
@@ -107,7 +108,7 @@ def workers(runs: int) -> None:
     times: dict[int, list[float]] = {1: [], 2: []}
     for count in [1, 2] * runs:
         product = fresh(workload)
-        # Or a single worker would verify on two connections.
+        # Without this limit, a single worker would still verify on two connections.
         product.limit_lanes(count)
         with product.serving(count, one_lane_each=True):
             purge = product.request("1")
@@ -131,7 +132,7 @@ def interfaces(runs: int) -> None:
 
 
 def alone(runs: int, workload: Workload, tenant: str) -> tuple[float, list[Purge]]:
-    """Returns too the seconds of one transaction that checks nothing."""
+    """Purges the tenant `runs` times. Also returns the seconds of one transaction that checks no foreign keys."""
     floor, expected = by_hand(workload, UNCHECKED.replace("(1)", f"({tenant})"))
     return floor, [checked(fresh(workload).delete([tenant]), workload, expected) for _ in range(runs)]
 
@@ -154,7 +155,7 @@ def scale(runs: int) -> None:
 
 
 def neighbour_p99(action: Callable[[], object]) -> float:
-    """Of the requests that were due while the action ran, in ms, with the time that each waited to start."""
+    """The 99th percentile, in ms, of the requests that were due during `action`, including their wait to start."""
     with tempfile.TemporaryDirectory() as folder:
         script = WORKLOADS / "neighbour.pgbench"
         call = ["pgbench", "-n", "-M", "prepared", "-c", "4", "-R", "500", "-T", "600", "-l", "-f", str(script)]
@@ -164,7 +165,7 @@ def neighbour_p99(action: Callable[[], object]) -> float:
             action()
             ended = time.time()
             time.sleep(1)
-            # Its own end of a timed run, after which it writes out the log.
+            # SIGALRM is how pgbench itself ends a timed run, so it then writes out its log.
             pgbench.send_signal(signal.SIGALRM)
         lines = [line.split() for log in Path(folder).iterdir() for line in log.read_text().splitlines()]
     requests = [(int(line[4]) + (int(line[5]) - int(line[2])) / 1e6, int(line[2]) / 1000) for line in lines]
