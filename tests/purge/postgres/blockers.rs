@@ -75,7 +75,7 @@ async fn a_large_object_that_our_role_may_not_unlink_is_found_beforehand() {
 }
 
 #[tokio::test]
-async fn too_many_rows_that_must_go_with_the_tenants_own_are_found_beforehand() {
+async fn too_many_pinned_rows_are_found_beforehand() {
     let world = World::new(
         "CREATE TABLE steps (id int PRIMARY KEY, workspace_id bigint, a int NOT NULL REFERENCES steps, b int NOT NULL REFERENCES steps);
          ALTER TABLE workspaces ADD first_step int NOT NULL DEFAULT 0 REFERENCES steps",
@@ -109,7 +109,7 @@ async fn a_check_constraint_that_would_refuse_set_null_or_stripping_is_found_bef
 }
 
 #[tokio::test]
-async fn a_reference_to_a_tenants_row_that_retained_rows_keep_is_no_blocker() {
+async fn a_reference_to_the_tenants_row_does_not_block_if_retained_rows_keep_that_row() {
     let mut world = World::new(
         "ALTER TABLE workspaces ADD referrer_id bigint REFERENCES workspaces;
          CREATE TABLE invoices (workspace_id bigint REFERENCES workspaces)",

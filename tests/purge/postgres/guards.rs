@@ -90,7 +90,7 @@ async fn a_guard_admits_a_loading_tenant_and_removes_only_its_own_unreferenced_r
     world.db.assert_neighbour_whole().await;
 }
 
-/// Supabase refuses the setting in a function's header.
+/// Supabase refuses `session_replication_role` in a function's `SET` clause.
 #[tokio::test]
 async fn a_guard_skips_triggers_in_its_body_and_turns_them_on_again() {
     let world = with_history().await;

@@ -1,4 +1,4 @@
-//! Rows that hide, come back, or leave something behind.
+//! What can hide a row from a purge, write it again or keep a copy: row security, triggers, large objects and views.
 
 use super::{by_column, purges};
 use crate::support::{ROLES, Role, World};
@@ -29,7 +29,7 @@ async fn row_security_blocks_unless_the_rule_trusts_it() {
 }
 
 #[tokio::test]
-async fn rows_that_can_be_seen_but_not_deleted_never_pass_for_gone() {
+async fn rows_that_can_be_seen_but_not_deleted_block_the_purge() {
     let policy =
         "ALTER TABLE contacts ENABLE ROW LEVEL SECURITY; CREATE POLICY look ON contacts FOR SELECT USING (true);
                   CREATE POLICY lock ON contacts FOR UPDATE USING (true)";
@@ -78,7 +78,7 @@ async fn triggers_are_skipped_by_a_role_that_gets_that_right_only_once_it_has_si
 }
 
 #[tokio::test]
-async fn an_always_trigger_runs_with_the_keys_checked() {
+async fn an_enable_always_trigger_runs_with_foreign_keys_checked() {
     let check = trigger(
         "AFTER DELETE ON contacts FOR EACH ROW",
         "ASSERT current_setting('session_replication_role') = 'origin'; RETURN OLD",
@@ -91,7 +91,7 @@ async fn an_always_trigger_runs_with_the_keys_checked() {
 }
 
 #[tokio::test]
-async fn history_that_triggers_write_goes_too_even_that_of_the_tenants_own_row() {
+async fn history_that_triggers_write_is_deleted_even_if_deleting_the_tenants_own_row_writes_it() {
     let schema = [
         format!(
             "{CONTACTS}CREATE TABLE history (workspace_id bigint); CREATE TABLE versions (contact_id int); CREATE TABLE archive (workspace_id bigint);"
@@ -114,7 +114,7 @@ async fn history_that_triggers_write_goes_too_even_that_of_the_tenants_own_row()
 }
 
 #[tokio::test]
-async fn settings_turn_capture_off_for_the_purge_alone() {
+async fn settings_can_turn_off_a_change_capture_trigger_for_the_purge() {
     let capture = "IF current_setting('app.capture', true) IS DISTINCT FROM 'off' THEN INSERT INTO changes VALUES (OLD.id); END IF; RETURN OLD";
     let schema = format!(
         "{CONTACTS}CREATE TABLE changes (id int); {}",
@@ -228,7 +228,7 @@ async fn a_batch_that_waits_on_a_lock_shrinks_and_goes_on() {
 }
 
 #[tokio::test]
-async fn trust_does_not_cover_a_cascade_into_a_neighbours_hidden_row() {
+async fn trust_row_security_does_not_allow_a_cascade_into_a_neighbours_hidden_row() {
     let schema = "CREATE TABLE notes (workspace_id bigint NOT NULL REFERENCES workspaces, contact_id int REFERENCES contacts ON DELETE CASCADE);
                   ALTER TABLE notes ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON notes USING (workspace_id = 1)";
     let tables = by_column("contacts") + "notes = { via = 'contacts', trust_row_security = true }";

@@ -1,10 +1,10 @@
-//! What hosted services do differently, by imitation.
+//! The ways in which hosted services differ from plain PostgreSQL, which these tests imitate.
 
 use super::by_column;
 use super::pacing::two_tables;
 use crate::support::{Role, World};
 
-/// Supabase allows the setting by a hook, while the catalog says that the role has no such right.
+/// Supabase allows `session_replication_role` by a hook, while the catalog says that the role may not set it.
 #[tokio::test]
 async fn the_right_to_skip_triggers_is_found_by_trying_it() {
     let world = World::new(

@@ -84,7 +84,7 @@ async fn the_benchmark_database_ends_as_hand_written_sql_leaves_it() {
 }
 
 #[tokio::test]
-async fn a_key_with_a_name_of_its_own_is_the_tenant_column() {
+async fn a_tenant_key_that_is_not_called_id_gives_the_tenant_column_its_name() {
     let schema = "CREATE TABLE app_instances (instance_id int PRIMARY KEY); CREATE TABLE hosts (instance_id int)";
     let world = World::bare(schema, "INSERT INTO app_instances VALUES (:w); INSERT INTO hosts VALUES (:w)", "").await;
     run(&world, "init --tenant-table app_instances --keep-unrelated").await.succeeded();
@@ -109,7 +109,7 @@ async fn rows_that_are_meant_to_outlive_their_tenant_or_parent_are_left_for_revi
 }
 
 #[tokio::test]
-async fn a_column_whose_words_differ_from_a_tenant_columns_is_none() {
+async fn a_column_whose_name_only_resembles_a_tenant_columns_is_not_taken_for_one() {
     let world = World::bare(
         "CREATE TABLE accounts (id int PRIMARY KEY); CREATE TABLE channel (account_id int NOT NULL, account_sid text);
          CREATE TABLE twilio (\"accountSid\" text); CREATE TABLE legacy (accounts_id int NOT NULL)",
@@ -126,7 +126,7 @@ async fn a_column_whose_words_differ_from_a_tenant_columns_is_none() {
 }
 
 #[tokio::test]
-async fn a_column_is_said_to_point_at_the_table_of_its_name_and_not_at_one_that_has_it_in_its_primary_key() {
+async fn a_columns_suggested_parent_is_the_table_it_is_named_after_and_not_one_with_it_as_primary_key() {
     let world = World::new(
         "CREATE TABLE projects (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
          CREATE TABLE approvals (project_id bigint REFERENCES projects, tool text, PRIMARY KEY (project_id, tool));

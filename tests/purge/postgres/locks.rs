@@ -3,7 +3,7 @@
 use super::by_column;
 use crate::support::{ROLES, Role, World};
 
-/// Deleting a contact stops at the gate, and then updates a counter that all tenants share.
+/// Deleting a contact waits while the test's gate is closed, and then updates a counter that all tenants share.
 async fn with_counter(role: Role, deadlock_timeout: &str) -> World {
     let world = World::new(
         "CREATE TABLE contacts (id int PRIMARY KEY, workspace_id bigint); CREATE TABLE counter (n int); INSERT INTO counter VALUES (0);
@@ -45,7 +45,7 @@ async fn the_purge_gives_way_to_a_writer_that_began_to_wait_first() {
 }
 
 #[tokio::test]
-async fn lock_waits_follow_the_servers_deadlock_timeout_and_no_setting_lengthens_the_last() {
+async fn lock_waits_follow_the_servers_deadlock_timeout_and_no_setting_lengthens_them_in_the_finalization() {
     let world = with_counter(Role::Plain, "200ms").await;
     world.purges_cleanly().await;
     assert_eq!(world.db.count("harness.waits WHERE ms BETWEEN 1 AND 50").await, 2);
@@ -60,7 +60,7 @@ async fn lock_waits_follow_the_servers_deadlock_timeout_and_no_setting_lengthens
 }
 
 /// Three tables whose partitions and indexes each take about a twelfth of the server's lock table. `harness.note_locks`
-/// records the most locks that any transaction holds when it calls that.
+/// records the most locks that any transaction holds when it calls that function.
 async fn with_many_partitions() -> World {
     let schema = "
         CREATE SEQUENCE harness.most_locks MINVALUE 0;
@@ -107,7 +107,7 @@ async fn a_neighbours_row_in_the_last_of_very_many_partitions_still_blocks() {
 }
 
 #[tokio::test]
-async fn check_says_if_postgres_could_not_lock_all_that_refers_to_the_tenants_row() {
+async fn check_reports_when_deleting_the_tenants_row_would_overflow_the_lock_table() {
     let world = with_many_partitions().await.acting_as(Role::Plain).await;
     world.run(&["check"]).await.succeeded();
     // The server is shared, so its limit is only made to seem lower.

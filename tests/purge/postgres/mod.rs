@@ -27,7 +27,7 @@ mod with_parent;
 
 use crate::support::{ROLES, World};
 
-/// Under both kinds of role, and both in one batch and in many.
+/// Asserts that the tenant is purged cleanly under both kinds of role, and both in one batch and in many.
 async fn purges(schema: &str, rows: &str, tables: &str) {
     for (role, batch_rows) in ROLES.into_iter().zip([2, 1000]).chain(ROLES.into_iter().zip([1000, 3])) {
         let mut world = World::new(schema, rows, tables).await.acting_as(role).await;

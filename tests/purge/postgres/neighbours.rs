@@ -2,7 +2,7 @@ use super::by_column;
 use crate::support::{ROLES, Role, World};
 
 /// The plan must name one blocker, with a query that finds just one row.
-async fn plan_names(world: &World, words: &str) {
+async fn assert_plan_names_blocker(world: &World, words: &str) {
     let plan = world.run(&["plan", "1"]).await.exited(1);
     let [blocker] = plan["participants"][0]["blockers"].as_array().unwrap().as_slice() else { panic!("{plan}") };
     assert!(blocker["summary"].as_str().unwrap().contains(words), "{blocker}");
@@ -38,14 +38,14 @@ async fn a_neighbours_row_that_points_at_the_tenants_blocks_and_stays() {
             ).await;
             let mut world = world.acting_as(role).await;
             world.db.change_neighbour(&format!("UPDATE {table} SET contact_id = 1100 WHERE id = 2001")).await;
-            plan_names(&world, "the_link").await;
+            assert_plan_names_blocker(&world, "the_link").await;
             world.blocks("the_link").await;
         }
     }
 }
 
 #[tokio::test]
-async fn a_neighbour_that_points_at_the_tenants_own_row_blocks_the_last_step() {
+async fn a_neighbour_that_points_at_the_tenants_own_row_blocks_the_finalization() {
     for role in ROLES {
         let world =
             World::new("ALTER TABLE workspaces ADD parent_id bigint REFERENCES workspaces ON DELETE CASCADE", "", "")
@@ -61,7 +61,7 @@ async fn a_neighbour_that_points_at_the_tenants_own_row_blocks_the_last_step() {
 }
 
 #[tokio::test]
-async fn a_row_that_joins_two_tenants_blocks_with_its_children_until_a_rule_decides() {
+async fn a_multi_owner_row_blocks_and_keeps_its_children_until_the_rule_has_remove_shared() {
     for role in ROLES {
         let tables = |option: &str| {
             by_column("customers stock")
@@ -122,7 +122,7 @@ async fn a_link_to_a_key_that_tenants_share_blocks() {
         &(by_column("ads") + "clicks = { via = 'ads', on = { ad_id = 'id' } }"),
     )
     .await;
-    plan_names(&world, "both to this tenant and to another").await;
+    assert_plan_names_blocker(&world, "both to this tenant and to another").await;
     world.blocks("clicks has 1 row").await;
 }
 
@@ -152,7 +152,7 @@ async fn a_referrer_that_our_role_cannot_see_is_never_harmed() {
 }
 
 #[tokio::test]
-async fn a_rule_that_claims_a_row_against_its_foreign_key_blocks() {
+async fn a_rule_blocks_if_it_claims_a_row_whose_foreign_key_names_another_tenant() {
     for rule in ["column = 'id'", "match = 'workspace_id = $1 OR featured'"] {
         let world = World::new(
             "CREATE TABLE notes (id int, workspace_id bigint NOT NULL REFERENCES workspaces, featured boolean)",

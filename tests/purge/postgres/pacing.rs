@@ -6,7 +6,7 @@ use super::by_column;
 use crate::support::{Queue, World, eventually};
 use crate::workflow::PATIENT;
 
-/// Each of two tables stops at the gate, if it is closed.
+/// Two tables with this many rows for each tenant. A DELETE on either waits for as long as the test's gate is closed.
 pub async fn two_tables(rows: usize) -> World {
     let mut world = World::new(
         "CREATE TABLE clicks (workspace_id bigint, n int); CREATE TABLE views (workspace_id bigint, n int);
@@ -30,16 +30,16 @@ async fn slowed_by(world: &World, words: &str) -> Value {
 }
 
 #[tokio::test]
-async fn tables_that_do_not_depend_on_each_other_go_side_by_side() {
+async fn tables_that_do_not_depend_on_each_other_are_deleted_in_parallel() {
     let mut world = two_tables(150).await.on(Queue::RabbitMq);
     world.config.limits = "batch_rows = 100\nlanes = 2".into();
     let (gate, purge) = (world.db.close_gate().await, world.start_delete());
-    let at_work = |table| {
+    let is_waiting_at_gate = |table| {
         format!(
             "EXISTS (SELECT FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE relation = '{table}'::regclass AND wait_event = 'advisory')"
         )
     };
-    world.db.until(&format!("SELECT WHERE {} AND {}", at_work("clicks"), at_work("views"))).await;
+    world.db.until(&format!("SELECT WHERE {} AND {}", is_waiting_at_gate("clicks"), is_waiting_at_gate("views"))).await;
     gate.commit().await;
     world.assert_purged(&purge.finish().await.succeeded()).await;
 }
@@ -59,28 +59,28 @@ async fn a_large_table_is_divided_among_as_many_lanes_as_are_configured() {
         world
             .db
             .run(
-                "ANALYZE; CREATE TABLE tenant_purge.forks (lane int);
+                "ANALYZE; CREATE TABLE tenant_purge.created_lanes (lane int);
                  CREATE FUNCTION harness.note() RETURNS trigger LANGUAGE plpgsql AS
-                 $$ BEGIN INSERT INTO tenant_purge.forks VALUES (NEW.lane); RETURN NULL; END $$;
+                 $$ BEGIN INSERT INTO tenant_purge.created_lanes VALUES (NEW.lane); RETURN NULL; END $$;
                  CREATE TRIGGER note AFTER INSERT ON tenant_purge.lanes FOR EACH ROW EXECUTE FUNCTION harness.note()",
             )
             .await;
         world.purges_cleanly().await;
-        assert_eq!(world.db.count("tenant_purge.forks WHERE lane > 0").await, lanes);
-        assert_eq!(world.db.count(&format!("tenant_purge.forks WHERE lane > {lanes}")).await, 0);
+        assert_eq!(world.db.count("tenant_purge.created_lanes WHERE lane > 0").await, lanes);
+        assert_eq!(world.db.count(&format!("tenant_purge.created_lanes WHERE lane > {lanes}")).await, 0);
         assert_eq!(world.db.count("tenant_purge.events WHERE kind = 'verified'").await, 1);
     }
 }
 
 #[tokio::test]
 async fn one_lane_verifies_a_large_tenant_without_parallel_workers() {
-    // A count that may have helpers finds the neighbour's row, and so fails the purge.
-    let helped =
+    // A count that may use parallel workers finds the neighbour's row, and so fails the purge.
+    let may_use_parallel_workers =
         "current_setting('transaction_read_only')::bool AND current_setting('max_parallel_workers_per_gather') <> '0'";
     let mut world = World::new(
         "CREATE TABLE clicks (workspace_id bigint); CREATE TABLE views (workspace_id bigint)",
         "INSERT INTO clicks SELECT :w FROM generate_series(1, CASE :w WHEN 1 THEN 100001 ELSE 1 END); INSERT INTO views VALUES (:w)",
-        &format!("{}views = {{ match = \"workspace_id = $1 OR ({helped})\" }}", by_column("clicks")),
+        &format!("{}views = {{ match = \"workspace_id = $1 OR ({may_use_parallel_workers})\" }}", by_column("clicks")),
     )
     .await;
     world.config.limits = "lanes = 1".into();
@@ -88,7 +88,7 @@ async fn one_lane_verifies_a_large_tenant_without_parallel_workers() {
 }
 
 #[tokio::test]
-async fn a_capped_purge_shows_its_rate_and_the_time_left_and_a_small_one_gets_past_it() {
+async fn a_rate_limited_purge_shows_its_rate_and_time_left_and_does_not_starve_a_small_one() {
     let mut world = two_tables(5000).await.on(Queue::RabbitMq);
     world.config.limits = "rows_per_second = 20".into();
     world.db.run("INSERT INTO workspaces VALUES (3); INSERT INTO clicks VALUES (3)").await;
@@ -101,17 +101,17 @@ async fn a_capped_purge_shows_its_rate_and_the_time_left_and_a_small_one_gets_pa
     world.decide(&["request", "3", "--after", "0s", "--yes"]).await.succeeded();
     world.db.until("SELECT FROM tenant_purge.requests WHERE tenant = '3' AND state = 'completed'").await;
     worker.stop().await.succeeded();
-    // Whatever has gone was paid for in time: only the batches in hand can be ahead of the clock.
-    let paid = "tenant_purge.requests, tenant_purge.pace WHERE tenant = '1' AND state = 'executing'
+    // Each deleted row was counted against the rate limit, and only the last batches can be ahead of the clock.
+    let within_limit = "tenant_purge.requests, tenant_purge.pace WHERE tenant = '1' AND state = 'executing'
                 AND (SELECT sum(removed) FROM tenant_purge.tallies) <= 20 * extract(epoch FROM spent_until - started_at)
                 AND spent_until < clock_timestamp() + '2 s'";
-    assert_eq!(world.db.count(paid).await, 1);
+    assert_eq!(world.db.count(within_limit).await, 1);
     world.config.limits.clear();
     world.purges_cleanly().await;
 }
 
-/// Keeps each reason that a lane has stored for a rest.
-async fn note_rests(world: &World) {
+/// Records, in `tenant_purge.rests`, each reason that a lane gives for pausing between batches.
+async fn record_rests(world: &World) {
     world.run(&["migrate"]).await.succeeded();
     world
         .db
@@ -128,7 +128,7 @@ async fn note_rests(world: &World) {
 async fn it_rests_after_a_batch_that_kept_the_application_waiting() {
     let mut world = two_tables(500).await;
     world.config.limits = "batch_rows = 100\nlanes = 1".into();
-    note_rests(&world).await;
+    record_rests(&world).await;
     let (gate, purge) = (world.db.close_gate().await, world.start_delete());
     world.db.until_blocked().await;
     let application =
@@ -164,7 +164,7 @@ async fn it_rests_while_a_replica_lags_unless_that_is_delayed_on_purpose_or_repl
         world.db.run(&view).await;
         world.config.app = "settings = { search_path = 'harness, pg_catalog' }".into();
         world.config.limits = "batch_rows = 100\nreplica_lag = '200ms'".into();
-        note_rests(&world).await;
+        record_rests(&world).await;
         world.purges_cleanly().await;
         assert_eq!(world.db.count("tenant_purge.rests WHERE why LIKE 'a replica is 0.3 s behind%'").await > 0, rests);
         assert_eq!(world.db.count("tenant_purge.rests WHERE why IS NOT NULL").await > 0, rests);

@@ -1,4 +1,4 @@
-//! Each condition that the set-based check rests on has a test here that fails without it.
+//! Each condition that the set-checked delete relies on has a test here that fails without it.
 
 use futures_util::future::join_all;
 
@@ -20,7 +20,7 @@ async fn contacts_and_deals(role: Role, key: &str) -> World {
     world
 }
 
-/// Runs the purge into a transaction that has done `sql`, and commits that once the purge waits for it.
+/// Runs `sql` in an open transaction, starts the purge, and commits the transaction once the purge waits for it.
 async fn race(world: &World, sql: &str) -> crate::support::Run {
     let writer = world.db.begin(sql).await;
     let purge = world.start_delete();
@@ -56,7 +56,7 @@ async fn a_late_row_of_the_tenant_goes_with_its_parent() {
 }
 
 #[tokio::test]
-async fn a_key_that_is_added_while_the_batch_waits_for_its_lock_is_honoured() {
+async fn a_foreign_key_that_is_added_while_the_batch_waits_for_its_lock_is_honoured() {
     let mut world = contacts_and_deals(Role::Superuser, "").await;
     world.db.change_neighbour("INSERT INTO deals VALUES (2, 1)").await;
     race(&world, "ALTER TABLE deals ADD FOREIGN KEY (contact_id) REFERENCES contacts")
@@ -88,7 +88,7 @@ async fn row_security_that_comes_on_during_a_batch_hides_no_referrer() {
 }
 
 #[tokio::test]
-async fn an_address_is_used_only_in_its_own_partition_and_a_key_may_refer_to_one_alone() {
+async fn a_ctid_is_used_only_in_its_own_partition_and_a_foreign_key_may_refer_to_a_single_partition() {
     let schema = "CREATE TABLE events (id int, workspace_id bigint, part int) PARTITION BY LIST (part);
                   CREATE TABLE events_1 PARTITION OF events (PRIMARY KEY (id)) FOR VALUES IN (1);
                   CREATE TABLE events_2 PARTITION OF events (PRIMARY KEY (id)) FOR VALUES IN (2);
@@ -176,7 +176,7 @@ async fn a_user_whom_another_tenant_is_just_adding_stays_whole() {
 }
 
 #[tokio::test]
-async fn tenants_that_go_together_do_not_leave_what_they_share_to_each_other() {
+async fn tenants_that_are_purged_together_leave_none_of_their_shared_rows_behind() {
     let mut world = World::new(
         "CREATE TABLE files (id int PRIMARY KEY); CREATE TABLE uses (workspace_id bigint, file_id int REFERENCES files);
          ALTER TABLE workspaces ADD logo_id int REFERENCES files",
@@ -214,7 +214,7 @@ async fn racing_writers_leave_no_orphan_and_lose_no_write() {
         let writer = async |seed: u64| {
             let (mut random, mut written) = (fastrand::Rng::with_seed(seed), 0);
             for _ in 0..20_000 {
-                // Both tenants' writers aim at the contacts that are going.
+                // Both tenants' writers refer to the contacts that are being deleted.
                 let (tenant, contact) = (random.usize(1..=2), random.usize(10_000..13_000));
                 let result = world.db.try_run(&format!("INSERT INTO deals VALUES ({tenant}, {contact})")).await;
                 written += usize::from(result.is_ok() && tenant == 2);

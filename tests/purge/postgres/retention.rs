@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Queue, ROLES, World};
 
-/// Moves the start of every retention back.
+/// Simulates the passing of time, by moving the start and the end of every retention period back.
 pub async fn years_pass(world: &World, years: u32) {
     let earlier = |at: &str| format!("to_jsonb(({at})::timestamptz - interval '{years} years')");
     world
@@ -154,7 +154,7 @@ async fn a_recount_strips_a_late_write_and_a_fence_stays_closed_for_the_row_that
 }
 
 #[tokio::test]
-async fn a_tenant_with_nothing_to_retain_goes_whole() {
+async fn a_tenant_with_nothing_to_retain_is_deleted_entirely() {
     let mut world = billing().await;
     world.db.run("UPDATE invoices SET issued = false WHERE workspace_id = 1").await;
     world.config.tables = TABLES.replace("for = '6y'", "for = '6y', where = 'id < 0'");
@@ -163,7 +163,7 @@ async fn a_tenant_with_nothing_to_retain_goes_whole() {
 }
 
 #[tokio::test]
-async fn check_refuses_what_could_not_stand_or_would_lose_track_of_the_tenant() {
+async fn check_refuses_retain_rules_that_are_invalid_or_would_lose_track_of_the_tenant() {
     let mut world = billing().await;
     for (old, new, words) in [
         (", set_null = ['contact_id']", "", "through invoices_contact_id_fkey to rows of contacts that would go"),
@@ -197,7 +197,7 @@ async fn check_refuses_what_could_not_stand_or_would_lose_track_of_the_tenant() 
 }
 
 #[tokio::test]
-async fn a_retained_row_that_points_at_one_that_goes_or_that_will_not_be_stripped_blocks() {
+async fn a_retained_row_blocks_if_it_refers_to_a_deleted_row_or_cannot_be_stripped() {
     let world = billing().await;
     world.db.run("UPDATE invoices SET corrects = 140 WHERE id = 130").await;
     assert!(world.run(&["check"]).await.stdout.contains("invoices would retain 1 row"));
@@ -236,7 +236,7 @@ async fn fees(subscriptions: &str, fees: &str) -> World {
 }
 
 #[tokio::test]
-async fn a_row_with_one_parent_that_stays_and_one_that_goes_blocks_and_is_foreseen() {
+async fn a_row_with_one_retained_and_one_deleted_parent_blocks_and_check_and_plan_report_it() {
     for subscriptions in ["", ", retain = 'tax law', for = '10y', where = 'NOT ended'"] {
         let world = fees(subscriptions, ", where = 'invoice_id IS NOT NULL'").await;
         assert!(world.run(&["check"]).await.stdout.contains("fees would retain 2 rows"));
@@ -247,7 +247,7 @@ async fn a_row_with_one_parent_that_stays_and_one_that_goes_blocks_and_is_forese
 }
 
 #[tokio::test]
-async fn a_retained_row_may_let_go_of_one_link_if_another_keeps_it_the_tenants() {
+async fn one_link_of_a_retained_row_may_be_cleared_if_another_still_ties_it_to_the_tenant() {
     let world = fees("", ", set_null = ['subscription_id']").await;
     let status = world.delete().await.succeeded();
     assert_eq!(status["removed"]["app"], json!({ "fees": 2, "invoices": 1, "subscriptions": 1 }));

@@ -247,7 +247,7 @@ async fn tenant_data_in_several_databases_has_exact_totals() {
     assert_eq!(crm.count("tenant_purge.saved_keys").await, 0);
 }
 
-async fn with_loose_notes(notes_rule: &str) -> World {
+async fn with_notes_without_foreign_key(notes_rule: &str) -> World {
     World::new(
         "CREATE TABLE contacts (id int PRIMARY KEY, workspace_id bigint); CREATE TABLE notes (contact_id int)",
         "INSERT INTO contacts VALUES (:w * 10, :w); INSERT INTO notes VALUES (:w * 10)",
@@ -260,7 +260,7 @@ const NOTES: &str = "notes = { via = 'contacts', on = { contact_id = 'id' } }";
 
 #[tokio::test]
 async fn a_child_with_no_foreign_key_that_is_written_after_its_parent_went_is_removed() {
-    let (early, late) = (with_loose_notes(NOTES).await, with_loose_notes(NOTES).await);
+    let (early, late) = (with_notes_without_foreign_key(NOTES).await, with_notes_without_foreign_key(NOTES).await);
     let write = "INSERT INTO notes VALUES (10)";
     early.run(&["migrate"]).await.succeeded();
     let once = "(SELECT count(*) FROM tenant_purge.events WHERE kind = 'removed') = 1";
@@ -273,8 +273,8 @@ async fn a_child_with_no_foreign_key_that_is_written_after_its_parent_went_is_re
 }
 
 #[tokio::test]
-async fn a_rule_that_comes_after_its_keys_are_lost_blocks_on_rows_without_an_owner() {
-    let mut world = with_loose_notes("notes = { keep = 'a mistake' }").await;
+async fn a_rule_that_is_added_after_its_parents_were_deleted_blocks_on_rows_without_an_owner() {
+    let mut world = with_notes_without_foreign_key("notes = { keep = 'a mistake' }").await;
     world.run(&["migrate"]).await.succeeded();
     world.db.run(&on_event("removed", "true", "CREATE TABLE public.surprise ()")).await;
     world.blocks("surprise").await;
@@ -289,7 +289,7 @@ async fn a_rule_that_comes_after_its_keys_are_lost_blocks_on_rows_without_an_own
 }
 
 #[tokio::test]
-async fn a_match_that_reads_another_table_goes_before_it() {
+async fn a_table_whose_match_reads_another_table_is_deleted_before_that_one() {
     for name in ["a_notes", "z_notes"] {
         let world = World::new(
             &format!("CREATE TABLE contacts (id int, workspace_id bigint); CREATE TABLE {name} (about int[])"),

@@ -76,9 +76,9 @@ async fn a_table_that_inherits_follows_its_parent_unless_it_has_a_rule() {
 }
 
 #[tokio::test]
-async fn deep_trees_go_whichever_way_they_point() {
-    let nullable = ["parent_id int", "parent_id int CHECK (parent_id IS NOT NULL)", "parent_id int NOT NULL"];
-    for (column, role) in nullable.into_iter().zip(ROLES.into_iter().cycle()) {
+async fn deep_trees_are_deleted_whichever_way_their_references_point() {
+    let columns = ["parent_id int", "parent_id int CHECK (parent_id IS NOT NULL)", "parent_id int NOT NULL"];
+    for (column, role) in columns.into_iter().zip(ROLES.into_iter().cycle()) {
         for parent in ["greatest(n - 1, 1)", "least(n + 1, 1500)", "n * 7 % 1500 + 1"] {
             let world = World::new(
                 &format!(
@@ -97,7 +97,7 @@ async fn deep_trees_go_whichever_way_they_point() {
 }
 
 #[tokio::test]
-async fn cycles_of_nullable_and_of_not_null_keys_go_through_the_tenants_row_too() {
+async fn nullable_and_not_null_cycles_are_deleted_even_if_they_include_the_tenants_row() {
     for null in ["NULL", "NOT NULL"] {
         purges(
             &format!(

@@ -1,4 +1,4 @@
-//! What keeps a `referenced_by` row, and what a recount makes of the keys that a purge has saved.
+//! What keeps a `referenced_by` row, and how a recount uses the keys that a purge has saved.
 
 use serde_json::json;
 
@@ -55,7 +55,7 @@ async fn recount(world: &World) -> String {
 }
 
 #[tokio::test]
-async fn a_spared_row_is_reported_and_no_recount_claims_it_once_its_other_tenant_has_let_go() {
+async fn a_spared_row_is_reported_and_no_recount_claims_it_once_its_other_tenant_stops_using_it() {
     let mut world = World::new(
         "CREATE TABLE people (id int PRIMARY KEY); INSERT INTO people VALUES (0);
          CREATE TABLE seats (workspace_id bigint, person_id int REFERENCES people, photo oid); SELECT lo_create(1000)",

@@ -33,7 +33,7 @@ async fn verifications(world: &World) -> usize {
 }
 
 #[tokio::test]
-async fn its_rows_go_in_bounded_batches_and_one_round() {
+async fn the_tenants_rows_are_deleted_in_bounded_batches_and_one_round() {
     let world = shop("").await;
     let batches = batches(&world).await;
     assert!(batches.len() > 4, "{batches:?}");
@@ -53,7 +53,7 @@ async fn a_parent_with_more_children_than_a_batch_holds_has_them_removed_first()
 }
 
 #[tokio::test]
-async fn its_rows_that_refer_to_a_neighbours_parent_go_in_the_first_round() {
+async fn the_tenants_rows_that_refer_to_a_neighbours_parent_are_deleted_in_the_first_round() {
     for rounds in [2, 1] {
         let mut world =
             shop("INSERT INTO payments SELECT 15000 + n, 1, 20000 + n FROM generate_series(1, 90) n WHERE :w = 1")
@@ -65,7 +65,7 @@ async fn its_rows_that_refer_to_a_neighbours_parent_go_in_the_first_round() {
 }
 
 #[tokio::test]
-async fn a_neighbours_child_of_its_rows_blocks() {
+async fn a_neighbours_child_of_the_tenants_rows_blocks() {
     for (table, key) in [("payments", "payments_order_id_fkey"), ("refunds", "refunds_payment_id_fkey")] {
         let mut world = shop("").await;
         world.db.change_neighbour(&format!("INSERT INTO {table} VALUES (1, 2, 10050)")).await;
@@ -74,7 +74,7 @@ async fn a_neighbours_child_of_its_rows_blocks() {
 }
 
 #[tokio::test]
-async fn a_child_that_moves_to_a_neighbour_as_its_parent_goes_stays_and_blocks() {
+async fn a_child_that_moves_to_a_neighbour_while_its_parent_is_deleted_stays_and_blocks() {
     let world = shop("").await;
     let mover = world.db.begin("UPDATE refunds SET workspace_id = 2 WHERE id = 10050").await;
     let purge = world.start_delete();

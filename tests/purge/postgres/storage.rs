@@ -1,4 +1,4 @@
-//! Storage that our statements cannot see whole. The extensions' catalogs are imitated.
+//! Tables that extensions store in ways that can hide rows from our statements. The extensions' catalogs are imitated.
 
 use super::by_column;
 use crate::support::World;
@@ -33,9 +33,9 @@ async fn with_hypertable(rule: &str) -> World {
 async fn is_refused(world: &World, words: &str) {
     let run = world.run(&["check"]).await;
     run.exited(1);
-    let is_it =
+    let is_expected =
         |finding: &serde_json::Value| finding["kind"] == "storage" && finding["message"].to_string().contains(words);
-    assert!(run.lines().iter().any(is_it), "{run:?}");
+    assert!(run.lines().iter().any(is_expected), "{run:?}");
     world.is_blocked_first(words).await;
 }
 

@@ -15,7 +15,7 @@ async fn the_wal_writer_is_woken_while_a_large_batch_runs() {
     world.assert_purged(&purge.finish().await.succeeded()).await;
 }
 
-/// Purges, and returns each `wal_compression` under which rows went.
+/// Purges, and returns each `wal_compression` under which rows were deleted.
 async fn compression(mut world: World) -> Vec<String> {
     world
         .db
@@ -32,7 +32,7 @@ async fn compression(mut world: World) -> Vec<String> {
     world.db.texts("SELECT DISTINCT setting FROM harness.seen").await
 }
 
-/// A standby that is built without LZ4 could not replay them, and nothing shows one that is disconnected.
+/// A standby that is built without LZ4 could not replay compressed images, and a disconnected one cannot be detected.
 #[tokio::test]
 async fn page_images_are_compressed_only_if_the_settings_say_so() {
     assert_eq!(compression(two_tables(150).await).await, ["off"]);

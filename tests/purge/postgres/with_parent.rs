@@ -1,10 +1,10 @@
-//! Rows that go in their parents' batches, and tables that go side by side.
+//! Tables whose rows are deleted in their parents' batches.
 
 use super::by_column;
 use crate::support::{ROLES, Role, World};
 
-/// Posts have two comments each, and comments one vote. Tags are few, and have many posts. Partitions and keys
-/// of several columns ride only for a role that may skip triggers.
+/// Posts have two comments each, and comments one vote. Tags are few, and have many posts. Only the superuser's
+/// schema has partitions and a composite key, because deleting those with their parent needs the replica role.
 async fn forum(role: Role, more_rows: &str) -> World {
     let below_posts = match role {
         Role::Superuser => {
@@ -42,7 +42,7 @@ async fn forum(role: Role, more_rows: &str) -> World {
     world
 }
 
-/// Purges, and returns what each batch removed, as the tallies saw it.
+/// Purges, and returns for each batch how many rows it added to the tallies, and the names of their tables.
 pub async fn batches(world: &World) -> Vec<(usize, String)> {
     world.run(&["migrate"]).await.succeeded();
     world
@@ -65,7 +65,7 @@ pub async fn batches(world: &World) -> Vec<(usize, String)> {
 }
 
 #[tokio::test]
-async fn children_go_in_their_parents_batches_which_stay_bounded() {
+async fn children_are_deleted_in_their_parents_batches_which_stay_bounded() {
     for role in ROLES {
         let batches = batches(&forum(role, "").await).await;
         assert!(batches.len() > 8 && batches.iter().all(|(rows, _)| *rows <= 400), "{batches:?}");
@@ -85,7 +85,7 @@ async fn a_parent_with_more_children_than_a_batch_holds_has_them_removed_first()
 }
 
 #[tokio::test]
-async fn a_child_that_is_a_neighbours_too_does_not_ride() {
+async fn a_child_that_also_belongs_to_a_neighbour_is_not_deleted_with_its_parent() {
     for role in ROLES {
         for shared in ["(1300, 2)", "(2300, 1)"] {
             let mut world = forum(role, "").await;
@@ -96,7 +96,7 @@ async fn a_child_that_is_a_neighbours_too_does_not_ride() {
 }
 
 #[tokio::test]
-async fn a_child_that_moves_to_a_neighbour_as_its_parent_goes_stays() {
+async fn a_child_that_moves_to_a_neighbour_while_its_parent_is_deleted_stays() {
     for role in ROLES {
         let world = forum(role, "").await;
         let mover =
@@ -111,7 +111,7 @@ async fn a_child_that_moves_to_a_neighbour_as_its_parent_goes_stays() {
 }
 
 #[tokio::test]
-async fn a_child_that_is_written_as_its_parent_goes_is_removed_and_counted() {
+async fn a_child_that_is_written_while_its_parent_is_deleted_is_removed_and_counted() {
     for role in ROLES {
         let world = forum(role, "").await;
         let writer = world.db.begin("INSERT INTO votes VALUES (1300, 0)").await;
@@ -124,7 +124,7 @@ async fn a_child_that_is_written_as_its_parent_goes_is_removed_and_counted() {
 }
 
 #[tokio::test]
-async fn a_neighbours_row_that_refers_to_a_riding_child_blocks() {
+async fn a_neighbours_row_that_refers_to_a_child_deleted_with_its_parent_blocks() {
     for role in ROLES {
         let mut world = forum(role, "").await;
         world.db.run("CREATE TABLE quotes (workspace_id bigint, comment_id bigint, part int)").await;

@@ -21,7 +21,7 @@ use crate::store::identity;
 
 const BATCH_TIME: Duration = Duration::from_millis(150);
 const MAX_RESCANS: u32 = 4;
-/// Each takes subtransactions, and a transaction with more than 64 of those slows the whole server down.
+/// Each step that writes takes subtransactions, and more than 64 in one transaction slow the whole server down.
 const MAX_WRITING_STEPS: usize = 24;
 const MAX_QUEUED_SPANS: usize = 64;
 
@@ -32,7 +32,7 @@ pub async fn run(postgres: &Postgres, plan: &DeletePlan, authority: &Authority, 
     let started = Instant::now();
     identity::require(&mut connection, &postgres.deployment, &postgres.database.address).await?;
     authority.hold(&mut connection).await?;
-    let is_rate_limited = pace::wait_for_rate_limit(&mut connection, limits).await?.is_some();
+    let is_rate_limited = pace::rest_for_rate_limit(&mut connection, limits).await?.is_some();
     let timeout = cursor.step_size.statement_timeout();
     let mut session =
         Session::begin(&mut connection, Scope::new(plan, &subject), &postgres.config.settings, timeout).await?;
@@ -46,12 +46,12 @@ pub async fn run(postgres: &Postgres, plan: &DeletePlan, authority: &Authority, 
 
     tx.run_deferred_triggers().await?;
     tx.session.allow_longer_waits();
-    let for_strain =
-        if has_more { pace::wait_for_strain(tx.session.connection.ready().await?, limits).await? } else { None };
+    let rest_for_load =
+        if has_more { pace::rest_for_load(tx.session.connection.ready().await?, limits).await? } else { None };
     let size = tx.rows_deleted();
     let total = tx.store_counts().await?;
     pace::spend(&mut connection, limits, size).await?;
-    let for_rate_limit = pace::wait_for_rate_limit(&mut connection, limits).await?;
+    let rest_for_rate_limit = pace::rest_for_rate_limit(&mut connection, limits).await?;
     // Objects may be deleted next, so the deletion of the rows that name them must be on disk.
     if postgres.is_control && !cursor.is_parallel_lane && matches!(next, Next::Done) {
         database::run(&mut connection, database::SYNCHRONOUS_COMMIT).await?;
@@ -64,7 +64,7 @@ pub async fn run(postgres: &Postgres, plan: &DeletePlan, authority: &Authority, 
         size,
         progressed: progressed || is_rate_limited || !has_more,
         next,
-        rest: for_strain.into_iter().chain(for_rate_limit).max_by_key(|rest| rest.wait),
+        rest: rest_for_load.into_iter().chain(rest_for_rate_limit).max_by_key(|rest| rest.wait),
     })
 }
 
@@ -100,7 +100,9 @@ impl Steps<'_> {
                 RowBudget { target: wanted.min(rows_in_time), limit: batch_rows.saturating_sub(self.tx.rows_changed) };
             // The first lane takes no smaller step, since that would make it queue spans for small tables.
             let smallest_step = if self.cursor.is_parallel_lane { wanted.div_ceil(4) } else { wanted };
-            if budget.limit * 2 <= wanted || budget.target < smallest_step || writing_steps >= MAX_WRITING_STEPS {
+            let is_out_of_rows = budget.limit * 2 <= wanted;
+            let is_out_of_time = budget.target < smallest_step;
+            if is_out_of_rows || is_out_of_time || writing_steps >= MAX_WRITING_STEPS {
                 break;
             }
             if needs_savepoint {
@@ -131,8 +133,8 @@ impl Steps<'_> {
                 }
             };
             let rows = self.tx.rows_changed - rows_before;
-            let cost =
-                StepCost::new(budget.target, rows, step_started.elapsed(), std::mem::take(&mut self.tx.scan_time));
+            let scan_time = std::mem::take(&mut self.tx.scan_time);
+            let cost = StepCost::new(budget.target, rows, step_started.elapsed(), scan_time);
             self.cursor.step_size.adapt(&cost, self.cursor.is_parallel_lane);
             last_cost = Some(cost);
             self.progressed |= rows > 0 || after != AfterStep::Continue;
@@ -156,7 +158,7 @@ impl Steps<'_> {
         Ok(Next::More(write_cursor(&self.cursor)))
     }
 
-    /// None once the lane has nothing left. `position` is the first lane's, among the plan's passes.
+    /// None once the lane has nothing left. `position` indexes the plan's passes, and only the first lane uses it.
     fn current_pass(&mut self, position: usize) -> Option<Pass> {
         let plan = self.tx.scope.plan;
         if self.cursor.is_parallel_lane {
@@ -239,7 +241,7 @@ impl Steps<'_> {
                 AfterStep::NextPass
             }
             Pass::DetachFromTenantRow | Pass::SavePinnedObjectKeys => AfterStep::NothingToDo,
-            // The last rescan may end in a fault, which must not roll back this batch's request for it.
+            // At the limit this step may fail, so earlier steps commit first, with their request for a rescan.
             Pass::Rescan if cursor.rescans == MAX_RESCANS && holds_row_locks => AfterStep::EndBatch,
             Pass::Rescan if tx.take_rescan_request().await? => self.begin_rescan()?,
             Pass::UnlinkLargeObjects if tx.unlink_large_objects().await? => AfterStep::EndBatch,

@@ -15,7 +15,7 @@ use crate::participants::postgres::sql::find::Target;
 pub struct Cursor {
     /// The first lane's current pass. None at the start.
     pub(super) pass: Option<Pass>,
-    /// The spans that the first lane has queued, or that a parallel lane has yet to delete, from the last to the first.
+    /// The spans that the first lane has queued, or that a parallel lane has yet to delete, starting with the last.
     pub(super) spans: Vec<(Pass, Span)>,
     pub is_parallel_lane: bool,
     /// True once a single parent has had more children than a batch may delete. No table is then deleted with its parent.
@@ -41,7 +41,7 @@ impl Cursor {
         self.step_size = self.step_size.for_new_table();
     }
 
-    /// Empties the queue into cursors for up to `lanes` parallel lanes. A span of several steps is divided among them.
+    /// Empties the queue into cursors for up to `lanes` parallel lanes. A span that needs several steps is divided.
     pub(super) fn split_queue(&mut self, plan: &DeletePlan, lanes: u32, batch_rows: usize) -> Vec<Self> {
         let mut queue = std::mem::take(&mut self.spans);
         queue.sort_by(|(_, a), (_, b)| b.cost().total_cmp(&a.cost()));
@@ -53,7 +53,8 @@ impl Cursor {
             let is_in_cycle =
                 Target::of(plan, pass).is_some_and(|target| plan.order.is_in_not_null_cycle(target.leaf.table));
             let steps = (span.cost() / step_size.rows(batch_rows) as f64) as i64;
-            for part in span.split(if is_in_cycle { 1 } else { steps.clamp(1, lanes.into()) }) {
+            let parts = if is_in_cycle { 1 } else { steps.clamp(1, lanes.into()) };
+            for part in span.split(parts) {
                 let least_busy = cursors.iter_mut().min_by(|a, b| cost(a).total_cmp(&cost(b)));
                 least_busy.expect("`lanes` is at least 1").spans.insert(0, (pass, part));
             }

@@ -105,7 +105,7 @@ struct Deletion<'t, 'a> {
     tx: &'t mut BatchTransaction<'a>,
     rows_left: usize,
     unchecked: VecDeque<DeletedRows<'a>>,
-    /// These are recorded once all checks have passed.
+    /// How many rows each statement deleted from each table. They are recorded only once all checks have passed.
     counts: Vec<(TableId, usize, Strategy)>,
 }
 
@@ -115,7 +115,7 @@ struct DeletedRows<'a> {
     count: usize,
     /// An array for each of the `key_columns` of the leaf's `references_to_check`.
     keys: Vec<Opaque>,
-    /// How many references lead here from the seed that the plan did not expect to follow.
+    /// How many references were followed from the seed to these rows, not counting those that the plan expects.
     hops: usize,
 }
 
@@ -142,7 +142,9 @@ impl<'a> Deletion<'_, 'a> {
         self.tx.session.use_replica_role(leaf.uses_replica_role);
         self.tx.lock_and_revalidate(scope.plan.leaves_to_lock(leaf)).await?;
         let count = self.execute(leaf, query, planner, None).await?;
-        require(!matches!(seed, Seed::Ctids(ctids) if ctids.len() != count), Fallback::RowsDiffer)?;
+        if let Seed::Ctids(ctids) = seed {
+            require(count == ctids.len(), Fallback::RowsDiffer)?;
+        }
         if !leaf.uses_replica_role {
             // A deferred foreign key would otherwise fail the whole batch at its commit.
             self.tx.session.connection.run("SET CONSTRAINTS ALL IMMEDIATE").await?;
@@ -175,8 +177,10 @@ impl<'a> Deletion<'_, 'a> {
         let total: usize = counts.iter().sum();
         require(hops.is_some() || counts[0] <= self.rows_left, Fallback::TooManyRows)?;
         require(total <= self.rows_left, Fallback::TooManyChildren)?;
-        require(answer.try_get(1)?, Fallback::RowsDiffer)?;
-        require(!answer.try_get(2)?, Fallback::MultiOwnerRow)?;
+        let deleted_exactly_the_selected: bool = answer.try_get(1)?;
+        require(deleted_exactly_the_selected, Fallback::RowsDiffer)?;
+        let has_multi_owner_row: bool = answer.try_get(2)?;
+        require(!has_multi_owner_row, Fallback::MultiOwnerRow)?;
         self.rows_left -= total;
         for (deleted_from, count) in plan.leaves_in_statement(leaf).into_iter().zip(&counts) {
             let strategy = plan.strategy(deleted_from.table);
@@ -190,12 +194,12 @@ impl<'a> Deletion<'_, 'a> {
         Ok(counts[0])
     }
 
-    /// Makes sure that no row refers to these deleted ones any more, by deleting the tenant's own.
+    /// Deletes the tenant's rows that refer to these deleted ones, and falls back if any other row does.
     async fn check_references(&mut self, parents: &DeletedRows<'a>) -> Result<(), Failure> {
         let plan = self.tx.scope.plan;
-        let (at_once, to_count): (Vec<_>, Vec<_>) =
+        let (to_delete, to_count): (Vec<_>, Vec<_>) =
             plan.inbound(parents.leaf).partition(|reference| plan.children_deleted_at_once(reference).is_some());
-        for reference in at_once {
+        for reference in to_delete {
             // Testing each row for a second owner takes index lookups, which the settings for bitmap scans forbid.
             let planner = if plan.model.tables[reference.child].may_have_two_owners {
                 self.tx.planner_for_children(reference)
@@ -209,7 +213,7 @@ impl<'a> Deletion<'_, 'a> {
             let hops = parents.hops + usize::from(!is_expected);
             let is_few = children <= FEW_ROWS.min(self.rows_left) && hops <= FEW_HOPS;
             let still_referred_to = || Fallback::StillReferredTo(reference.name.clone());
-            // A child of the tenant's own row has come after the verification, which must then be repeated.
+            // A child of the tenant table's row was written after the verification, which must then be repeated.
             let may_delete = plan.can_delete_after_parent(reference) && !plan.model.is_tenant_table(reference.parent);
             require(may_delete && (is_expected || is_few), still_referred_to())?;
             require(children <= self.rows_left, Fallback::TooManyChildren)?;
@@ -232,12 +236,8 @@ impl<'a> Deletion<'_, 'a> {
         let mut deleted = 0;
         for leaf in scope.model.tables[reference.child].leaves.iter().map(|oid| &scope.plan.leaves[oid]) {
             self.tx.lock_and_revalidate([leaf.oid]).await?;
-            let query = self.bind_keys(
-                sql::delete(scope, leaf, Pick::Children(reference)),
-                planner,
-                parents,
-                &reference.parent_columns(),
-            );
+            let statement = sql::delete(scope, leaf, Pick::Children(reference));
+            let query = self.bind_keys(statement, planner, parents, &reference.parent_columns());
             deleted += self.execute(leaf, query, planner, Some(hops)).await?;
         }
         Ok(deleted)
@@ -273,8 +273,8 @@ impl<'a> Deletion<'_, 'a> {
         Ok(found)
     }
 
-    /// For a table with more partitions than a transaction may lock. No child can be added to a partition that has been
-    /// read, since its writer would wait for our lock on the deleted parent.
+    /// Counts children in a table with more partitions than a transaction may lock, releasing each group's locks in
+    /// turn. No child can be added to a group that has been read, since its writer would wait for the deleted parent.
     async fn count_children_in_groups(
         &mut self,
         parents: &DeletedRows<'a>,
@@ -284,14 +284,11 @@ impl<'a> Deletion<'_, 'a> {
         let mut children = 0;
         for scope in self.tx.scope.by_partitions(reference.child) {
             let statement = sql::count_children(scope, &[reference]);
-            // There are too many of these statements to keep their plans.
+            // There are too many of these statements to cache their plans.
             let query = self.bind_keys(statement, Planner::Unrestricted, parents, &key_columns(&[reference]));
+            let planner = self.tx.planner_for_children(reference);
             self.tx.session.begin_reading();
-            let answer = self
-                .tx
-                .session
-                .row(self.tx.planner_for_children(reference), query.bind(self.rows_left as i64 + 1))
-                .await?;
+            let answer = self.tx.session.row(planner, query.bind(self.rows_left as i64 + 1)).await?;
             self.tx.session.release_read_locks().await?;
             children += answer.try_get::<Vec<i64>, _>(0)?[0] as usize;
         }
@@ -311,7 +308,7 @@ impl<'a> Deletion<'_, 'a> {
     /// Binds the parents' keys for each of these columns.
     fn bind_keys(&self, statement: String, planner: Planner, parents: &DeletedRows, columns: &[&str]) -> Query {
         let returned = key_columns(&self.tx.scope.plan.references_to_check(parents.leaf));
-        // A plan is kept under its statement's text, so the comment keeps the plans for the two planner settings apart.
+        // Plans are cached by statement text, so this SQL comment gives each of the two planner settings its own plan.
         let comment = if planner == Planner::Bitmaps { " -- for many keys" } else { "" };
         let query = self.tx.scope.query(format!("{statement}{comment}")).persistent(planner.keeps_plans());
         columns.iter().fold(query, |query, name| {

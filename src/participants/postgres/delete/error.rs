@@ -25,7 +25,7 @@ impl BatchError {
         matches!(self.sql_state(), Some(SqlState::LockNotAvailable | SqlState::DeadlockDetected))
     }
 
-    /// Has `explain` add to the error, if it is of a kind that the application's own triggers can cause.
+    /// Passes the error through `explain` if it is of a kind that the application's own triggers can cause.
     pub fn explained(error: sqlx::Error, explain: impl FnOnce(Fault) -> Fault) -> Self {
         let is_refusal = match SqlClass::of(&error) {
             Some(SqlClass::DataException | SqlClass::IntegrityConstraintViolation | SqlClass::PlpgsqlError) => true,

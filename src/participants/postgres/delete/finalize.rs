@@ -41,10 +41,10 @@ pub async fn run(mut tx: BatchTransaction<'_>, request: &Request) -> BatchResult
         tx.reserve_locks(leaf);
     }
     let row_stays = retain_tenant_row(&mut tx, &tenant_row).await?;
-    let mut is_settled = row_stays || delete_without_locking(&mut tx, &tenant_row).await? || tenant_row.is_empty();
+    let mut is_done = row_stays || delete_without_locking(&mut tx, &tenant_row).await? || tenant_row.is_empty();
     let mut may_have_left_rows = false;
     for _ in 0..MAX_TRIES {
-        if is_settled {
+        if is_done {
             break;
         }
         let mut locked = LockedRows::default();
@@ -60,17 +60,15 @@ pub async fn run(mut tx: BatchTransaction<'_>, request: &Request) -> BatchResult
             }
         }
         tenant_row = pinned::tenant_row(&mut tx.session).await?;
-        is_settled = tenant_row.is_empty();
+        is_done = tenant_row.is_empty();
     }
-    if !is_settled {
-        return Err(Fault::transient(
-            "the tenant's row did not go: it keeps changing, or rows keep coming to refer to it",
-        )
-        .into());
+    if !is_done {
+        let summary = "the tenant's row could not be deleted: it keeps changing, or new rows keep referring to it";
+        return Err(Fault::transient(summary).into());
     }
 
     if tx.take_rescan_request().await? || may_have_left_rows {
-        sweep(&mut tx).await?;
+        remove_rows_from_triggers(&mut tx).await?;
     }
     while plan.model.has_large_objects() && tx.unlink_large_objects().await? {}
     for view in plan.views.iter().filter(|view| view.shows_pinned_rows) {
@@ -82,12 +80,13 @@ pub async fn run(mut tx: BatchTransaction<'_>, request: &Request) -> BatchResult
     Ok(Finalized::Removed { row_stays, tally: tx.store_counts().await? })
 }
 
-/// Where no foreign key leads to the tenant's row, only another count can find a row that came after the verification.
+/// Returns a table that has a row written after the verification. It counts only the tables that no foreign key ties
+/// to the tenant's row, since a late row of any other table is found when that row is deleted.
 async fn late_row_without_foreign_key(session: &mut Session<'_>) -> BatchResult<Option<TableId>> {
     let scope = session.scope;
-    let is_tied =
+    let needs_no_count =
         |claim: &Claim| matches!(claim, Claim::Column { enforced: true, .. } | Claim::Via(..) | Claim::ReferencedBy(_));
-    let tables: Vec<_> = scope.plan.purged_tables().filter(|table| !table.claims.iter().all(is_tied)).collect();
+    let tables: Vec<_> = scope.plan.purged_tables().filter(|table| !table.claims.iter().all(needs_no_count)).collect();
     if tables.is_empty() {
         return Ok(None);
     }
@@ -96,9 +95,8 @@ async fn late_row_without_foreign_key(session: &mut Session<'_>) -> BatchResult<
         let mut count = 0;
         for scope in scope.by_partitions(table.id) {
             session.begin_reading();
-            count += session
-                .count(scope.query(sql::count::rows(scope, table.id, &table.claims, RowFilter::ToDeleteOrStrip)))
-                .await?;
+            let statement = sql::count::rows(scope, table.id, &table.claims, RowFilter::ToDeleteOrStrip);
+            count += session.count(scope.query(statement)).await?;
             session.release_read_locks().await?;
         }
         if count as u64 > pinned.get(&table.name) {
@@ -123,7 +121,7 @@ async fn retain_tenant_row(tx: &mut BatchTransaction<'_>, row: &RowSet) -> Batch
     Ok(stays)
 }
 
-/// Returns false if the tenant's row needs lock-then-delete.
+/// Deletes the tenant's row by a set-checked or plain delete. Returns false if it needs lock-then-delete.
 async fn delete_without_locking(tx: &mut BatchTransaction<'_>, row: &RowSet) -> BatchResult<bool> {
     let plan = tx.scope.plan;
     let Some((leaf, ctids)) = row.by_leaf().find_map(|(oid, ctids)| Some((plan.leaves.get(&oid)?, ctids))) else {
@@ -137,7 +135,7 @@ async fn delete_without_locking(tx: &mut BatchTransaction<'_>, row: &RowSet) -> 
 }
 
 /// Deletes what triggers wrote while the last rows were deleted, since no verification follows.
-async fn sweep(tx: &mut BatchTransaction<'_>) -> BatchResult<()> {
+async fn remove_rows_from_triggers(tx: &mut BatchTransaction<'_>) -> BatchResult<()> {
     let scope = tx.scope;
     let pinned = pinned::to_skip(&mut tx.session, RowFilter::ToDelete).await?;
     let mut table_with_rows = None;
@@ -166,7 +164,8 @@ async fn sweep(tx: &mut BatchTransaction<'_>) -> BatchResult<()> {
     table_with_rows.map_or(Ok(()), |table| Err(messages::triggers_keep_writing(scope.plan, table).into()))
 }
 
-/// Leaves the session without the participant's `settings`, under which the view might lose every other tenant's rows.
+/// Refreshes a materialized view. It first resets the participant's `settings` for the rest of the transaction, since
+/// under them the view might lose every other tenant's rows.
 pub(super) async fn refresh(session: &mut Session<'_>, view: Oid) -> sqlx::Result<()> {
     let view = &session.scope.model.catalog[view];
     if !view.populated {

@@ -2,7 +2,7 @@
 //! those, and only then delete.
 //!
 //! A child that stays blocks the purge, unless `set_null` covers it. A child of the tenant's own has its reference set to
-//! NULL if that breaks a cycle, and is otherwise locked and deleted too. That is how late rows and NOT NULL cycles go.
+//! NULL if that breaks a cycle, and is otherwise locked and deleted too, as late rows and NOT NULL cycles are.
 
 use std::collections::BTreeSet;
 
@@ -40,13 +40,14 @@ pub(super) async fn delete(tx: &mut BatchTransaction<'_>, seed: &RowSet, pinned:
             Children::Detached => return Ok(Outcome::SelectAgain),
             Children::OfTenant { reference, rows, hops, may_be_more } => (reference, rows, hops, may_be_more),
         };
-        let go_last = model.is_tenant_table(reference.child) || children.without(pinned).len() < children.len();
+        let has_pinned_child =
+            model.is_tenant_table(reference.child) || children.without(pinned).len() < children.len();
         // Deleting a few rows of the same table is cheaper than updating them first.
         let are_few = reference.child == reference.parent && children.len() <= FEW_ROWS && hops < FEW_HOPS;
-        if (go_last || !are_few) && update::break_cycle(tx, reference, &children).await? {
+        if (has_pinned_child || !are_few) && update::break_cycle(tx, reference, &children).await? {
             return Ok(Outcome::SelectAgain);
         }
-        if go_last {
+        if has_pinned_child {
             return Err(messages::referred_to_by_pinned_row(model, reference).into());
         }
         if may_be_more && restarts < MAX_RESTARTS && !children.without(&postponed).is_empty() {
@@ -58,11 +59,8 @@ pub(super) async fn delete(tx: &mut BatchTransaction<'_>, seed: &RowSet, pinned:
             failed_locks += 1;
         }
         if failed_locks > MAX_FAILED_LOCKS {
-            return Err(Fault::transient(format!(
-                "the rows behind {} keep changing, or cannot be locked",
-                reference.name
-            ))
-            .into());
+            let summary = format!("the referring rows of {} keep changing, or cannot be locked", reference.name);
+            return Err(Fault::transient(summary).into());
         }
         if locked.rows.len() > MAX_LOCKED.max(2 * limit) {
             return Err(BatchError::TooManyRows(messages::cycle_too_large(model, reference, MAX_LOCKED)));
@@ -88,7 +86,7 @@ pub(super) async fn delete_locked(tx: &mut BatchTransaction<'_>, rows: &RowSet) 
     Ok(Outcome::Done)
 }
 
-/// Tables that refer to each other share a group.
+/// Sorts the tables into groups, children before parents. Tables that refer to each other share a group.
 fn children_first(model: &Model, tables: BTreeSet<TableId>) -> Vec<Vec<TableId>> {
     let tables = Vec::from_iter(tables);
     let position = |table: TableId| tables.binary_search(&table).ok();
@@ -100,7 +98,7 @@ fn children_first(model: &Model, tables: BTreeSet<TableId>) -> Vec<Vec<TableId>>
     groups.into_iter().map(|group| group.into_iter().map(|position| tables[position]).collect()).collect()
 }
 
-/// Returns whether the application's triggers ran.
+/// Deletes the rows of one group of `children_first`. Returns whether the application's triggers ran.
 async fn delete_group(tx: &mut BatchTransaction<'_>, group: &[LeafRows<'_>]) -> BatchResult<bool> {
     let model = tx.scope.model;
     let mut lists = Vec::new();
@@ -137,9 +135,8 @@ async fn execute_deletes(tx: &mut BatchTransaction<'_>, group: &[LeafRows<'_>]) 
     let scope = tx.scope;
     if group.len() > 1 && !group.iter().any(|(leaf, _)| scope.model.tables[leaf.table].is_guarded()) {
         let leaves: Vec<&Leaf> = group.iter().map(|(leaf, _)| *leaf).collect();
-        let query = group.iter().fold(scope.query(sql::delete_together(scope, &leaves)), |query, (_, ctids)| {
-            query.bind(ctid::print(ctids))
-        });
+        let query = scope.query(sql::delete_together(scope, &leaves));
+        let query = group.iter().fold(query, |query, (_, ctids)| query.bind(ctid::print(ctids)));
         return Ok(tx.session.value::<Vec<i64>>(query).await?.into_iter().map(|count| count as usize).collect());
     }
     let mut counts = Vec::new();

@@ -24,7 +24,7 @@ pub(super) struct LockedRows {
 /// What a search for the children of the locked rows has found.
 pub(super) enum Children<'a> {
     None,
-    /// Rows that stay referred to them, and `set_null` has been applied to those.
+    /// The children were rows that stay, and `set_null` has now cleared their references.
     Detached,
     /// Rows of the tenant that are not locked yet.
     OfTenant {
@@ -65,8 +65,8 @@ impl LockedRows {
         Ok(self.rows.len() - before)
     }
 
-    /// Searches until it finds up to about `limit` children that are not locked. Rows stay `unchecked` until a search has
-    /// found none, so that a child that has moved in the meantime is not missed.
+    /// Returns the first children it finds that are not locked yet, up to about `limit`. Their parents stay `unchecked`
+    /// until a search finds no such child, so that a child that has moved in the meantime is not missed.
     pub async fn find_children<'a>(
         &mut self,
         tx: &mut BatchTransaction<'a>,

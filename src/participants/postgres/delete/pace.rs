@@ -21,16 +21,16 @@ const REST_FOR_LOCKS: Duration = Duration::from_millis(500);
 /// A replica that is over ten minutes behind is delayed on purpose, or out of service. `pg_receivewal` replays nothing,
 /// and Neon's `walproposer` is its storage, so neither is a replica. Asking who blocks a session is costly, so the CASE
 /// asks it only of sessions that wait.
-const STRAIN: &str = "
+const LOAD: &str = "
     SELECT (SELECT extract(epoch FROM max(replay_lag))::float8 FROM pg_stat_replication
             WHERE replay_lag < '10 min' AND replay_lsn IS NOT NULL AND application_name <> 'walproposer'),
            EXISTS (SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
                    WHERE NOT granted AND application_name <> current_setting('application_name')
                      AND CASE WHEN NOT granted THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END)";
 
-/// Must be asked before the commit, while the batch still holds its locks.
-pub(super) async fn wait_for_strain(connection: &mut PgConnection, limits: &Limits) -> sqlx::Result<Option<Rest>> {
-    let (lag, blocks_application): (Option<f64>, bool) = sqlx::query_as(STRAIN).fetch_one(connection).await?;
+/// How long to rest for a lagging replica or a blocked application. Call it before the commit releases the locks.
+pub(super) async fn rest_for_load(connection: &mut PgConnection, limits: &Limits) -> sqlx::Result<Option<Rest>> {
+    let (lag, blocks_application): (Option<f64>, bool) = sqlx::query_as(LOAD).fetch_one(connection).await?;
     let lag = Duration::try_from_secs_f64(lag.unwrap_or_default()).unwrap_or_default();
     if lag > limits.replica_lag {
         let why = format!("a replica is {:.1} s behind (`replica_lag`)", lag.as_secs_f64());
@@ -40,7 +40,7 @@ pub(super) async fn wait_for_strain(connection: &mut PgConnection, limits: &Limi
         .then(|| Rest { wait: REST_FOR_LOCKS, why: "another session waited for its locks".to_owned() }))
 }
 
-pub(super) async fn wait_for_rate_limit(connection: &mut PgConnection, limits: &Limits) -> Result<Option<Rest>> {
+pub(super) async fn rest_for_rate_limit(connection: &mut PgConnection, limits: &Limits) -> Result<Option<Rest>> {
     let Some(rate) = limits.rows_per_second else { return Ok(None) };
     let wait = pace::wait(connection).await?;
     Ok((!wait.is_zero()).then(|| Rest { wait, why: format!("the cap of {rate} rows a second (`rows_per_second`)") }))

@@ -18,7 +18,7 @@ pub(super) enum SharedRows {
     Locked,
 }
 
-/// Empty if the tenant table is in another database.
+/// The tenant's own row. Empty if the tenant table is in another database.
 pub(super) async fn tenant_row(session: &mut Session<'_>) -> BatchResult<RowSet> {
     let scope = session.scope;
     let mut found = Located::default();
@@ -38,15 +38,13 @@ pub(super) async fn find(session: &mut Session<'_>, shared_rows: SharedRows) -> 
         for (oid, ctids) in newest.by_leaf() {
             let leaf = scope.plan.leaves.get(&oid).ok_or(BatchError::StalePlan)?;
             let query = |statement| scope.query(statement).bind(ctid::print(ctids));
-            for reference in
-                scope.model.outbound(leaf.table).filter(|reference| scope.plan.order.pins_parent(reference))
-            {
+            let pinning = scope.model.outbound(leaf.table).filter(|reference| scope.plan.order.pins_parent(reference));
+            for reference in pinning {
                 if shared_rows == SharedRows::Locked && scope.model.tables[reference.parent].is_shareable() {
                     session.execute(query(find::lock_parents(scope, reference, leaf))).await?;
                 }
-                session
-                    .locate(Planner::Unrestricted, query(find::parents(scope, reference, leaf)), &mut parents)
-                    .await?;
+                let find_parents = query(find::parents(scope, reference, leaf));
+                session.locate(Planner::Unrestricted, find_parents, &mut parents).await?;
             }
         }
         newest = parents.to_delete.without(&pinned);
@@ -61,7 +59,7 @@ pub(super) async fn find(session: &mut Session<'_>, shared_rows: SharedRows) -> 
     Ok(pinned)
 }
 
-/// The rows that a pass with this filter must leave. It asks the database only where the schema can pin any.
+/// The pinned rows, which a deleting pass must skip. It asks the database only where the schema can pin any.
 pub(super) async fn to_skip(session: &mut Session<'_>, filter: RowFilter) -> BatchResult<RowSet> {
     if filter == RowFilter::ToDelete && session.scope.plan.order.pins_any() {
         return find(session, SharedRows::Unlocked).await;

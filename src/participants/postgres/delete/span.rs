@@ -30,7 +30,7 @@ const MAX_WORKLIST_ROWS: usize = 1_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     PageWalk,
-    /// It `is_partial` if the worklist was too short for all rows, so that another must follow.
+    /// `is_partial` is true if the worklist could not hold all rows, so that another must follow.
     Worklist {
         is_partial: bool,
     },
@@ -44,7 +44,7 @@ pub struct Span {
     range: Range<i64>,
     /// How many of the tenant's rows to expect in each page or chunk.
     density: f64,
-    /// How many rows of other tables to expect with each of those.
+    /// How many rows of other tables are expected to be deleted with each of the span's rows.
     pub fan_out: f64,
 }
 
@@ -79,7 +79,8 @@ impl Span {
         let sample =
             session.row(Planner::Unrestricted, scope.query(find::sample(scope, target, 100.0 * share))).await?;
         let tenant_rows = sample.try_get::<i64, _>(0)? as f64;
-        let is_dense = tenant_rows > DENSE_SHARE * sample.try_get::<i64, _>(1)? as f64;
+        let sampled_rows = sample.try_get::<i64, _>(1)? as f64;
+        let is_dense = tenant_rows > DENSE_SHARE * sampled_rows;
         if !is_dense && indexes::finds_claim(scope.model, &scope.model.catalog[target.leaf.oid], target.claim) {
             return Ok(None);
         }
@@ -105,7 +106,7 @@ impl Span {
         self.range.is_empty()
     }
 
-    /// An estimate in rows. Scanning a page costs about as much as deleting four rows.
+    /// The estimated work of the span, in rows. Scanning a page costs about as much as deleting four rows.
     pub fn cost(&self) -> f64 {
         (self.range.end - self.range.start) as f64 * (self.density * (1.0 + self.fan_out) + 4.0)
     }
@@ -131,7 +132,7 @@ impl Span {
         }
     }
 
-    /// Whether that window cannot hold many times more rows than expected, even if its pages are all the tenant's.
+    /// Whether the window for this many `rows` stays near that size, even if its pages hold only the tenant's rows.
     pub fn is_predictable(&self, rows: usize, rows_per_page: f64) -> bool {
         self.density <= rows as f64 && (self.source != Source::PageWalk || self.density >= DENSE_SHARE * rows_per_page)
     }
@@ -160,9 +161,9 @@ impl Span {
         found.retain(|ctid| !pinned.contains(target.leaf.oid, ctid));
         let mut rest = self.clone();
         rest.advance(limit, found.len());
-        let mut last_first = found.into_iter().rev();
-        let taken = last_first.by_ref().take(limit).collect();
-        if let Some(highest_left) = last_first.next() {
+        let mut descending = found.into_iter().rev();
+        let taken = descending.by_ref().take(limit).collect();
+        if let Some(highest_left) = descending.next() {
             rest.range.end = if self.source == Source::PageWalk { highest_left.page + 1 } else { self.range.end };
         }
         Ok((taken, rest))

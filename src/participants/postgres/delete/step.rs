@@ -51,7 +51,7 @@ impl RowBudget {
 pub(super) enum Outcome {
     /// They are gone or stripped, or are no longer the tenant's.
     Done,
-    /// Something that stood in their way has been dealt with, and they must be selected again.
+    /// The step first had to update or delete other rows, so these must be selected again.
     SelectAgain,
     /// Nothing was done, because they have too many children for the row budget.
     TooManyChildren,
@@ -164,7 +164,7 @@ fn can_delete_whole_window(scope: Scope, target: Target, span: &Span, rows: usiz
         && span.is_predictable(rows, relation.rows / relation.pages.max(1) as f64)
 }
 
-/// Strips or deletes these rows. Lock-then-delete takes over whatever another strategy does not expect.
+/// Strips or deletes these rows. If another strategy meets anything unexpected, lock-then-delete takes over.
 async fn process(
     tx: &mut BatchTransaction<'_>,
     target: Target<'_>,

@@ -23,11 +23,13 @@ impl StepCost {
         Self { planned_rows, rows, row_time: total_time.saturating_sub(scan_time), scan_time }
     }
 
-    /// None if the step did too little to tell. A step may spend as long on its rows as on scanning.
+    /// How many rows the next step should take, or None if this one did too little to judge by. The next step aims to
+    /// spend `STEP_TIME` on its rows, or as long as this one spent scanning if that is longer.
     fn next_size(&self) -> Option<usize> {
-        let is_telling = self.rows * 2 >= self.planned_rows || (self.row_time > STEP_TIME && self.rows > 0);
+        let is_representative = self.rows * 2 >= self.planned_rows || (self.row_time > STEP_TIME && self.rows > 0);
         let row_time = STEP_TIME.max(self.scan_time).clamp(self.row_time / 4, self.row_time * 4);
-        is_telling.then(|| self.rows_in(row_time + self.scan_time).max((2 * self.planned_rows).min(100)))
+        let fewest_rows = (2 * self.planned_rows).min(100);
+        is_representative.then(|| self.rows_in(row_time + self.scan_time).max(fewest_rows))
     }
 
     /// How many rows another step at this pace could delete in the given time.
@@ -41,7 +43,7 @@ impl StepCost {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct StepSize {
     rows: Option<usize>,
-    /// How often a statement has timed out. Some statements are slow however few rows they have.
+    /// How often a statement has timed out. Each time doubles the timeout, since some are slow even for few rows.
     timeouts: u32,
 }
 
@@ -63,7 +65,7 @@ impl StepSize {
         self.timeouts += u32::from(timed_out);
     }
 
-    /// A step only grows if the next one `is_in_same_table`.
+    /// Sizes the next step by the last one. It can grow beyond `FIRST_ROWS` only if it `is_in_same_table`.
     pub fn adapt(&mut self, last: &StepCost, is_in_same_table: bool) {
         if let Some(rows) = last.next_size() {
             self.rows = Some(if is_in_same_table { rows } else { rows.min(FIRST_ROWS) });

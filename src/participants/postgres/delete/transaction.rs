@@ -28,7 +28,7 @@ pub struct BatchTransaction<'a> {
     pub scan_time: Duration,
     /// The application's delete triggers that have run, each with its table's name.
     pub triggers_run: BTreeSet<String>,
-    /// These are written last, since every lane updates the same rows.
+    /// The counts to store. They are written just before the commit, since every lane updates the same rows.
     tallies: Vec<Tally>,
     /// The leaves that are locked, and whose entries in the catalog were then found unchanged.
     validated: Vec<Oid>,
@@ -62,7 +62,7 @@ impl<'a> BatchTransaction<'a> {
         }
     }
 
-    /// After this, earlier steps can no longer be undone.
+    /// Sets a savepoint for `undo_step`. Earlier steps can then no longer be undone.
     pub fn begin_step(&mut self) {
         if self.savepoint.number > 0 {
             self.session.connection.defer(format!("RELEASE step_{}", self.savepoint.number));
@@ -106,8 +106,8 @@ impl<'a> BatchTransaction<'a> {
         Ok(())
     }
 
-    /// Counts a delete from this leaf against the lock budget. Returns false if it must wait for another transaction.
-    /// A delete that needs more than the whole budget gets it, while no other transaction does.
+    /// Counts a delete from this leaf against the lock budget. Returns false if it must be left to the next batch.
+    /// A delete that alone exceeds the budget is allowed, but only in one transaction at a time.
     pub fn reserve_locks(&mut self, leaf: &Leaf) -> bool {
         let model = self.scope.model;
         let relations = locks::taken_by_delete(self.scope.plan, leaf);
@@ -125,7 +125,7 @@ impl<'a> BatchTransaction<'a> {
         true
     }
 
-    /// Reading a table one group of partitions at a time would miss a partition that is newer than the plan.
+    /// Fails if tables were added or dropped. A search by groups of partitions would miss a new partition.
     pub async fn require_same_partitions(&mut self) -> BatchResult<()> {
         let connection = self.session.prepare(Planner::Unrestricted).await?;
         if self.scope.model.catalog.has_same_tables(connection).await? { Ok(()) } else { Err(BatchError::StalePlan) }
@@ -142,7 +142,7 @@ impl<'a> BatchTransaction<'a> {
         }
     }
 
-    /// `strategy` is for the log, and `lists` are the lists into which the rows' keys were saved.
+    /// Counts deleted rows. `strategy` is for the log, and `lists` are the lists into which the rows' keys were saved.
     pub fn record_deleted(&mut self, table: TableId, rows: usize, strategy: &str, lists: Vec<String>) {
         let name = self.scope.model.name(table);
         if rows > 0 {
@@ -151,7 +151,7 @@ impl<'a> BatchTransaction<'a> {
         self.record(name, rows, lists, false);
     }
 
-    /// Has the removal go over all tables again, because a trigger may have written a row or an update has moved one.
+    /// Asks for another pass over all tables, because a trigger may have written a row or an update has moved one.
     pub fn request_rescan(&mut self, table: TableId) {
         self.record(self.scope.model.name(table), 0, Vec::new(), true);
     }
@@ -171,7 +171,7 @@ impl<'a> BatchTransaction<'a> {
         Ok(is_requested)
     }
 
-    /// Returns whether there may be more to unlink.
+    /// Unlinks some of the large objects that only deleted rows named. Returns whether there may be more.
     pub async fn unlink_large_objects(&mut self) -> BatchResult<bool> {
         let unlink = sql::saved_keys::unlink_large_objects(self.scope.model, LARGE_OBJECTS_AT_ONCE);
         let count = self.session.count(self.scope.query(unlink)).await?;

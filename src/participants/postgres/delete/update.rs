@@ -28,9 +28,8 @@ pub(super) async fn detach(tx: &mut BatchTransaction<'_>, reference: &Reference,
     let cleared =
         set_null(tx, reference, rows, Clearing::ByRule).await.map_err(|error| BatchError::explained(error, explain))?;
     if cleared == 0 {
-        return Err(
-            Fault::transient(format!("{} did not take the NULL; a trigger may be undoing it", reference.name)).into()
-        );
+        let summary = format!("{} could not be set to NULL; a trigger may be undoing the update", reference.name);
+        return Err(Fault::transient(summary).into());
     }
     Ok(())
 }
@@ -72,13 +71,15 @@ pub(super) async fn break_cycle(
         }
         other => other?,
     };
-    match cleared {
-        0 => tx.session.roll_back("ROLLBACK TO break_cycle; RELEASE break_cycle").await?,
-        _ => tx.session.connection.run("RELEASE break_cycle").await?,
+    if cleared == 0 {
+        tx.session.roll_back("ROLLBACK TO break_cycle; RELEASE break_cycle").await?;
+    } else {
+        tx.session.connection.run("RELEASE break_cycle").await?;
     }
     Ok(cleared > 0)
 }
 
+/// Returns in how many of the rows the reference is now NULL.
 async fn set_null(
     tx: &mut BatchTransaction<'_>,
     reference: &Reference,

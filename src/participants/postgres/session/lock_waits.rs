@@ -1,21 +1,24 @@
 //! Keeps the application from losing a deadlock against the purge.
 //!
 //! A session checks for a deadlock once, when it has waited for `deadlock_timeout`, and if it finds one it is the
-//! victim. So we must not be waiting at the moment when a session that waits for us checks. Such a session began to
-//! wait after our transaction began. While the transaction is young, a short `lock_timeout` ends our wait in time. Once
-//! it is half as old as `deadlock_timeout`, its statements do not wait at all. That leaves a statement that runs for long
-//! and then waits. Against that we check for a deadlock ourselves at once, if our role may set `deadlock_timeout`.
+//! victim. So the purge must not be waiting at the moment when a session that waits for the purge makes that check.
+//! Such a session began to wait after our transaction began, which allows three defences:
+//!
+//! - While the transaction is younger than half of `deadlock_timeout`, a short `lock_timeout` ends our wait in time.
+//! - Once it is older, its statements do not wait at all.
+//! - A statement may still run for long and then wait. So, if our role may, we set our own `deadlock_timeout` to 1 ms.
+//!   Our session then finds the deadlock first, and is the victim.
 
 use std::time::{Duration, Instant};
 
 use super::Session;
 use crate::participants::postgres::ownership::Model;
 
-/// Only one transaction at a time, of all workers, may take more locks than its budget.
+/// Takes the advisory lock that lets only one transaction at a time, across all workers, exceed its lock budget.
 pub const EXCEED_LOCK_BUDGET: &str = "SELECT pg_advisory_xact_lock(hashtextextended('tenant_purge.lock_budget', 0))";
 
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
-/// After a longer wait, the verification would be too old to complete on.
+/// After a longer wait, the verification would be too old to justify completing the request.
 const LONGEST_WAIT_IN_FINALIZATION: Duration = Duration::from_millis(250);
 /// The shortest `lock_timeout`, since zero means no limit.
 const NO_WAIT: Duration = Duration::from_millis(1);
@@ -31,11 +34,12 @@ pub(super) struct WaitLimit {
     timeout: Duration,
     /// No session can have waited for our row locks since before this moment.
     holding_since: Instant,
+    /// When the first step was first tried. Unlike `holding_since`, a retry does not reset it.
     first_try: Instant,
 }
 
 impl Session<'_> {
-    /// A `lock_timeout` in the participant's `settings` prevails.
+    /// Does nothing if the participant's `settings` have a `lock_timeout` of their own.
     pub fn limit_waits_for_batch(&mut self) {
         if !self.configured.keys().any(|name| name.eq_ignore_ascii_case("lock_timeout")) {
             self.limit_waits(timeout_for_reads(self.scope.model) / 10);
@@ -55,7 +59,7 @@ impl Session<'_> {
         self.update_lock_timeout();
     }
 
-    /// For a step that locks no rows and has to wait for readers, as the refresh of a view does.
+    /// Lengthens the limit for a step that locks no rows and has to wait for readers, as the refresh of a view does.
     pub fn wait_as_long_as_a_read(&mut self) {
         if let Some(limit) = &mut self.wait_limit {
             limit.timeout = timeout_for_reads(self.scope.model);
@@ -63,7 +67,7 @@ impl Session<'_> {
         }
     }
 
-    /// For the end of a batch, which writes only our own tables. There, lanes must wait for each other's commits.
+    /// Lengthens the limit at the end of a batch, where it writes only our own tables and may wait for other lanes.
     pub fn allow_longer_waits(&mut self) {
         if self.wait_limit.take().is_some() {
             self.set_lock_timeout(LONGEST_WAIT);
@@ -86,8 +90,8 @@ impl Session<'_> {
         }
     }
 
-    /// For a batch's first step that timed out on a lock and was undone. Sleeps, and returns whether to try again. Many
-    /// short waits with no locks held are as patient as one long wait, and cannot be part of a deadlock.
+    /// Sleeps after a batch's first step has timed out on a lock and was undone, and returns whether to try it again.
+    /// Many short waits with no locks held outlast a writer as one long wait would, but cannot cause a deadlock.
     pub async fn pause_before_retry(&mut self) -> bool {
         let Some(limit) = self.wait_limit.as_mut().filter(|limit| limit.first_try.elapsed() < LONGEST_WAIT) else {
             return false;

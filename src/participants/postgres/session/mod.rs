@@ -17,7 +17,7 @@ use crate::database::{self, Deferring, Query, set_local};
 /// The timeout for statements that read all of a tenant's rows in a table.
 pub const COUNT_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// The most subqueries or tables that one statement covers, so that planning it stays quick.
+/// The most subqueries or tables that one statement covers, so that planning it stays fast.
 pub const QUERIES_AT_ONCE: usize = 32;
 
 /// Which plans the planner may choose. Its statistics describe the average tenant, and still count the rows that have
@@ -26,7 +26,7 @@ pub const QUERIES_AT_ONCE: usize = 32;
 pub enum Planner {
     Unrestricted,
     NoTableScans,
-    /// Nested loops over indexes. One plan then serves every tenant, and is kept.
+    /// Nested loops over indexes. One plan then serves every tenant, and is cached.
     IndexLookups,
     /// Like `IndexLookups`, without the bitmap scans that would find all rows when only the first few are wanted.
     FirstRows,
@@ -35,6 +35,7 @@ pub enum Planner {
 }
 
 impl Planner {
+    /// Whether a statement is planned once for all parameter values, and that plan is cached.
     pub fn keeps_plans(self) -> bool {
         matches!(self, Self::IndexLookups | Self::FirstRows | Self::Bitmaps)
     }
@@ -112,7 +113,7 @@ impl<'a> Session<'a> {
         self.connection.defer(format!("SELECT set_config({name}, {workers}::text, true)"));
     }
 
-    /// Takes back the participant's `settings`, row security and the statement timeout.
+    /// Resets the participant's `settings`, row security and the statement timeout.
     pub async fn reset_settings(&mut self) -> sqlx::Result<()> {
         set_local(self.connection.ready().await?, self.configured, None).await?;
         self.in_force.lock_timeout = None;
@@ -171,13 +172,13 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Rolling back to a savepoint also takes back the settings that were changed since.
+    /// Runs a `ROLLBACK TO`, and forgets which settings are in force, since the rollback undoes those changed since.
     pub async fn roll_back(&mut self, statements: &str) -> sqlx::Result<()> {
         self.in_force = Settings::default();
         self.connection.run(statements).await
     }
 
-    /// Begins a series of reads whose locks `release_read_locks` gives up again.
+    /// Sets a savepoint, so that `release_read_locks` can release the table locks of the reads that follow.
     pub fn begin_reading(&mut self) {
         self.connection.defer("SAVEPOINT reading");
     }

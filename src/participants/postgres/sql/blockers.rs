@@ -13,13 +13,14 @@ fn claimed(row: &Row, claims: &[Claim]) -> Selection {
 
 pub fn multi_owner_rows(scope: Scope, table: TableId, claims: &[Claim]) -> Selection {
     let row = scope.row(table);
-    // A single claim that gives a row just one owner need not be tested again, which often leaves a plain join.
-    let is_settled =
+    // If the only claim can give a row just one owner, it cannot name another. Omitting it often leaves a plain join.
+    let needs_no_test =
         |link: &Claim| matches!(claims, [only] if std::ptr::eq(only, link)) && !scope.model.may_give_two_owners(link);
-    claimed(&row, claims).and(row.has_other_owner_by(row.table().owner_links().filter(|link| !is_settled(link))))
+    claimed(&row, claims).and(row.has_other_owner_by(row.table().owner_links().filter(|link| !needs_no_test(link))))
 }
 
-/// The rows that stay and refer to rows that go, once the `leaving` tenants have been purged.
+/// The rows that refer to rows which this purge deletes, and that neither it nor a purge of the `leaving` tenants
+/// would delete or detach.
 pub fn foreign_referrers(scope: Scope, reference: &Reference, claims: &[Claim], leaving: &[Subject]) -> Selection {
     let stops_referring = |scope: Scope| {
         let child = scope.row(reference.child);
@@ -55,7 +56,7 @@ pub fn rows_that_refuse_stripping(
     claimed(&row, claims).and(row.is_retained()).and(would_violate(&row, check, &row.replacements()))
 }
 
-/// `changes` has the new values of some columns, in which None stands for NULL.
+/// The condition that the row would fail `check` with the new values in `changes`, where None stands for NULL.
 fn would_violate(row: &Row, check: &CheckConstraint, changes: &[(&String, Option<String>)]) -> String {
     let columns = check.columns.iter().filter_map(|name| row.scope.model.relation(row.table).column(name));
     let values = commas(columns.map(|Column { name, base_type, .. }| {

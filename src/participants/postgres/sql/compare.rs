@@ -1,5 +1,5 @@
-//! Equality between columns whose types may differ. It must neither miss a row that a foreign key
-//! would match, nor fail on a neighbour's value, nor cut a value down to a neighbour's.
+//! Equality between columns whose types may differ. A comparison must not miss a row that a foreign key would match,
+//! raise a cast error on a neighbour's value, or truncate a value so that it equals a neighbour's.
 
 use super::all;
 use crate::database::catalog::{Column, KeyEquality};
@@ -21,8 +21,8 @@ pub fn can_hold(column: &Column, key: &TenantKey) -> Result<bool> {
     }
 }
 
-/// The condition that the SQL `value` of a tenant column is the tenant key in `$1`. With `hides_key`, the key is converted
-/// in a subquery: the planner cannot see it there, but a kept plan then converts it once and not for each row.
+/// The condition that the SQL `value` of a tenant column is the tenant key in `$1`. With `hides_key`, the key is cast
+/// in a subquery: the planner cannot see it there, but a cached plan then casts it once and not for each row.
 pub fn holds_key(
     column: &Column,
     value: &str,
@@ -61,7 +61,7 @@ pub fn wide_type(parent: &Column) -> &str {
     if parent.is_integer() { "bigint" } else { &parent.base_type }
 }
 
-/// The child's value in the parent's type. NULL where text does not spell such a value.
+/// The child's value in the parent's type. NULL where the child is text that is not a valid value of that type.
 pub fn as_parent_type(pair: &ColumnPair, child: &str) -> String {
     let guarded = |pattern: &str| {
         format!(

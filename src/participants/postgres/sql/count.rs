@@ -7,7 +7,7 @@ use crate::config::Filter;
 use crate::database::catalog::{Column, KeyEquality};
 use crate::participants::postgres::ownership::{Claim, TableId};
 
-/// The tenant's rows that these claims find.
+/// Counts the tenant's rows that these claims find.
 pub fn rows<'c>(
     scope: Scope,
     table: TableId,
@@ -18,13 +18,11 @@ pub fn rows<'c>(
     count_any(&row, claims.into_iter().map(|claim| row.is_target_of(claim, filter, Parents::Unlocked)).collect())
 }
 
-/// The `referenced_by` rows that the tenant refers to, or did, and that stay because others do too.
+/// Counts the `referenced_by` rows that the tenant refers to, or used to, and that stay because others refer to them.
 pub fn spared(scope: Scope, table: TableId) -> String {
     let row = scope.row(table);
-    count_any(
-        &row,
-        row.table().claims.iter().map(|claim| all([row.is_used_by_tenant(claim), row.is_not_owned()])).collect(),
-    )
+    let is_spared = |claim| all([row.is_used_by_tenant(claim), row.is_not_owned()]);
+    count_any(&row, row.table().claims.iter().map(is_spared).collect())
 }
 
 /// Counts the rows for which any condition holds. Each condition has its own subquery, since an OR can use no index.
@@ -45,8 +43,8 @@ pub fn ownerless(scope: Scope, table: TableId, claim: &Claim) -> Selection {
         let inbound = model.inbound(table).filter(|other| !model.tables[other.child].depends_on.contains(&table));
         all(inbound.map(|other| format!("NOT {}", row.has_child(other, |_| "true".to_owned()))))
     } else {
-        let filled = reference.pairs.iter().map(|pair| format!("{} IS NOT NULL", row.column(&pair.child.name)));
-        all(filled.chain([row.has_values(&reference.filter), row.has_no_parent(reference)]))
+        let not_null = reference.pairs.iter().map(|pair| format!("{} IS NOT NULL", row.column(&pair.child.name)));
+        all(not_null.chain([row.has_values(&reference.filter), row.has_no_parent(reference)]))
     };
     row.select_all()
         .and(has_lost_its_link)

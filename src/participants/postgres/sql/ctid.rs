@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use crate::database::catalog::Oid;
 
-/// It identifies a row only within one leaf, and only until that row is changed.
+/// A row's physical address. It identifies the row only within one leaf, and only until that row is changed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ctid {
     pub page: i64,
@@ -28,7 +28,7 @@ pub fn print(ctids: &BTreeSet<Ctid>) -> String {
     format!("{{{}}}", text.trim_end_matches(','))
 }
 
-/// Rows of any number of leaves.
+/// Rows of any number of leaf tables, each identified by its leaf and its ctid.
 #[derive(Clone, Default)]
 pub struct RowSet(BTreeMap<Oid, BTreeSet<Ctid>>);
 

@@ -17,7 +17,7 @@ pub enum Pick<'a> {
     Ctids,
     /// The claim's rows in the window that `$3` and `$4` bound.
     Window(&'a Window, &'a Claim),
-    /// The children of deleted rows, whose keys come as one array for each column from `$3` on.
+    /// The children of deleted rows. The deleted rows' keys are bound from `$3` on, as one array for each column.
     Children(&'a Reference),
 }
 
@@ -27,7 +27,8 @@ pub fn key_columns<'a>(references: &[&'a Reference]) -> Vec<&'a str> {
     columns.into_iter().collect()
 }
 
-/// Deletes from the plan's `leaves_in_statement`. The parameter after those of the pick is the row budget.
+/// Deletes the picked rows of the leaf, and their children in the other `leaves_in_statement`. The parameter after
+/// those of the pick is the row budget.
 ///
 /// A parent may have any number of children, and a DELETE has no LIMIT. So a statement that deletes children first
 /// selects all of its rows, with a LIMIT, and deletes them only if they fit into the budget. It returns:
@@ -38,7 +39,7 @@ pub fn key_columns<'a>(references: &[&'a Reference]) -> Vec<&'a str> {
 /// 4. an array for each of the `key_columns` of the leaf's `references_to_check`.
 pub fn delete(scope: Scope, leaf: &Leaf, pick: Pick) -> String {
     let row = scope.for_batch().row(leaf.table);
-    let (location, budget) = match pick {
+    let (location, budget_parameter) = match pick {
         Pick::Ctids => (row.has_ctid_in(3), 4),
         Pick::Window(window, _) => (window.contains(&row), 5),
         Pick::Children(reference) => {
@@ -51,7 +52,7 @@ pub fn delete(scope: Scope, leaf: &Leaf, pick: Pick) -> String {
     let counts = (0..leaves).map(|number| format!("(SELECT count(*) FROM tenant_purge_{counted}_{number})")).collect();
     let mut statement = Statement {
         scope,
-        budget,
+        budget_parameter,
         selects_first,
         counts,
         selects: Vec::new(),
@@ -64,7 +65,8 @@ pub fn delete(scope: Scope, leaf: &Leaf, pick: Pick) -> String {
     let is_exact = (0..statement.selects.len())
         .map(|number| format!("{} = {}", ctids("selected", number), ctids("deleted", number)));
     let keys = key_columns(&scope.plan.references_to_check(leaf)).into_iter().map(|name| {
-        // Integers and uuids keep their type, since printing and parsing them is slow. An array key could not.
+        // Integers and uuids keep their type, since printing and parsing them is slow. Other keys become text, because
+        // a key that is itself an array could not be an element of this one.
         let column = scope.model.relation(leaf.table).column(name).filter(|column| column.has_one_spelling());
         format!(
             "ARRAY(SELECT {}::{} FROM tenant_purge_deleted_0)",
@@ -83,8 +85,7 @@ pub fn delete(scope: Scope, leaf: &Leaf, pick: Pick) -> String {
 /// The parts of one `delete`. Each list has an entry for each leaf, but `selects` is empty unless it `selects_first`.
 struct Statement<'a> {
     scope: Scope<'a>,
-    /// The number of the parameter.
-    budget: usize,
+    budget_parameter: usize,
     selects_first: bool,
     counts: Vec<String>,
     selects: Vec<String>,
@@ -95,14 +96,14 @@ struct Statement<'a> {
 impl Statement<'_> {
     /// Adds the DELETE of the rows for which `location` holds, and then those of their children in the same statement.
     fn add_leaf(&mut self, leaf: &Leaf, pick: Pick, location: String) {
-        let Self { scope, budget, .. } = *self;
+        let Self { scope, budget_parameter: budget, .. } = *self;
         let row = scope.for_batch().row(leaf.table);
         let number = self.deletes.len();
         // A parent that we have deleted was the tenant's alone, and we hold its lock, so that link needs no test.
-        let is_settled =
+        let needs_no_test =
             |claim: &Claim| matches!(pick, Pick::Children(reference) if claim.takes_all_children_of(reference));
         let is_ours = |parents| match pick {
-            _ if row.table().claims.iter().any(is_settled) => "true".to_owned(),
+            _ if row.table().claims.iter().any(needs_no_test) => "true".to_owned(),
             Pick::Window(_, claim) => row.is_target_of(claim, RowFilter::ToDelete, parents),
             _ => row.is_target(RowFilter::ToDelete, parents),
         };
@@ -116,7 +117,7 @@ impl Statement<'_> {
                 Pick::Children(reference) if indexes::finds_children(scope.model, reference) => {
                     format!("{rows} LIMIT (SELECT ${budget} + 1)")
                 }
-                // The caller has counted these, and a LIMIT would have the planner bet on an early match.
+                // The caller has counted these rows. A LIMIT would favour a plan that is fast only if they come early.
                 Pick::Children(_) => rows.to_string(),
                 _ => rows.and_row_by_row(is_ours(Parents::Unlocked)).to_string(),
             };
@@ -126,7 +127,7 @@ impl Statement<'_> {
             rows = row.select_leaf(leaf).and(is_selected).and(format!("{} <= ${budget}", self.counts.join(" + ")));
         }
         let links: Vec<&Claim> =
-            row.table().owner_links().filter(|link| row.table().may_have_two_owners && !is_settled(link)).collect();
+            row.table().owner_links().filter(|link| row.table().may_have_two_owners && !needs_no_test(link)).collect();
         let link_columns = columns_read_by(scope, &links);
         let mut returned = link_columns.clone();
         returned.extend(key_columns(&scope.plan.references_to_check(leaf)));
@@ -163,7 +164,8 @@ fn any_has_other_owner(row: &Row, deleted: &str, links: &[&Claim], columns: BTre
     if columns.is_empty() {
         return "false".to_owned();
     }
-    // Many rows of a join table share a parent. But values that are equal and print differently may not.
+    // DISTINCT saves lookups, since many rows of a join table share a parent. It is unsafe for a type such as `citext`,
+    // in which two equal values may refer to different parents.
     let has_one_spelling =
         |name: &&str| row.scope.model.relation(row.table).column(name).is_some_and(Column::has_one_spelling);
     let distinct = if columns.iter().all(has_one_spelling) { "DISTINCT " } else { "" };

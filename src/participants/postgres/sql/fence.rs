@@ -11,7 +11,7 @@ use crate::participants::postgres::plan::DeletePlan;
 pub const BYPASS: &str = "tenant_purge.working";
 const RUNNING_REQUESTS: &str = "ANY (ARRAY(SELECT request_id FROM tenant_purge.authority WHERE open))";
 
-/// `key` is the name of the tenant table's key column.
+/// Writes the fences of all purged tables but the tenant table. `key` is the name of the tenant table's key column.
 pub fn write(plan: &DeletePlan, key: &str) -> String {
     let fenced = plan.purged_tables().filter(|table| !plan.model.is_tenant_table(table.id));
     fenced.map(|table| fence(Scope::for_any_tenant(plan), table, key)).collect::<Vec<_>>().join("\n")

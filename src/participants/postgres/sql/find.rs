@@ -8,7 +8,7 @@ use crate::database::Query;
 use crate::participants::postgres::ownership::{Claim, Reference, TableId};
 use crate::participants::postgres::plan::{DeletePlan, Leaf, Pass};
 
-/// The rows that one pass is about.
+/// The rows that one pass deletes or strips: those of a leaf that a claim finds and that pass the filter.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
     pub leaf: &'a Leaf,
@@ -17,7 +17,7 @@ pub struct Target<'a> {
 }
 
 impl<'a> Target<'a> {
-    /// None for a pass that is not about one leaf.
+    /// None for a pass that neither deletes nor strips, or whose leaf or claim is no longer in the plan.
     pub fn of(plan: &'a DeletePlan, pass: Pass) -> Option<Self> {
         let (leaf, claim, filter) = match pass {
             Pass::Delete { leaf, claim } => (leaf, claim, RowFilter::ToDelete),
@@ -71,7 +71,7 @@ pub fn first_ctids(scope: Scope, target: Target) -> String {
     format!("SELECT ARRAY({} LIMIT $3)::text", all_ctids(scope, target))
 }
 
-/// Avoids the index on the tenant column, which is full of entries for the rows that earlier batches deleted.
+/// Returns the target's ctids in the window. It avoids the tenant column's index, which is full of dead entries.
 pub fn ctids_in(scope: Scope, target: Target, window: &Window) -> String {
     let row = scope.row(target.leaf.table);
     let rows = row.select_leaf(target.leaf).and(window.contains(&row)).and_row_by_row(target.includes(&row));
@@ -136,7 +136,7 @@ pub fn parents(scope: Scope, reference: &Reference, leaf: &Leaf) -> String {
     locate(&parent, parent.select_parents(reference).and(format!("EXISTS (SELECT {children})")))
 }
 
-/// Locks the `parents`. What it says of their owner is from before the lock, so ask again.
+/// Locks the rows that `parents` locates. The ownership that it returns predates the lock, so run `parents` afterwards.
 pub fn lock_parents(scope: Scope, reference: &Reference, leaf: &Leaf) -> String {
     format!("{} FOR UPDATE", parents(scope, reference, leaf))
 }

@@ -13,8 +13,8 @@ use crate::domain::tenant::KeyType;
 use crate::participants::postgres::ownership::{Reference, Table};
 use crate::participants::postgres::plan::{DeletePlan, qualified_function};
 
-/// A guard changes the setting in its body, since hosted services allow the statement but refuse a function's `SET`
-/// clause. An error undoes the change by itself.
+/// A guard changes `session_replication_role` in its body, since hosted services allow the statement but refuse a
+/// function's `SET` clause. An error undoes the change by itself.
 const CALLERS_ROLE: &str = "callers_role text := current_setting('session_replication_role');";
 const SKIP_TRIGGERS: &str = "    SET LOCAL session_replication_role = replica;\n";
 const RESTORE_TRIGGERS: &str = "    EXECUTE format('SET LOCAL session_replication_role = %L', callers_role);\n";
@@ -54,11 +54,11 @@ fn guard(scope: Scope, function: &str, tables: &[&Table], key_type: KeyType, loa
         model.relations(table.id).flat_map(|relation| &relation.triggers).any(|trigger| trigger.on_delete)
             || model.inbound(table.id).filter_map(|reference| reference.foreign_key).any(|key| key.changes_children)
     });
-    let mut test_of_rights = String::new();
+    let mut privilege_check = String::new();
     if has_side_effects {
         deletes = format!("{SKIP_TRIGGERS}{deletes}{RESTORE_TRIGGERS}");
         // This fails the migration, and not a later purge, if the guard's creator may not change the setting.
-        test_of_rights =
+        privilege_check =
             format!("DO $$\nDECLARE\n    {CALLERS_ROLE}\nBEGIN\n{SKIP_TRIGGERS}{RESTORE_TRIGGERS}END\n$$;\n");
     }
     let body = format!(
@@ -90,7 +90,7 @@ END
     );
     let signature = format!("{function}(text, integer, oid, tid[])");
     format!(
-        "{test_of_rights}CREATE OR REPLACE FUNCTION {function}(tenant text, max_rows integer, only_relation oid DEFAULT NULL, only_rows tid[] DEFAULT NULL)
+        "{privilege_check}CREATE OR REPLACE FUNCTION {function}(tenant text, max_rows integer, only_relation oid DEFAULT NULL, only_rows tid[] DEFAULT NULL)
 RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET row_security = off SET extra_float_digits = 3
 AS {};
@@ -102,7 +102,8 @@ GRANT EXECUTE ON FUNCTION {signature} TO {};
     )
 }
 
-/// In the DELETE, `$3` is a list of ctids or NULL, `$4` their leaf, and `$5` the most rows to delete.
+/// The part of a guard's body that deletes from one table.
+/// In its DELETE, `$3` is a list of ctids or NULL, `$4` their leaf, and `$5` the most rows to delete.
 fn delete_from(scope: Scope, table: &Table, key: &str) -> String {
     let row = scope.row(table.id);
     let alias = &row.alias;
@@ -146,6 +147,7 @@ fn delete_from(scope: Scope, table: &Table, key: &str) -> String {
     )
 }
 
+/// The part of a guard's body that raises an error if any row still has this reference to a deleted one.
 /// The variable `keys` has, for each deleted row, the text of an array with the values of these `columns`.
 fn refuse_if_referred_to(scope: Scope, reference: &Reference, columns: &[&str]) -> String {
     let child = scope.row(reference.child);

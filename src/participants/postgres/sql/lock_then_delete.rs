@@ -35,7 +35,7 @@ pub fn confirm_owner(scope: Scope, leaf: &Leaf, filter: RowFilter) -> String {
     )
 }
 
-/// Deletes rows that are locked and checked. It has no WITH, in which a table's rules would be refused.
+/// Deletes rows that are locked and checked. It uses no WITH, where PostgreSQL refuses a table with rewrite rules.
 pub fn delete(scope: Scope, leaf: &Leaf) -> String {
     format!("DELETE {}", scope.row(leaf.table).select_given(leaf))
 }
@@ -68,7 +68,7 @@ pub enum Clearing {
 }
 
 /// Sets the reference to NULL in the rows of one leaf, where they still refer to the tenant's rows. Returns how many
-/// then have the NULL, which a trigger may have undone.
+/// have the NULL afterwards, which is fewer if a trigger has put the old value back.
 pub fn set_null(scope: Scope, reference: &Reference, leaf: Oid, clearing: Clearing) -> String {
     let child = scope.row(reference.child);
     let (columns, may_be_changed) = match clearing {

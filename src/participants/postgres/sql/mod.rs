@@ -56,7 +56,7 @@ impl<'a> Scope<'a> {
         Self { is_batch: true, ..self }
     }
 
-    /// Scopes whose statements on this table cover all of its rows together, and each keep to the lock budget.
+    /// One scope for each group of the table's partitions, so that no statement on it exceeds the lock budget.
     pub fn by_partitions(self, table: TableId) -> Vec<Self> {
         match &self.plan.tables[table].partition_groups[..] {
             [] => vec![self],
@@ -90,7 +90,7 @@ impl<'a> Scope<'a> {
         keyed(statement, &self.subject().key).bind(self.subject().request)
     }
 
-    /// Like `query`, for a statement whose plan does not depend on its values, and is therefore kept.
+    /// Like `query`, for a statement whose plan does not depend on its values, and is therefore cached.
     pub fn prepared(self, statement: String) -> Query {
         self.query(statement).persistent(true)
     }
@@ -109,7 +109,7 @@ impl<'a> Scope<'a> {
 
     /// A statement's outermost table. Its alias is its own name, so that a `match` can use that name.
     fn row(self, table: TableId) -> Row<'a> {
-        Row { scope: self, table, alias: quote(&self.model.relation(table).bare_name), outer: None, asked_by: None }
+        Row { scope: self, table, alias: quote(&self.model.relation(table).bare_name), outer: None, referrer_of: None }
     }
 }
 
@@ -139,7 +139,7 @@ fn commas(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")
 }
 
-/// Brackets SQL from the configuration. The line break ends any comment that it ends in.
+/// Puts SQL from the configuration in parentheses. The line break keeps a trailing `--` comment from hiding the `)`.
 fn configured(sql: &String) -> String {
     format!("({sql}\n)")
 }

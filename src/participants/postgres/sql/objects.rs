@@ -7,10 +7,10 @@ use crate::database::{literal, quote};
 use crate::participants::postgres::ownership::TableId;
 use crate::participants::postgres::plan::Leaf;
 
-/// S3 takes no longer key, so a longer value names nothing.
+/// S3's limit on the length of an object key. A longer value cannot name an object.
 pub const MAX_KEY_BYTES: usize = 1024;
-/// A longer value, such as a `data:` URL, is read only this far. That leaves it too long for a key, and leaves the
-/// path of a signed URL whole.
+/// How much of a long value, such as a `data:` URL, is read. The truncated value is still too long to be mistaken for
+/// a key, and the path of a signed URL stays whole.
 const MAX_VALUE_CHARS: usize = 4 * MAX_KEY_BYTES;
 
 /// Which rows of a table a statement about objects reads.
@@ -123,8 +123,8 @@ pub fn clear_keys(scope: Scope, leaf: &Leaf) -> Option<String> {
     (!columns.is_empty()).then(|| format!("UPDATE {} SET {nulls} WHERE {}", rows.relation, rows.condition()))
 }
 
-/// `media/` for `'media/' || file`. That is the expression's value where the column is empty, which is how Django,
-/// for one, says that there is no file.
+/// The literal with which an expression starts, such as `media/` in `'media/' || file`. The expression has just that
+/// value where the column is an empty string, which is how Django, for example, stores "no file".
 fn constant_start(expression: &str) -> &str {
     let split = expression.trim_start().strip_prefix('\'').and_then(|rest| rest.split_once('\''));
     split.filter(|(_, rest)| rest.trim_start().starts_with("||")).map_or("", |(constant, _)| constant)

@@ -32,7 +32,7 @@ impl Row<'_> {
                     Parents::Unlocked => "",
                     // Protected history cannot be updated, and our role may not lock it.
                     Parents::Locked if parent_table.is_guarded() => "",
-                    // Only this strength keeps another tenant from starting to refer to the parent.
+                    // Only FOR UPDATE keeps another tenant from starting to refer to the parent.
                     Parents::Locked if parent_table.is_shareable() => " FOR UPDATE",
                     Parents::Locked => " FOR SHARE",
                 };
@@ -46,7 +46,7 @@ impl Row<'_> {
         }
     }
 
-    /// Whether the request that the SQL `request` names has deleted this row's parent.
+    /// Whether a request has deleted this row's parent. `request` is SQL for that request's id.
     pub fn is_orphan(&self, claim: &Claim, request: &str) -> String {
         let reference = saved_keys::reference_of(self.scope.model, claim);
         all([
@@ -68,7 +68,7 @@ impl Row<'_> {
         )
     }
 
-    /// Whether the tenant refers to this `referenced_by` row, or did, no matter who else does.
+    /// Whether the tenant refers to this `referenced_by` row, or used to, no matter who else does.
     pub fn is_used_by_tenant(&self, claim: &Claim) -> String {
         let (model, subject) = (self.scope.model, self.scope.subject);
         let keeps_parent = subject.is_some_and(|subject| !subject.with_parent);
@@ -84,16 +84,16 @@ impl Row<'_> {
         }
     }
 
-    /// Whether no row that stays keeps this `referenced_by` row from being deleted.
+    /// Whether this `referenced_by` row may be deleted, because only the tenant's own rows keep it in use.
     fn is_unshared(&self) -> String {
         let model = self.scope.model;
-        // Tables that share each other's rows would ask each other for ever. The second time, the row counts as shared.
-        let is_circular = self.enclosing().any(|outer| outer.asked_by == Some(self.table));
+        // Tables that share each other's rows would recurse for ever, so on a second visit all referrers stay.
+        let is_circular = self.enclosing().any(|outer| outer.referrer_of == Some(self.table));
         let stays = |child: &Row| {
             if is_circular {
                 return "true".to_owned();
             }
-            Row { asked_by: Some(self.table), alias: child.alias.clone(), ..*child }.is_not_owned()
+            Row { referrer_of: Some(self.table), alias: child.alias.clone(), ..*child }.is_not_owned()
         };
         let references = model.inbound(self.table).filter(|reference| model.keeps_shared_row(reference));
         all(references.map(|reference| format!("NOT {}", self.has_child(reference, stays))))
@@ -123,7 +123,7 @@ impl Row<'_> {
         if self.table().rule.remove_shared { all([other_owner, self.is_not_owned()]) } else { other_owner }
     }
 
-    /// For a row that is the tenant's: whether it is a multi-owner row. Never NULL.
+    /// Whether a row that is known to be the tenant's is a multi-owner row. The condition is never NULL.
     pub fn has_second_owner(&self) -> String {
         if self.table().may_have_two_owners {
             format!("({}) IS TRUE", self.has_other_owner())

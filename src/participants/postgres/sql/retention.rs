@@ -50,20 +50,20 @@ impl Row<'_> {
         all([any(claims.iter().map(|claim| self.is_claimed(claim, Parents::Unlocked))), not(self.is_retained())])
     }
 
-    /// For a row that is the tenant's. Never NULL.
+    /// Whether a row that is known to be the tenant's is retained. The condition is never NULL.
     pub fn is_retained(&self) -> String {
         self.is_retained_for(&[])
     }
 
-    /// `askers` are the tables whose own answer depends on this one.
-    fn is_retained_for(&self, askers: &[TableId]) -> String {
+    /// `visited` are the tables further up the recursion, whose own retention depends on this row's.
+    fn is_retained_for(&self, visited: &[TableId]) -> String {
         let model = self.scope.model;
         // Rows that would only be retained for each other's sake are deleted.
-        if askers.contains(&self.table) {
+        if visited.contains(&self.table) {
             return "false".to_owned();
         }
-        let askers = [askers, &[self.table]].concat();
-        let is_retained = |other: &Row| other.is_retained_for(&askers);
+        let visited = [visited, &[self.table]].concat();
+        let is_retained = |other: &Row| other.is_retained_for(&visited);
         let has_retained_child = |reference: &Reference| match is_retained(&self.nested(reference.child)).as_str() {
             "false" => "false".to_owned(),
             _ => self.has_child(reference, is_retained),
@@ -77,7 +77,8 @@ impl Row<'_> {
         let own_where = all(retain.condition.iter().map(configured).chain([self.has_values(&retain.filter)]));
         let mut conditions = vec![if own_where == "true" { own_where } else { format!("({own_where}) IS TRUE") }];
 
-        // The row goes with a `via` parent that goes. If it also has one that is retained, it stays, and blocks.
+        // A row whose `via` parent is deleted is deleted too. But if another of its parents is retained, the row is
+        // retained, and then blocks the purge.
         let links = retention::links_to_partly_retained(model, self.table);
         let links: Vec<&Reference> = links.filter(|via| retention::lasts(model, via.parent, retain.period)).collect();
         let no_parent_goes = all(links.iter().map(|via| not(self.has_parent(via, |parent| not(is_retained(parent))))));
@@ -90,10 +91,11 @@ impl Row<'_> {
             let references = lasting.iter().filter_map(|claim| claim.reference());
             conditions.push(any(references.map(|id| has_retained_child(&model.references[id]))));
         } else if lasting.len() < self.table().claims.len() {
-            // A row that no lasting claim gives to a tenant is not retained, since no later purge could find it.
+            // A row is retained only if a claim that survives stripping gives it to a tenant. Otherwise no later purge
+            // could find it.
             let ours = lasting.iter().map(|claim| self.is_claimed(claim, Parents::Unlocked));
-            conditions
-                .push(format!("({}) IS TRUE", any(ours.chain([self.has_other_owner_by(lasting.iter().copied())]))));
+            let anothers = self.has_other_owner_by(lasting.iter().copied());
+            conditions.push(format!("({}) IS TRUE", any(ours.chain([anothers]))));
         }
         match all(conditions) {
             constant if constant == "true" || constant == "false" => constant,
@@ -150,7 +152,7 @@ pub fn count_retained_tenant_row(scope: Scope, tenant_table: TableId) -> [String
     [retained.count(), retained.and(format!("NOT ({})", row.is_unstripped())).count()]
 }
 
-/// Counts the rows of all tenants that would be retained, and that have this reference to a row that would go sooner.
+/// Counts the rows of all tenants that would be retained, and have this reference to a row that is deleted sooner.
 pub fn count_dangling(scope: Scope, reference: &Reference) -> String {
     let child = scope.row(reference.child);
     let parent_lasts =

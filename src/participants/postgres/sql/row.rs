@@ -53,8 +53,8 @@ pub(super) struct Row<'a> {
     pub alias: String,
     /// The row of the enclosing query, if this one is in a subquery.
     pub outer: Option<&'a Row<'a>>,
-    /// Set if this row is looked at to learn whether a row of that table is shared.
-    pub asked_by: Option<TableId>,
+    /// The `referenced_by` table, if this row is examined to learn whether a row of that table is shared.
+    pub referrer_of: Option<TableId>,
 }
 
 impl<'a> Row<'a> {
@@ -109,17 +109,20 @@ impl<'a> Row<'a> {
         self.select_covered(reference.foreign_key.map(|key| key.parent))
     }
 
-    /// The rows that a foreign key from or to this relation applies to. A declared link, which has none, applies to all.
+    /// The rows that a foreign key from or to this relation applies to. None, for a link with no key, selects all rows.
     fn select_covered(&self, relation: Option<Oid>) -> Selection {
         let Some(oid) = relation else { return self.select_all() };
         let whole = || Selection::of(format!("{} AS {}", self.scope.model.catalog[oid].own_rows(), self.alias));
         self.select_partition_group(relation).unwrap_or_else(whole)
     }
 
-    /// The scope's partitions as one table, if this is the row that they were chosen for.
+    /// The scope's partitions as one UNION ALL. None unless this is the outermost row, and they belong to its table.
     fn select_partition_group(&self, covered_by: Option<Oid>) -> Option<Selection> {
         let Scope { model, partitions, .. } = self.scope;
-        partitions.first().filter(|first| self.outer.is_none() && model.table_of[first] == self.table)?;
+        let first = partitions.first()?;
+        if self.outer.is_some() || model.table_of[first] != self.table {
+            return None;
+        }
         let columns = commas(model.relation(self.table).columns.iter().map(|column| quote(&column.name)));
         let select = |oid: &Oid| {
             let is_covered = covered_by.is_none_or(|holder| model.catalog.covers(holder, *oid));
@@ -142,7 +145,7 @@ impl<'a> Row<'a> {
         self.select_leaf(leaf).and(self.has_ctid_in(3))
     }
 
-    /// The subquery hides the list's length from the planner, which then fetches each row and scans nothing.
+    /// The subquery hides the list's length from the planner, which then fetches each row by its ctid and never scans.
     pub fn has_ctid_in(&self, parameter: usize) -> String {
         format!("{}.ctid = ANY ((SELECT ${parameter}::tid[])::tid[])", self.alias)
     }

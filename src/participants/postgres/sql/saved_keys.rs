@@ -25,12 +25,12 @@ pub fn list_for_claim(model: &Model, claim: &Claim) -> String {
     }
 }
 
-/// For a claim that uses saved keys.
+/// The reference of a claim that uses saved keys. Panics for a claim that has none.
 pub fn reference_of<'a>(model: &'a Model, claim: &Claim) -> &'a Reference {
     &model.references[claim.reference().expect("a claim that uses saved keys has a reference")]
 }
 
-/// Whether the claim's list has this row's key, among the keys of the request that the SQL `request` names.
+/// Whether this row's key is in the claim's list of saved keys. `request` is SQL for the id of the list's request.
 pub(super) fn contain(row: &Row, claim: &Claim, request: &str) -> String {
     if row.scope.subject.is_some_and(|subject| subject.request.is_none()) {
         return "false".to_owned();
@@ -110,7 +110,7 @@ pub fn unused_large_objects(model: &Model) -> Selection {
         .and(all(is_unused))
 }
 
-/// Returns how many it unlinked.
+/// Unlinks up to `limit` of the `unused_large_objects`, and returns how many it unlinked.
 pub fn unlink_large_objects(model: &Model, limit: usize) -> String {
     format!(
         "WITH forgotten AS (DELETE FROM tenant_purge.saved_keys WHERE ctid = ANY (ARRAY(SELECT s.ctid {} LIMIT {limit})) RETURNING key)

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use self::schema::Schema;
 use crate::support::{ROLES, Role, World};
 
-/// Shapes too rare for the first few seeds, such as a cycle through a `referenced_by` table.
+/// Seeds whose schemas have shapes that the first few seeds miss, such as a cycle through a `referenced_by` table.
 const RARE: [u64; 3] = [162, 261, 1273];
 
 /// Each way of finding and deleting rows, as the debug log names it.
@@ -51,7 +51,7 @@ async fn try_seeds(seeds: &[u64], role: Role) -> Vec<(bool, String)> {
     purges
 }
 
-/// Returns whether the purge was to block, and its log.
+/// Returns whether the model expects the purge to block, and the purge's log.
 async fn try_seed(world: &mut World, seed: u64) -> (bool, String) {
     let mut random = fastrand::Rng::with_seed(seed);
     let schema = Schema::random(&mut random, seed % 3 == 2);
@@ -68,7 +68,7 @@ async fn try_seed(world: &mut World, seed: u64) -> (bool, String) {
     let verdict = oracle::Verdict::of(&schema);
     let context = format!("seed {seed} as {:?}\n{}\n{}", world.role, schema.sql(), world.config_text());
     let mut run = world.delete().await;
-    // The preflight must find a blocker just where the model does, and the batches must then find it too.
+    // The preflight must find a blocker exactly when the model does, and the batches must then find it too.
     let is_refused = run.lines().pop().is_some_and(|status| status["state"] == "none");
     assert_eq!(is_refused, verdict.blocks, "the preflight differs from the model: {context}\n{run:?}");
     if is_refused {

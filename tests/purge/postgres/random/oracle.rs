@@ -1,13 +1,14 @@
-//! What a purge of tenant 1 must come to, worked out row by row from the manual's rules.
+//! The expected result of a purge of tenant 1, worked out row by row from the manual's rules.
 
 use serde_json::Value;
 
 use super::schema::{Ownership, Schema, name};
 
 pub struct Verdict {
+    /// For each table and row, whether the row belongs to tenant 1.
     owned: Vec<Vec<bool>>,
-    /// Owned, and another tenant's too.
-    contested: Vec<Vec<bool>>,
+    /// For each table and row, whether the row belongs both to tenant 1 and to another tenant.
+    multi_owner: Vec<Vec<bool>>,
     pub blocks: bool,
 }
 
@@ -32,10 +33,11 @@ fn referrers(schema: &Schema, table: usize, row: usize) -> Vec<(usize, usize, us
     found
 }
 
-fn follows(schema: &Schema, table: usize, leader: usize) -> bool {
+/// Whether the table is `ancestor`, or leads to it through `via` links.
+fn is_owned_through(schema: &Schema, table: usize, ancestor: usize) -> bool {
     let own = &schema.tables[table];
-    table == leader
-        || matches!(&own.ownership, Ownership::Via(links) if links.iter().any(|link| follows(schema, own.links[*link].parent, leader)))
+    table == ancestor
+        || matches!(&own.ownership, Ownership::Via(links) if links.iter().any(|link| is_owned_through(schema, own.links[*link].parent, ancestor)))
 }
 
 fn is_owned(schema: &Schema, table: usize, row: usize) -> bool {
@@ -47,7 +49,7 @@ fn is_owned(schema: &Schema, table: usize, row: usize) -> bool {
             let mut all = referrers(schema, table, row);
             all.retain(|(child, link, _)| {
                 let is_kept = schema.tables[*child].ownership == Ownership::Keep;
-                !is_kept && !follows(schema, *child, table) && !schema.tables[*child].links[*link].set_null
+                !is_kept && !is_owned_through(schema, *child, table) && !schema.tables[*child].links[*link].set_null
             });
             all.iter().any(|(child, link, _)| (*child, *link) == (by, by_link))
                 && all.iter().all(|(child, _, at)| is_owned(schema, *child, *at))
@@ -55,24 +57,25 @@ fn is_owned(schema: &Schema, table: usize, row: usize) -> bool {
     }
 }
 
-/// A NOT NULL key to the tenant table has a say where the rule uses no such key.
-fn has_witness_against(schema: &Schema, at: usize, row: usize) -> bool {
+/// Whether a NOT NULL foreign key to the tenant table points at another tenant. That gives the row a second owner, but
+/// only where the table's rule uses no foreign key to the tenant table itself.
+fn has_key_to_other_tenant(schema: &Schema, at: usize, row: usize) -> bool {
     let table = &schema.tables[at];
-    let is_heeded = match &table.ownership {
+    let rule_uses_such_a_key = match &table.ownership {
         Ownership::Column => at == 0 || schema.has_tenant_key(at),
         Ownership::Via(links) => links.iter().any(|link| table.links[*link].parent == 0),
         Ownership::ReferencedBy(..) | Ownership::Keep => true,
     };
     let mut links = table.links.iter().zip(&table.rows[row].targets);
-    !is_heeded && links.any(|(link, target)| link.parent == 0 && !link.nullable && *target != Some(0))
+    !rule_uses_such_a_key && links.any(|(link, target)| link.parent == 0 && !link.nullable && *target != Some(0))
 }
 
-fn is_anothers(schema: &Schema, table: usize, row: usize) -> bool {
+fn has_other_owner(schema: &Schema, table: usize, row: usize) -> bool {
     let by_rule = match schema.tables[table].ownership {
         Ownership::Column => schema.tables[table].rows[row].tenant != 1,
-        _ => parents(schema, table, row).into_iter().any(|(table, row)| is_anothers(schema, table, row)),
+        _ => parents(schema, table, row).into_iter().any(|(table, row)| has_other_owner(schema, table, row)),
     };
-    by_rule || has_witness_against(schema, table, row)
+    by_rule || has_key_to_other_tenant(schema, table, row)
 }
 
 impl Verdict {
@@ -86,15 +89,15 @@ impl Verdict {
                 .collect()
         };
         let owned = each(&|table, row| is_owned(schema, table, row));
-        let contested = each(&|table, row| owned[table][row] && is_anothers(schema, table, row));
-        let stranded = each(&|table, row| {
+        let multi_owner = each(&|table, row| owned[table][row] && has_other_owner(schema, table, row));
+        let has_foreign_referrer = each(&|table, row| {
             owned[table][row]
                 && referrers(schema, table, row)
                     .into_iter()
                     .any(|(child, link, at)| !owned[child][at] && !schema.tables[child].links[link].set_null)
         });
-        let blocks = contested.iter().chain(&stranded).flatten().any(|blocks| *blocks);
-        Self { owned, contested, blocks }
+        let blocks = multi_owner.iter().chain(&has_foreign_referrer).flatten().any(|blocks| *blocks);
+        Self { owned, multi_owner, blocks }
     }
 
     /// `found` has each table's rows as `Schema::select` gives them.
@@ -108,13 +111,14 @@ impl Verdict {
         expect(!self.blocks || summary.contains("repoint or remove them"), "it failed for another reason".into())?;
         let row_of = |table: usize, position: usize| found[table].iter().find(|row| row[0] == Some(position));
         for (at, table) in schema.tables.iter().enumerate() {
-            let (own, gone) = (name(at), table.rows.len() - found[at].len());
+            let own = name(at);
+            let gone = table.rows.len() - found[at].len();
             expect(
                 status["removed"]["app"][&own].as_u64().unwrap_or(0) == gone as u64,
                 format!("{gone} rows of {own} are gone"),
             )?;
             for (position, row) in table.rows.iter().enumerate() {
-                let must_stay = !self.owned[at][position] || self.contested[at][position];
+                let must_stay = !self.owned[at][position] || self.multi_owner[at][position];
                 let Some(now) = row_of(at, position) else {
                     expect(!must_stay, format!("row {position} of {own} was lost"))?;
                     continue;

@@ -6,9 +6,9 @@ use fastrand::Rng;
 #[derive(Clone, PartialEq)]
 pub enum Ownership {
     Column,
-    /// By these of its links.
+    /// The positions, among the table's own links, of those that its `via` rules use.
     Via(Vec<usize>),
-    /// By this link of this table.
+    /// The referring table, and the position of the link among that table's links.
     ReferencedBy(usize, usize),
     Keep,
 }
@@ -17,7 +17,7 @@ pub enum Ownership {
 pub struct Link {
     pub parent: usize,
     pub nullable: bool,
-    /// Without one, only the rule knows of the link.
+    /// The foreign key's clause from `ACTIONS`. None if there is no foreign key, and only the rule has the link.
     key: Option<&'static str>,
     pub set_null: bool,
 }
@@ -39,7 +39,7 @@ pub struct Row {
 
 pub struct Schema {
     pub tables: Vec<Table>,
-    /// Tenant 3 has over nine tenths of each table, and tenant 1 often more rows than a batch.
+    /// If true, tenant 3 has over nine tenths of each table, and tenant 1 often has more rows than a batch.
     pub is_sparse: bool,
 }
 
@@ -174,7 +174,7 @@ impl Schema {
                     )
                 };
                 keys.extend(link.key.map(key));
-                // Rows ride with their parents only where an index finds them.
+                // Most links get an index, without which rows are not deleted with their parents.
                 if (table.rows.len() + number) % 4 > 0 {
                     keys += &format!("CREATE INDEX ON {own} ({});\n", from.join(", "));
                 }
@@ -249,7 +249,7 @@ impl Schema {
         format!("SELECT json_build_array(id - 1{links})::text FROM {}", name(table))
     }
 
-    /// Whether its tenant column has a foreign key.
+    /// Whether the table's tenant column has a foreign key.
     pub fn has_tenant_key(&self, at: usize) -> bool {
         at > 0 && self.tables[at].ownership == Ownership::Column && !self.tables[at].rows.len().is_multiple_of(3)
     }
