@@ -61,7 +61,8 @@ pub struct Status {
     pub slowed: Option<String>,
     pub held: bool,
     pub holds: Vec<Suspension>,
-    /// True when a restore or an upgrade has left the request in doubt, so that it waits for `reapply` or `ledger revoke`.
+    /// True when a restore or an upgrade has left the request in doubt, so that it waits for `reapply` or `ledger
+    /// revoke`.
     pub unconfirmed: bool,
     /// True when the request is due, and something other than a pause keeps it from starting.
     #[serde(skip)]

@@ -107,8 +107,8 @@ impl Reapplication<'_> {
         }
         let Some(decision) = &self.decision else { return Ok(Outcome::Back) };
         decisions::import(deployment, &report.tenant, &facts.history.0).await?;
-        // A new tenant may take the key at any moment. So the new request matches only the row that was identified here,
-        // or else no row at all.
+        // A new tenant may take the key at any moment. So the new request matches only the row that was identified
+        // here, or else no row at all.
         let fingerprint = match &facts.row {
             Some(_) if of_this_row.is_some() => deletion.fingerprint.clone(),
             Some(row) if is_vouched_for && certain.is_none() => row.fingerprint.clone(),

@@ -76,8 +76,8 @@ pub struct Reapplication<'a> {
 }
 
 impl<'a> Reapplication<'a> {
-    /// Lists the ledger, or the folders of the `named` tenants, and fails if it cannot. With a `decision`, also migrates,
-    /// and moves the tenant key's sequence past all keys in the ledger, because a restore rewinds it.
+    /// Lists the ledger, or the folders of the `named` tenants, and fails if it cannot. With a `decision`, also
+    /// migrates, and moves the tenant key's sequence past all keys in the ledger, because a restore rewinds it.
     pub async fn prepare(deployment: &'a Deployment, named: &[String], decision: Option<Decision>) -> Result<Self> {
         let Deployment { control, tenants, ledger, .. } = deployment;
         let all = if named.is_empty() || decision.is_some() { ledger.list(TENANTS).await? } else { Vec::new() };
@@ -109,8 +109,8 @@ impl<'a> Reapplication<'a> {
         self.folders.last().filter(|_| has_more).map(Folder::position)
     }
 
-    /// Examines each tenant, and with a decision purges those that are back. A fault goes into that tenant's report, and
-    /// stops no other.
+    /// Examines each tenant, and with a decision purges those that are back. A fault goes into that tenant's report,
+    /// and stops no other.
     pub fn reports(&self) -> impl Stream<Item = Report> {
         stream::iter(0..self.folders.len()).map(|at| self.report(&self.folders[at])).buffered(CONCURRENT_TENANTS)
     }

@@ -38,7 +38,7 @@ pub enum Finalized {
     Removed { tally: Counts, row_stays: bool },
     /// A row came after the verification. The caller must roll back.
     LateRow { table: String },
-    /// A row names objects whose keys were not saved. They are saved now and nothing is removed. The caller must commit.
+    /// A row names objects whose keys were not saved. They are saved now, and the caller must commit that.
     LateObjects { table: String },
 }
 

@@ -106,8 +106,8 @@ pub fn suspensions(rng: &mut Rng, snapshot: &Snapshot, scenario: &Scenario, scop
     tasks
 }
 
-/// No migration adds rows while a verification is halted. With no foreign key to stop them, they could only be left to a
-/// recount, and the rule that a completed purge has left nothing would need an exception.
+/// No migration adds rows while a verification is halted. With no foreign key to stop them, they could only be left to
+/// a recount, and the rule that a completed purge has left nothing would need an exception.
 fn migrations(world: &World) -> impl Iterator<Item = (u32, Migration)> {
     let is_verifying = world.halted.iter().any(|handler| handler.task.is_verification());
     let is_scheduled = world.snapshot.in_state(State::Scheduled).is_some();

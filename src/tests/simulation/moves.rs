@@ -67,7 +67,7 @@ fn timers(snapshot: &Snapshot) -> impl Iterator<Item = (f64, Task)> {
         request.recount_in.or(request.keys_expire_in.filter(|_| snapshot.open_request().is_none()))
     });
     (snapshot.outbox.iter().map(|message| (message.due_in, Task::Relay)))
-        .chain(snapshot.owed.iter().map(|pending| (pending.due_in, Task::DeliverPending)))
+        .chain(snapshot.deliveries.iter().map(|pending| (pending.due_in, Task::DeliverPending)))
         .chain(startable.map(|request| (request.due_in, Task::Watch)))
         .chain(revivable.map(|lane| (lane.overdue_in, Task::Reconcile)))
         .chain(recounts.map(|seconds| (seconds, Task::Recount)))

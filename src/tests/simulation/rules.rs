@@ -295,9 +295,9 @@ fn jobs_go_forward(&Step { before, after, .. }: &Step) -> Verdict {
 
 fn decisions_are_kept(&Step { before, after, .. }: &Step) -> Verdict {
     ensure!(before.ledger.iter().all(|entry| after.ledger.contains(entry)), "a ledger entry changed or vanished");
-    let owed = || after.owed.iter().filter_map(|pending| pending.entry.as_ref());
+    let deliveries = || after.deliveries.iter().filter_map(|pending| pending.entry.as_ref());
     for entry in &after.entries {
-        let is_safe = is_among(entry, after.ledger.iter().chain(owed()));
+        let is_safe = is_among(entry, after.ledger.iter().chain(deliveries()));
         ensure!(is_safe, "the {} entry is neither in the ledger nor pending", entry.kind);
     }
     Ok(())

@@ -258,13 +258,17 @@ impl<'a> Schedule<'a> {
             Move::Deliver(_) => (self.rng.choice([12, 50, 90]).unwrap(), 6),
             Move::Wake(at) if matches!(self.world.halted[*at].task, Task::Deliver(_)) => (20, 2),
             Move::Start(Task::DeliverPending) => {
-                let due: Vec<Uuid> =
-                    snapshot.owed.iter().filter(|pending| pending.due_in <= 0.0).map(|pending| pending.id).collect();
+                let due: Vec<Uuid> = snapshot
+                    .deliveries
+                    .iter()
+                    .filter(|pending| pending.due_in <= 0.0)
+                    .map(|pending| pending.id)
+                    .collect();
                 self.world.stores.delay_deliveries_except(self.rng.choice(due).expect("one is due")).await;
                 (9, 2)
             }
             Move::Start(Task::Revoke) => (30, 2),
-            Move::Start(task) if writes_to_the_ledger(task) && !snapshot.owed.is_empty() => (5, 1),
+            Move::Start(task) if writes_to_the_ledger(task) && !snapshot.deliveries.is_empty() => (5, 1),
             Move::Start(task) if writes_to_the_ledger(task) => (24, 3),
             Move::Start(Task::Watch) => (80, 6),
             Move::Start(Task::Retry | Task::CompareLedger | Task::Recount) => (40, 4),

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-/// Something that a migration can add. None has a foreign key, so only a current catalog leads to its rows. Each variant
-/// is declared after the one that it depends on.
+/// Something that a migration can add. None has a foreign key, so only a current catalog leads to its rows. Each
+/// variant is declared after the one that it depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Addition {

@@ -50,7 +50,7 @@ pub struct Snapshot {
     pub jobs: Vec<Job>,
     pub lanes: Vec<Lane>,
     pub outbox: Vec<Outgoing>,
-    pub owed: Vec<PendingDelivery>,
+    pub deliveries: Vec<PendingDelivery>,
     /// The ledger as the database knows it.
     pub entries: Vec<Entry>,
     #[serde(skip)]
@@ -195,7 +195,8 @@ impl Snapshot {
         unlifted(self.all_entries(), scope)
     }
 
-    /// Returns the holds or pauses that the database takes to be in force. A restore may have taken away a hold, or its release.
+    /// Returns the holds or pauses that the database takes to be in force. A restore may have taken away a hold, or its
+    /// release.
     pub fn known(&self, scope: Scope) -> Suspensions {
         unlifted(self.entries.iter(), scope)
     }

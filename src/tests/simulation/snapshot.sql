@@ -27,7 +27,7 @@ SELECT json_build_object(
     'lanes', ARRAY(
         SELECT json_build_array(job_id, lane, seq, state, extract(epoch FROM overdue_at - now())) FROM tenant_purge.lanes ORDER BY lane),
     'outbox', ARRAY(SELECT json_build_array(seq, extract(epoch FROM due_at - now())) FROM tenant_purge.outbox),
-    'owed', ARRAY(
+    'deliveries', ARRAY(
         SELECT json_build_array(id, debt -> 'entry', extract(epoch FROM due_at - now())) FROM tenant_purge.owed ORDER BY id),
     'entries', ARRAY(SELECT body - 'receipt' FROM tenant_purge.entries ORDER BY at)
 )::text

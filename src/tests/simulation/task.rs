@@ -216,7 +216,8 @@ async fn relay(deployment: &Deployment, broker: &Broker) -> Result<()> {
     Ok(tx.commit().await?)
 }
 
-/// Writes as the application would. It uses a transaction, so that a write that has waited for a lock still commits in a step of its own.
+/// Writes as the application would. It uses a transaction, so that a write that has waited for a lock still commits in
+/// a step of its own.
 async fn write(deployment: &Deployment, sql: &str) -> Result<()> {
     let mut tx = deployment.control.begin_unchecked().await?;
     database::run(&mut tx, sql).await?;

@@ -22,7 +22,8 @@ impl LastingBlockers {
     }
 }
 
-/// The `lasting` blockers have been there since this handler started. A blocker that came later may have missed its preflight.
+/// The `lasting` blockers have been there since this handler started. A blocker that came later may have missed its
+/// preflight.
 pub fn boundary_waits_for_blockers(step: &Step, lasting: &LastingBlockers) -> Verdict {
     if let (Task::Watch, true, Some(table)) = (step.task, step.crosses_the_boundary(), lasting.first()) {
         return Err(format!("a request crossed the boundary with a blocker in {table}"));
