@@ -21,7 +21,8 @@ pub async fn config() -> &'static SdkConfig {
 pub async fn s3() -> &'static aws_sdk_s3::Client {
     static CLIENT: OnceCell<aws_sdk_s3::Client> = OnceCell::const_new();
     let build = || async {
-        // S3-compatible stores seldom have a host name for each bucket, as Amazon has.
+        // Amazon gives each bucket its own host name. S3-compatible stores seldom do, so there the bucket goes in the
+        // path.
         let path_style = custom_s3_address().await.is_some();
         let builder = aws_sdk_s3::config::Builder::from(config().await).force_path_style(path_style);
         aws_sdk_s3::Client::from_conf(builder.build())
@@ -69,6 +70,7 @@ pub fn is_transient(code: &str) -> bool {
 /// object key, so only the error code goes into the summary.
 pub fn fault<E: ProvideErrorMetadata + std::error::Error + 'static>(doing: &str, error: SdkError<E>) -> Fault {
     let status = error.raw_response().map(|response| response.status().as_u16());
+    // Without an error status, the call got no answer, or one that could not be read.
     let Some(status @ 300..) = status else {
         tracing::debug!(error = %DisplayErrorContext(&error), "no answer from AWS");
         return Fault::transient(format!("cannot {doing}: {}", root_cause(&error)));

@@ -108,7 +108,8 @@ impl RabbitMq {
             let routing_key = self.name(queue).into();
             confirms.push(channel.basic_publish("".into(), routing_key, mandatory, body.as_bytes(), properties).await?);
         }
-        // RabbitMQ also acknowledges a message that reached no queue, but then returns it with the ack.
+        // RabbitMQ acknowledges even a message that reached no queue. `mandatory` makes it return such a message with
+        // the ack, so only an ack without a message is a success.
         let confirmed = futures_util::future::try_join_all(confirms).await?;
         Ok(confirmed.iter().all(|confirmation| matches!(confirmation, Confirmation::Ack(None))))
     }
@@ -132,8 +133,8 @@ impl Broker for RabbitMq {
 
     async fn publish(&self, messages: &[(Queue, String)]) -> Result<()> {
         let mut slot = self.publisher.lock().await;
-        // The publisher is put back only after a success. So a failure leads to a new connection, which declares the
-        // queues again.
+        // The publisher is taken out of the slot, and put back only after a success. So after a failure, the next call
+        // opens a new connection, which declares the queues again.
         let publisher = match slot.take().filter(|publisher| publisher.channel.status().connected()) {
             Some(open) => open,
             None => {
@@ -150,7 +151,8 @@ impl Broker for RabbitMq {
 
     async fn subscribe(&self, queue: &Queue) -> Result<BoxStream<'static, Delivery>> {
         let mut slot = self.consumer.lock().await;
-        // If this call fails and drops the connection, the other subscriptions that use it keep it open.
+        // If this call fails, it drops its handle to the connection. That does not close the connection while other
+        // subscriptions use it.
         let (node, connection) = match slot.take().filter(|(_, connection)| connection.status().connected()) {
             Some(open) => open,
             None => self.nodes.first_available(|uri| self.open_connection(uri, "consumer")).await?,

@@ -72,7 +72,7 @@ impl Nodes {
     }
 
     /// Runs a call to `node` with a timeout. If it fails, the next node becomes the preferred one, so that the next
-    /// connection does not wait for the same silent node.
+    /// connection does not start by waiting for a node that does not answer.
     pub async fn with_timeout<T>(&self, node: Node, call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
         let cause = match tokio::time::timeout(TIMEOUT, call).await {
             Ok(Ok(value)) => return Ok(value),

@@ -12,7 +12,7 @@ use lapin::uri::AMQPUri;
 use super::nodes::Nodes;
 use crate::domain::fault::{Fault, Result};
 
-const OLDEST: [u32; 2] = [3, 10];
+const OLDEST_SUPPORTED: [u32; 2] = [3, 10];
 const PROTOCOL_HEADER: &[u8] = b"AMQP\x00\x00\x09\x01";
 const METHOD_ON_CHANNEL_0: [u8; 3] = [1, 0, 0];
 /// The largest frame that may be sent before both sides have negotiated a size.
@@ -53,7 +53,7 @@ async fn stated_version(uri: AMQPUri) -> lapin::Result<Option<String>> {
 
 fn is_too_old(version: &str) -> bool {
     let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
-    numbers.first_chunk().is_some_and(|release| *release < OLDEST)
+    numbers.first_chunk().is_some_and(|release| *release < OLDEST_SUPPORTED)
 }
 
 #[cfg(test)]

@@ -60,8 +60,8 @@ url = "${{DATABASE_URL}}"
     )
 }
 
-/// Returns the file's text with the suggested rules added after each participant's existing ones. Each addition names
-/// its participant by its position in the file.
+/// Returns the file's text with the suggested rules added after each participant's existing ones. Each item of
+/// `additions` is a participant's index in `[[participants]]`, with the rules to add to it.
 pub fn extend(source: &Source, additions: &[(usize, Vec<Suggestion>)]) -> Result<String> {
     let mut document: DocumentMut = source.text.parse().map_err(|_| source.error("this is not TOML"))?;
     for (position, suggestions) in additions.iter().filter(|(_, suggestions)| !suggestions.is_empty()) {

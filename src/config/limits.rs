@@ -72,7 +72,7 @@ impl Limits {
     /// Returns the most rows that one batch may pick. With `rows_per_second`, that is at most a quarter of a second's
     /// allowance, so that the load stays even.
     pub fn rows_per_batch(&self) -> usize {
-        let quarter_second = self.rows_per_second.map_or(u32::MAX, |cap| cap.get().div_ceil(4));
-        self.batch_rows.get().min(quarter_second) as usize
+        let rows_per_quarter_second = self.rows_per_second.map_or(u32::MAX, |rate| rate.get().div_ceil(4));
+        self.batch_rows.get().min(rows_per_quarter_second) as usize
     }
 }

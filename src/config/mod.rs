@@ -41,7 +41,7 @@ pub struct Config {
     pub flush: Option<Flush>,
     #[serde(default)]
     pub receipts: Receipts,
-    /// Each kind of participant reads its own sections; see `participants::Sections`.
+    /// Declared only so that `deny_unknown_fields` accepts `[[participants]]`. `participants::Sections` reads those.
     #[serde(default, rename = "participants")]
     _participants: IgnoredAny,
     /// The folder that holds the file. Relative paths in the configuration start here.

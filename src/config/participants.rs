@@ -72,7 +72,7 @@ impl<'a> RawSection<'a> {
     }
 }
 
-/// Refuses a statement of the configuration that does not depend on the tenant key.
+/// Refuses SQL in the configuration that does not use `$1`, the tenant key.
 pub fn require_tenant_parameter(source: &Source, setting: &str, sql: Option<&str>) -> Result<()> {
     if sql.is_some_and(|sql| !sql.contains("$1")) {
         return Err(source.error(format!("`{setting}` must use $1, the tenant's key, or it would reach every tenant")));

@@ -1,5 +1,7 @@
-//! The section of a PostgreSQL participant. Other kinds keep their sections in their own folders. This one is here,
-//! beside its table rules, because reading the tenant table needs it too.
+//! The `[[participants]]` section of `kind = "postgres"`.
+//!
+//! The sections of the other kinds are in their folders under `participants/`. This one is in `config/` because
+//! `store::tenant_table` needs it too.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +31,7 @@ pub struct Postgres {
     pub settings: BTreeMap<String, String>,
     /// A query that finds a row while the tenant is still loading its first import.
     pub loading_if: Option<String>,
-    /// The rules are read separately from the other settings, so that each rule knows its line.
+    /// Serde skips this field. `from_section` fills it in, so that each rule can record its line in the file.
     #[serde(default, deserialize_with = "skip")]
     pub tables: BTreeMap<String, Rule>,
 }

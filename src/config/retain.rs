@@ -16,8 +16,9 @@ pub struct Retain {
     pub condition: Option<String>,
     /// The rule's `where`, if that is written as a table of values.
     pub filter: Filter,
-    /// The index of the `column` or `via` link that `filter` was written beside. Such a `where` is ambiguous, since the
-    /// author may have meant it to narrow that link.
+    /// Set if `filter` is written in the same `{ … }` as a `column` or `via` link, to that link's index in
+    /// `Rule::links`. Such a `where` is ambiguous: it selects the rows to retain, but its author may have meant it to
+    /// narrow the link.
     #[serde(skip)]
     pub beside: Option<usize>,
 }
@@ -51,8 +52,8 @@ impl TryFrom<toml::Value> for Replacement {
 
 /// Combines the settings `set` and `set_null`.
 pub fn strip(set: &BTreeMap<String, Replacement>, set_null: &[String]) -> Result<Strip, String> {
-    if let Some(both) = set_null.iter().find(|column| set.contains_key(*column)) {
-        return Err(format!("{both} is in both `set` and `set_null`"));
+    if let Some(column) = set_null.iter().find(|column| set.contains_key(*column)) {
+        return Err(format!("{column} is in both `set` and `set_null`"));
     }
     let values = set.iter().map(|(column, value)| (column.clone(), Some(value.clone())));
     Ok(values.chain(set_null.iter().map(|column| (column.clone(), None))).collect())

@@ -116,6 +116,7 @@ struct WrittenRule {
     optional: bool,
 }
 
+/// The items of one table's rule, which is written as a single item or as a list.
 #[derive(Deserialize)]
 #[serde(transparent)]
 struct Alternatives(#[serde(deserialize_with = "one_or_many")] Vec<WrittenRule>);
@@ -141,12 +142,13 @@ pub fn read(source: &Source, section: &Spanned<DeValue>) -> Result<BTreeMap<Stri
     Ok(rules)
 }
 
-/// Detects a qualified table name without quotes, and returns its second part. TOML reads `crm.contacts = { column = …
-/// }` as a table `crm` that holds the rule `contacts`.
+/// Detects a qualified table name that lacks its quotes, and returns the part after the dot. TOML reads the key
+/// `crm.contacts` as a table `crm` that holds the rule `contacts`.
 fn dotted_name<'a>(value: &'a DeValue) -> Option<&'a str> {
     const SETTINGS_THAT_MAKE_A_RULE: [&str; 8] =
         ["column", "via", "match", "referenced_by", "keep", "review", "refresh", "retain"];
-    // These hold tables of their own, in which a column may well be named `keep` or `column`.
+    // The values of these settings are TOML tables too. Their keys can be column names, such as `keep` or `column`,
+    // which must not be taken for a rule's settings.
     const SETTINGS_THAT_HOLD_TABLES: [&str; 4] = ["on", "where", "objects", "set"];
     let is_rule = |value: &DeValue| SETTINGS_THAT_MAKE_A_RULE.iter().any(|setting| value.get(setting).is_some());
     let mut entries = value.as_table()?.iter().map(|(name, value)| (name.get_ref().as_ref(), value.get_ref()));
@@ -179,7 +181,8 @@ fn combine(alternatives: Vec<WrittenRule>) -> Result<Rule, String> {
         rule.optional |= written.optional;
     }
     let is_purged = !rule.links.is_empty();
-    if [rule.keep, rule.refresh, is_purged].into_iter().filter(|is_chosen| *is_chosen).count() > 1 {
+    let actions_chosen = [rule.keep, rule.refresh, is_purged].into_iter().filter(|is_chosen| *is_chosen).count();
+    if actions_chosen > 1 {
         return Err("a table is either kept, refreshed or purged, and this rule says more than one".into());
     }
     if rule.retain.is_some() && !is_purged {
@@ -190,14 +193,14 @@ fn combine(alternatives: Vec<WrittenRule>) -> Result<Rule, String> {
     Ok(rule)
 }
 
-/// Reads `retain`. Beside it, `where` and `set_null` describe the retained rows, so they are taken out of `written`.
-/// `next_link` is the index that this item's link will have in the rule.
+/// Reads `retain` from one item of a rule. In an item with `retain`, `where` and `set_null` describe the retained rows,
+/// so they are taken out of `written`. `next_link` is the index that the item's link will have in `Rule::links`.
 fn take_retention(written: &mut WrittenRule, next_link: usize) -> Result<Option<Retain>, String> {
     let (why, period) = match (&written.retain, &written.r#for) {
         (None, None) if written.set.is_empty() => return Ok(None),
         (None, _) => return Err("`for` and `set` go with `retain`, which gives the reason".into()),
         (Some(_), None) => return Err("`retain` needs `for`, such as for = \"10y\"".into()),
-        (Some(why), Some(period)) => (why.clone(), duration(period).map_err(|why| format!("`for`: {why}"))?),
+        (Some(why), Some(period)) => (why.clone(), duration(period).map_err(|problem| format!("`for`: {problem}"))?),
     };
     // `6m` means six minutes. Here it is more likely a mistake for six months, which would delete records early.
     if period.is_zero() || written.r#for.as_ref().is_some_and(|span| span.trim_end().ends_with('m')) {
@@ -216,7 +219,7 @@ fn read_where(written: Option<toml::Value>) -> Result<(Filter, Option<String>), 
         None => Ok((Filter::new(), None)),
         Some(toml::Value::String(sql)) => Ok((Filter::new(), Some(sql))),
         Some(toml::Value::Table(values)) => Ok((read_filter(&values)?, None)),
-        Some(_) => Err("`where` is SQL or a table of values".into()),
+        Some(_) => Err("`where` must be an SQL condition or a table of values".into()),
     }
 }
 
@@ -232,7 +235,8 @@ fn read_filter(values: &toml::Table) -> Result<Filter, String> {
 fn links(written: &WrittenRule) -> Result<Vec<Link>, String> {
     let (filter, None) = read_where(written.r#where.clone())? else {
         return Err(
-            "here `where` is a table of values, such as { item_type = \"Contact\" }; for SQL, use `match`".into()
+            "in a link, `where` must be a table of values, such as { item_type = \"Contact\" }; for SQL, use `match`"
+                .into(),
         );
     };
     let on = written.on.clone();

@@ -22,9 +22,10 @@ pub struct Tenants {
     pub fingerprint: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Parent>,
-    /// `set` and `set_null` say how the tenant's row is stripped, if it must stay because retained rows refer to it.
+    /// The values that overwrite columns of the tenant's row, if it must stay because retained rows refer to it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub set: BTreeMap<String, Replacement>,
+    /// The columns of the tenant's row that are set to NULL, if it must stay because retained rows refer to it.
     #[serde(default, deserialize_with = "values::one_or_many", skip_serializing_if = "Vec::is_empty")]
     pub set_null: Vec<String>,
     // The hooks and `refuse_if` run before a job exists, so they are not serialized into its plan.
@@ -52,7 +53,8 @@ pub struct Parent {
     pub table: String,
     /// The column of the tenant table that refers to the parent.
     pub column: String,
-    /// Stored plans hold this spelling, and a worker hands back a job whose plan differs from its own.
+    /// The table's name as the file spells it, perhaps with `public.`. It is serialized in place of `table`, because
+    /// stored plans have this spelling, and a worker refuses to run a job whose plan differs from its configuration.
     table_as_written: String,
 }
 

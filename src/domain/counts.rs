@@ -90,10 +90,10 @@ impl Totals {
 
 impl fmt::Display for Totals {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let each = self.iter().flat_map(|(participant, counts)| {
+        let descriptions = self.iter().flat_map(|(participant, counts)| {
             counts.iter().map(move |(resource, count)| format!("{count} in {participant}/{resource}"))
         });
-        out.write_str(&list(each))
+        out.write_str(&list(descriptions))
     }
 }
 

@@ -16,7 +16,7 @@ pub enum EventKind {
     /// An operator has confirmed a request that was in doubt, as after a restore.
     Confirmed,
     Cancelled,
-    /// The SQL function `cancel` found no request. A restore may have taken that request away.
+    /// The SQL function `cancel` found no request. There may have been one, which a restore of the database has lost.
     NothingToCancel,
     Held,
     Released,
@@ -63,7 +63,7 @@ pub enum EventKind {
     Exhausted,
     /// The request has failed, because its job is blocked or exhausted.
     Failed,
-    /// A request that a restore took away has been read back from the ledger.
+    /// A request that was lost in a restore has been recreated from its ledger entry.
     Recovered,
     /// A deleted tenant's row is back.
     Restored,

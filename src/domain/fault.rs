@@ -50,6 +50,7 @@ impl Fault {
         Self::new(FaultKind::Superseded, "the job has ended or been replaced")
     }
 
+    /// Marks the fault as saying that the thing asked about does not exist.
     pub fn not_found(self) -> Self {
         Self { is_not_found: true, ..self }
     }

@@ -57,7 +57,8 @@ impl History {
         completed.retain(|entry| !self.has(EntryKind::Revoked, entry.request));
         completed.sort_by_key(|entry| std::cmp::Reverse(entry.at));
         if tenant.columns.is_empty() || tenant.hash.is_empty() {
-            // Without a fingerprint, an older entry could be an earlier tenant's, and its period would end too soon.
+            // Without a fingerprint, an older entry could be about an earlier tenant with the same key. Its date would
+            // end this tenant's retention too soon, so only the newest entry counts.
             completed.truncate(1);
         } else {
             completed.retain(|entry| entry.fingerprint == *tenant);
@@ -92,6 +93,7 @@ impl History {
         self.in_force(EntryKind::Paused, EntryKind::Resumed)
     }
 
+    /// Returns the entries of the kind `imposed` that no entry of the kind `lifted` has ended, oldest first.
     fn in_force(&self, imposed: EntryKind, lifted: EntryKind) -> Vec<Suspension> {
         let is_lifted = |suspension: &Suspension| {
             self.0.iter().filter(|entry| entry.kind == lifted).any(|entry| match &entry.lifts {
@@ -103,26 +105,29 @@ impl History {
             self.0.iter().filter(|entry| entry.kind == imposed).map(Suspension::from).collect();
         all.retain(|suspension| !is_lifted(suspension));
         all.sort_by_key(|suspension| suspension.at);
-        // The ledger and the database may each have given the same entry.
+        // A history that was read from both the ledger and the control database can have the same entry twice.
         all.dedup();
         all
     }
 
-    /// Returns why none of the tenant's data may be removed for now: its holds, or else the pauses.
+    /// Describes what suspends the tenant's removal: its holds or, if it has none, the pauses. Returns `None` if there
+    /// are neither.
     pub fn suspended(&self) -> Option<String> {
-        let describe = |what: &str, all: Vec<Suspension>| {
-            let each: Vec<String> = all.iter().map(Suspension::to_string).collect();
-            (!each.is_empty()).then(|| format!("{what} {}", each.join("; and ")))
+        let describe = |what: &str, suspensions: Vec<Suspension>| {
+            let descriptions: Vec<String> = suspensions.iter().map(Suspension::to_string).collect();
+            (!descriptions.is_empty()).then(|| format!("{what} {}", descriptions.join("; and ")))
         };
         describe("held", self.holds()).or_else(|| describe("all removal is paused", self.pauses()))
     }
 }
 
-/// A deletion in the ledger, with what `standing` needs to decide whether it is about today's tenant.
+/// A deletion in the ledger, with what `standing` needs to decide whether it is about the tenant that has the key now,
+/// or about an earlier one.
 pub struct Deletion {
+    /// How the deleted tenant's fingerprint compares with the row that has the tenant key now.
     pub likeness: FingerprintMatch,
-    /// True if the control database saw this deletion complete and remove the row. The database was then not restored
-    /// to an earlier time, so a row with the same tenant key is a new tenant's.
+    /// True if the fingerprint has no columns, and the control database records that this deletion completed and
+    /// removed the row. A restore would have lost that record, so a row with the same tenant key is a new tenant's.
     pub is_known: bool,
 }
 

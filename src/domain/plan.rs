@@ -20,7 +20,8 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// The plan check. If `live` differs from this planned manifest, the fault names what it has gained and lost.
+    /// Checks that the participant's `live` manifest still equals this planned one, in any order. If not, the fault
+    /// lists what is new and what is gone.
     pub fn require_same(&self, live: &Self) -> Result<()> {
         fn items(manifest: &Manifest) -> BTreeSet<&String> {
             manifest.resources.iter().chain(&manifest.facts).collect()
@@ -42,7 +43,7 @@ pub struct Planned {
     pub name: String,
     /// The participant's address and rules, without secrets.
     pub rules: Value,
-    /// The manifest is missing if it could not be read when the job was made. The plan check then fills it in.
+    /// `None` if the participant's manifest could not be read when the job was made. The plan check then fills it in.
     pub manifest: Option<Manifest>,
 }
 

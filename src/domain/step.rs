@@ -17,7 +17,8 @@ pub enum Step {
     Remove(String),
     /// Counts everything, and completes the request at once if nothing is left.
     Verify,
-    /// Verifies and completes the request again, after the first try had to wait or met a fault.
+    /// Repeats the verification and completes the request, if `Verify` could not complete it because it had to wait or
+    /// met a fault.
     Finalize,
 }
 
@@ -57,6 +58,7 @@ impl TryFrom<String> for Step {
 pub enum Ending {
     Prepared,
     Removed,
+    /// The participant has nothing to do for this tenant, as when `ids` finds no value.
     NotApplicable,
     /// A database's removal is done, but new rows have appeared meanwhile. They may name objects, so the later
     /// participants must wait until those rows are gone.
@@ -131,13 +133,14 @@ mod tests {
     use super::*;
     use crate::domain::counts::{Counts, Removed};
 
-    fn left() -> Ending {
+    fn verified_with_rows_left() -> Ending {
         let mut left = Totals::default();
         left.record("app", &Removed::Now(Counts::from_iter([("notes", 2)])));
         Ending::Verified { left }
     }
 
-    fn walk(position: &mut Position, endings: Vec<Ending>) -> Vec<String> {
+    /// Advances by each ending in turn, and returns each resulting step, or the failure's summary.
+    fn steps_after(position: &mut Position, endings: Vec<Ending>) -> Vec<String> {
         let step = |ending| match position.advance(ending, &["app", "files"], 2) {
             Ok(()) => position.step.to_string(),
             Err(failure) => failure.summary,
@@ -147,15 +150,25 @@ mod tests {
 
     #[test]
     fn objects_wait_while_rows_remain_and_the_last_round_fails_with_the_counts() {
-        let endings = vec![Ending::Prepared, Ending::RowsRemain, left(), Ending::Removed, Ending::Removed, left()];
-        let steps = walk(&mut Position::start(BTreeSet::new()), endings);
+        let endings = vec![
+            Ending::Prepared,
+            Ending::RowsRemain,
+            verified_with_rows_left(),
+            Ending::Removed,
+            Ending::Removed,
+            verified_with_rows_left(),
+        ];
+        let steps = steps_after(&mut Position::start(BTreeSet::new()), endings);
         assert_eq!(steps[..5], ["remove:app", "verify", "remove:app", "remove:files", "verify"]);
         assert!(steps[5].contains("2 in app/notes"));
     }
 
     #[test]
     fn a_finished_participant_is_skipped_until_a_verification_finds_something() {
-        let steps = walk(&mut Position::start(["app".into()].into()), vec![Ending::Prepared, Ending::Removed, left()]);
+        let steps = steps_after(
+            &mut Position::start(["app".into()].into()),
+            vec![Ending::Prepared, Ending::Removed, verified_with_rows_left()],
+        );
         assert_eq!(steps, ["remove:files", "verify", "remove:app"]);
     }
 }

@@ -19,7 +19,7 @@ pub enum KeyType {
 }
 
 impl KeyType {
-    /// Maps the name that PostgreSQL prints for a base type.
+    /// Returns the key type for a base type's name as PostgreSQL prints it, such as `bigint`.
     pub fn of(type_name: &str) -> Self {
         match type_name {
             "smallint" => Self::Int2,
@@ -108,10 +108,12 @@ pub struct Subject {
     pub key: TenantKey,
     /// The request whose saved keys also count as the tenant's data.
     pub request: Option<Uuid>,
+    /// Whether to remove the tenant's parent too, if no other tenant has it.
     pub with_parent: bool,
     /// How long the tenant's records have been retained so far.
     pub served: Duration,
-    /// True if the purge has already removed many rows or objects.
+    /// True if the purge has already removed many rows or objects. Counts must then skip many dead rows, so they are
+    /// run in parallel.
     pub is_large: bool,
     /// True if an earlier purge has removed this tenant. What its rows name may be gone, or another tenant's by now.
     pub was_purged: bool,

@@ -38,8 +38,8 @@ pub fn argument(text: &str) -> String {
 }
 
 /// Returns the command line for a decision, such as `tenant-purge retry 42 --reason REASON`.
-pub fn command(name: &str, about: &str) -> String {
-    format!("tenant-purge {name} {} --reason REASON", argument(about))
+pub fn command(name: &str, target: &str) -> String {
+    format!("tenant-purge {name} {} --reason REASON", argument(target))
 }
 
 /// Returns the SHA-256 hash in hexadecimal.

@@ -64,8 +64,8 @@ fn list_files(root: &Path, start: String) -> io::Result<Vec<String>> {
     Ok(files)
 }
 
-/// Writes a temporary file and moves it to `target`, unless that exists. `depth` is the number of folders from the
-/// target's own up to the ledger's root.
+/// Writes a temporary file and moves it to `target`, unless that exists. `depth` is how many folders to sync
+/// afterwards: the target's own, and each one above it up to and including the ledger's root.
 fn write_durably(target: &Path, depth: usize, bytes: &[u8]) -> io::Result<()> {
     let target = std::path::absolute(target)?;
     let folder = target.parent().ok_or(ErrorKind::InvalidInput)?;

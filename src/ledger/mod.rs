@@ -1,5 +1,6 @@
-//! The ledger: the record of deletions, and of decisions against them. It lives outside the database, so that a restore
-//! cannot undo it. Files are only ever added, never changed or removed.
+//! The ledger: the record of requests and deletions, and of the decisions that stop or withdraw them, such as a hold or
+//! a cancellation. It lives outside the database, so that a restore cannot undo it. Files are only ever added, never
+//! changed or removed.
 
 mod bucket;
 mod folder;
@@ -15,7 +16,7 @@ use crate::domain::gate::History;
 use crate::domain::text::digest;
 
 /// The file that says which deployment the ledger belongs to.
-const MARK: &str = "deployment.json";
+const MARKER_FILE: &str = "deployment.json";
 /// The folder that has a file for each `KnownDatabase`.
 const DATABASES: &str = "databases/";
 
@@ -29,8 +30,9 @@ trait Backend: Send + Sync {
     async fn add(&self, path: &str, bytes: Vec<u8>) -> Result<()>;
 }
 
+/// The content of `MARKER_FILE`.
 #[derive(Serialize, Deserialize)]
-struct Mark {
+struct Marker {
     version: u32,
     deployment: String,
 }
@@ -76,8 +78,8 @@ impl Ledger {
     /// Marks the ledger as this deployment's. Fails if it is already another deployment's.
     pub async fn claim(&self) -> Result<()> {
         if !self.is_marked().await? {
-            let mark = Mark { version: entry::VERSION, deployment: self.deployment.clone() };
-            self.backend.add(MARK, to_file(&mark)).await.within(self.name())?;
+            let marker = Marker { version: entry::VERSION, deployment: self.deployment.clone() };
+            self.backend.add(MARKER_FILE, to_json_bytes(&marker)).await.within(self.name())?;
         }
         self.require().await
     }
@@ -89,14 +91,14 @@ impl Ledger {
             return Ok(());
         }
         Err(Fault::blocked(format!(
-            "{} has no {MARK}, so it is not the one that `migrate` marked; correct `url` under [ledger], or put the \
-             ledger back",
+            "{} has no {MARKER_FILE}, so it is not the one that `migrate` marked; correct `url` under [ledger], or put \
+             the ledger back",
             self.name()
         )))
     }
 
     pub async fn add_database(&self, database: &KnownDatabase) -> Result<()> {
-        self.backend.add(&database.path(), to_file(database)).await.within(self.name())
+        self.backend.add(&database.path(), to_json_bytes(database)).await.within(self.name())
     }
 
     /// Whether the ledger knows at least one control database, but not this one.
@@ -108,7 +110,7 @@ impl Ledger {
     /// Adds an entry. Adding the same entry again changes nothing.
     pub async fn append(&self, entry: &Entry) -> Result<()> {
         self.require().await?;
-        self.backend.add(&entry.path(), to_file(entry)).await.within(self.name())
+        self.backend.add(&entry.path(), to_json_bytes(entry)).await.within(self.name())
     }
 
     /// Returns the sorted paths of the entries under a folder.
@@ -152,14 +154,16 @@ impl Ledger {
         Ok(History(entries))
     }
 
-    /// Whether the ledger is marked as this deployment's. Another deployment's mark is an error.
+    /// Whether the ledger is marked as this deployment's. Another deployment's marker is an error.
     pub async fn is_marked(&self) -> Result<bool> {
-        let Some(bytes) = self.backend.get(MARK).await.within(self.name())? else { return Ok(false) };
-        let problem = match serde_json::from_slice::<Mark>(&bytes) {
-            Err(_) => format!("has a {MARK} that cannot be read"),
-            Ok(mark) if mark.version > entry::VERSION => format!("has format {}, from a newer release", mark.version),
-            Ok(mark) if mark.deployment != self.deployment => {
-                format!("belongs to the deployment `{}`, not to `{}`", mark.deployment, self.deployment)
+        let Some(bytes) = self.backend.get(MARKER_FILE).await.within(self.name())? else { return Ok(false) };
+        let problem = match serde_json::from_slice::<Marker>(&bytes) {
+            Err(_) => format!("has a {MARKER_FILE} that cannot be read"),
+            Ok(marker) if marker.version > entry::VERSION => {
+                format!("has format {}, from a newer release", marker.version)
+            }
+            Ok(marker) if marker.deployment != self.deployment => {
+                format!("belongs to the deployment `{}`, not to `{}`", marker.deployment, self.deployment)
             }
             Ok(_) => return Ok(true),
         };
@@ -171,7 +175,7 @@ impl Ledger {
     }
 }
 
-fn to_file(value: &impl Serialize) -> Vec<u8> {
+fn to_json_bytes(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = serde_json::to_vec_pretty(value).expect("the ledger holds plain data");
     bytes.push(b'\n');
     bytes

@@ -14,9 +14,9 @@ use crate::store::{saved_keys, tallies};
 
 const MAX_IDS: usize = 10_000;
 const MAX_ID_BYTES: usize = 1024;
-/// The most other tenants that are searched for ids, to learn whether the query names anything at all.
+/// How many other tenants `Ids::blocker` runs the query for, at most, in search of ones that have ids.
 const OTHERS_SEARCHED: usize = 2000;
-/// The most other tenants with ids that are then looked up in the store.
+/// How many other tenants with ids `Ids::blocker` looks up in the participant, at most.
 const OTHERS_LOOKED_UP: usize = 20;
 
 /// Returns the name of the list of saved keys that holds a participant's ids.
@@ -71,7 +71,8 @@ impl Ids {
         Ok(all)
     }
 
-    /// Whether `ids` is empty although the tenant may have had some, because an earlier purge removed its rows.
+    /// Whether an empty `ids` may mean that the tenant's ids are lost, rather than that it had none. That is so if an
+    /// earlier purge has removed the rows that held them, and its saved keys may have expired.
     pub fn may_be_lost(&self, subject: &Subject, ids: &[String]) -> bool {
         let may_lack_saved_keys = subject.has_lost_its_keys() || (subject.was_purged && !subject.is_recount);
         self.query.is_some() && ids.is_empty() && may_lack_saved_keys
@@ -102,6 +103,8 @@ impl Ids {
                 break;
             }
         }
+        // After an earlier purge, the tenant's own ids name nothing even if the query is right. With no other tenant's
+        // ids to try, nothing shows that it is wrong.
         if subject.was_purged && looked_up == 0 {
             return Ok(None);
         }

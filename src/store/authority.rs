@@ -67,9 +67,11 @@ impl Authority {
 
     /// Records this job in a participant's database, and returns whether the request is new there.
     ///
-    /// If the request was there already, this worker may be late, or the control database may have been restored. So
-    /// the control database is asked again while the row is locked. After an error, the caller must roll back.
+    /// If the request was there already, this worker's job may have ended meanwhile, or the control database may have
+    /// been restored. So the request is read again from the control database while the row is locked. The row has been
+    /// written by then, so after an error the caller must roll back.
     pub async fn grant(&self, connection: &mut PgConnection, control: &Database) -> Result<bool> {
+        // `xmax` is 0 in a row that was inserted, and not in one that `ON CONFLICT` has updated.
         let sql = "INSERT INTO tenant_purge.authority (request_id, tenant, job_number, open) VALUES ($1, $2, $3, true)
                    ON CONFLICT (request_id) DO UPDATE SET tenant = $2, job_number = $3, open = true RETURNING xmax = 0";
         let query = sqlx::query_scalar(sql).bind(self.request.id).bind(&self.request.tenant).bind(self.job_number);
@@ -107,8 +109,10 @@ pub async fn close(connection: &mut PgConnection, request: Uuid, tenant: &str) -
     Ok(())
 }
 
-/// Makes the write fences accept this tenant key again. `ended` lists requests that have ended, although this database
-/// may still have them as open, as it does after a restore of the control database.
+/// Makes this database's fences accept writes for the tenant key again, by clearing it from the closed authorities.
+///
+/// The requests in `ended` are closed and cleared too. They are over, but may still be open here, as after a restore of
+/// the control database.
 pub async fn free_key(connection: &mut PgConnection, tenant: &str, ended: &[Uuid]) -> Result<()> {
     let sql = "UPDATE tenant_purge.authority SET tenant = NULL, open = false
                WHERE tenant = $1 AND (NOT open OR request_id = ANY ($2))";

@@ -1,5 +1,5 @@
-//! The stored dead letters. Operators see them here rather than in RabbitMQ, because each look into a quorum queue
-//! counts toward its messages' delivery limit.
+//! The stored dead letters. Operators read them from this table rather than from RabbitMQ, because each read of a
+//! message in a quorum queue counts toward that message's delivery limit.
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
@@ -55,7 +55,7 @@ impl DeadLetter {
                 format!("Tenant {tenant} was blocked at {step}{attempts}")
             }
             (Some(tenant), Some(step), DeadLetterKind::Exhausted) => {
-                format!("Tenant {tenant} was given up at {step}{attempts}")
+                format!("The purge of tenant {tenant} gave up at {step}{attempts}")
             }
             (.., kind) => format!("A message was {kind}"),
         }

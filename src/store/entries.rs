@@ -60,8 +60,9 @@ pub async fn pauses(connection: &mut PgConnection) -> Result<Vec<Suspension>> {
     Ok(history(connection, ALL_TENANTS).await?.pauses())
 }
 
-/// Returns the tenant keys whose request a restore may have taken away, or put back to `scheduled` after it had started
-/// or been withdrawn.
+/// Returns the tenant keys whose requests disagree with the ledger, as they can after a restore. That is so if the
+/// tenant's latest entry about a request is `requested` but the request is missing, or if a request is `scheduled`
+/// although the ledger says that it has started or been withdrawn.
 pub async fn tenants_with_rewound_requests(connection: &mut PgConnection) -> Result<Vec<String>> {
     let sql = "SELECT tenant FROM tenant_purge.entries e
                WHERE kind = 'requested' AND NOT EXISTS (SELECT FROM tenant_purge.requests WHERE id = e.request_id)
@@ -88,8 +89,8 @@ pub async fn paths(connection: &mut PgConnection) -> Result<HashSet<String>> {
     Ok(sqlx::query_scalar("SELECT path FROM tenant_purge.entries").fetch_all(connection).await?.into_iter().collect())
 }
 
-/// Returns the path of the newest entry, and whether the entry at `earlier` is still there. If it is not, the database
-/// has been restored since the caller saw it.
+/// Returns the path of the newest entry, and whether the entry at the path `earlier` is still there. The caller passes
+/// a path that it has seen before. Entries are only ever added, so if that one is gone, the database has been restored.
 pub async fn newest(connection: &mut PgConnection, earlier: Option<&str>) -> Result<(Option<String>, bool)> {
     let sql = "SELECT (SELECT path FROM tenant_purge.entries ORDER BY number DESC LIMIT 1),
                       $1::text IS NULL OR EXISTS (SELECT FROM tenant_purge.entries WHERE path = $1)";
@@ -130,12 +131,13 @@ pub async fn set_restored(connection: &mut PgConnection, tenant: &str, is_back: 
     Ok(sqlx::query(sql).bind(tenant).execute(connection).await?.rows_affected() > 0)
 }
 
+/// Returns a page of the deleted tenants whose rows are back, in the order of their keys.
 pub async fn restored(connection: &mut PgConnection, after: &str, limit: i64) -> Result<Vec<Restored>> {
     let sql = "SELECT * FROM tenant_purge.restored WHERE tenant > $1 ORDER BY tenant LIMIT $2";
     Ok(sqlx::query_as(sql).bind(after).bind(limit).fetch_all(connection).await?)
 }
 
-/// Forgets the original's ledger, when the database is adopted as a copy.
+/// Deletes the entries and the list of restored tenants that a copy has inherited from its original.
 pub async fn void_all(connection: &mut PgConnection) -> Result<()> {
     Ok(crate::database::run(connection, "DELETE FROM tenant_purge.entries; DELETE FROM tenant_purge.restored").await?)
 }

@@ -64,7 +64,8 @@ pub async fn record(connection: &mut PgConnection, deployment: &str, addresses: 
     Ok(())
 }
 
-/// Returns the number that `initdb` gave the server. A physical backup keeps it, and a dump does not.
+/// Returns the number that `initdb` gave the server. A server restored from a physical backup has the same one, and a
+/// server loaded from a dump has another.
 pub async fn system_identifier(connection: &mut PgConnection) -> Result<String> {
     Ok(sqlx::query_scalar("SELECT system_identifier::text FROM pg_control_system()").fetch_one(connection).await?)
 }

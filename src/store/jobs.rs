@@ -1,4 +1,4 @@
-//! Jobs, each of which is one attempt at a request, and the plans that they follow.
+//! Jobs, each of which is one run of a request, and the plans that they follow.
 
 use std::time::Duration;
 
@@ -93,7 +93,8 @@ pub async fn lock_running(connection: &mut PgConnection, id: Uuid) -> Result<Opt
     Ok(sqlx::query_as(sql).bind(id).fetch_optional(connection).await?)
 }
 
-/// Locks one running job that has an overdue lane. It skips jobs that another process has locked.
+/// Locks one running job that has an overdue lane. A queued lane does not count while its message is still in the
+/// outbox. Jobs that another process has locked are skipped.
 pub async fn lock_overdue(connection: &mut PgConnection) -> Result<Option<Job>> {
     let sql = "SELECT * FROM tenant_purge.jobs
                WHERE state = 'running' AND id IN (
@@ -112,8 +113,8 @@ pub async fn save(connection: &mut PgConnection, job: &Job) -> Result<()> {
     Ok(())
 }
 
-/// Returns the jobs that failed at least `ago`, and whose requests are still marked as executing. Their dead letters
-/// have probably been lost.
+/// Returns the jobs that failed more than `ago` before now, and whose requests are still marked as executing. A request
+/// is marked as failed when its job's dead letter arrives, so those dead letters have probably been lost.
 pub async fn without_consequence(connection: &mut PgConnection, ago: Duration) -> Result<Vec<Job>> {
     let sql = "SELECT j.* FROM tenant_purge.requests r JOIN tenant_purge.jobs j ON j.id = r.job_id
                WHERE r.state = 'executing' AND j.state IN ('blocked', 'exhausted')

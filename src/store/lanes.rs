@@ -28,7 +28,8 @@ pub struct Progress {
     pub idle: u32,
     /// The number of messages in a row that no worker took, so that the lane was queued again.
     pub revivals: u32,
-    /// Since when the lane has only been taken by workers whose configuration differs from its plan.
+    /// When a worker first handed the lane back because its configuration differs from the job's plan, if no worker has
+    /// run the lane since.
     pub handed_back_since: Option<DateTime<Utc>>,
     /// Why the lane is waiting, for `status`.
     pub waiting: Option<String>,
@@ -101,8 +102,8 @@ impl Lane {
     }
 }
 
-/// Queues the lane under a new sequence number, which voids every earlier message for it. It is due after `delay`, and
-/// overdue if no worker has taken it `lost_after` later.
+/// Queues the lane under a new sequence number, so that every earlier message for it is ignored. The lane is due after
+/// `delay`, and overdue if no worker takes it within `lost_after` of that.
 pub async fn queue(connection: &mut PgConnection, lane: &Lane, delay: Duration, lost_after: Duration) -> Result<Lane> {
     let sql = "INSERT INTO tenant_purge.lanes (job_id, lane, step, seq, state, progress, attempts, due_at, overdue_at)
                VALUES ($1, $2, $3, nextval('tenant_purge.message_numbers'), 'queued', $4, $5,

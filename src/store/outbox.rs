@@ -17,7 +17,8 @@ pub struct Outgoing {
     pub body: String,
 }
 
-/// Adds the lane's current message. If that is there already, it changes only by moving to the dead-letter queue.
+/// Adds the lane's current message. If the outbox has it already, nothing changes, unless `queue` is the dead-letter
+/// queue: the message is then redirected there.
 pub async fn put(connection: &mut PgConnection, queue: &Queue, lane: &Lane) -> Result<()> {
     let sql = "INSERT INTO tenant_purge.outbox (seq, job_id, queue, body, due_at) VALUES ($1, $2, $3, $4, $5)
                ON CONFLICT (seq) DO UPDATE SET queue = $3 WHERE $3 = 'dead-letter'";
@@ -28,7 +29,8 @@ pub async fn put(connection: &mut PgConnection, queue: &Queue, lane: &Lane) -> R
 
 /// Deletes and returns messages that are due. They stay in the outbox unless the caller commits.
 ///
-/// The caller may limit this to some `queues`, to all but those in `except`, and to the requests in `only`.
+/// Only messages for `queues` and of the requests in `only` are claimed, where `None` means all. Messages for the
+/// queues in `except` are left.
 pub async fn claim(
     connection: &mut PgConnection,
     queues: Option<&[String]>,

@@ -1,6 +1,7 @@
 //! Enforces `rows_per_second` across all purges and workers of one database.
 //!
-//! The table holds one timestamp: the time until which the batches so far have used up the allowance.
+//! The table holds one timestamp, `spent_until`, before which no batch may start. Each batch moves it forward by the
+//! time that its rows are worth: 500 rows at 1,000 rows per second move it by half a second.
 
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ pub async fn wait(connection: &mut PgConnection) -> Result<Duration> {
     Ok(Duration::from_secs_f64(sqlx::query_scalar(sql).fetch_one(connection).await?))
 }
 
-/// Uses up `seconds` of the allowance. Idle time earns no credit, so no burst follows a pause.
+/// Moves `spent_until` forward by `seconds`, from now if it is in the past. So idle time cannot be saved up for a
+/// burst.
 pub async fn spend(connection: &mut PgConnection, seconds: f64) -> Result<()> {
     let sql = "UPDATE tenant_purge.pace SET spent_until = greatest(spent_until, now()) + make_interval(secs => $1)";
     sqlx::query(sql).bind(seconds).execute(connection).await?;

@@ -27,12 +27,14 @@ pub enum Payload {
     Notice {
         body: serde_json::Value,
     },
+    /// The cache flush, which tells the application to drop its cached access decisions.
     Flush {
         body: serde_json::Value,
     },
     /// A request was made through a SQL function, and still needs its ledger entry and its notice.
     Announcement,
-    /// A request was cancelled through a SQL function, and that still needs its ledger entry and its notice.
+    /// A request was cancelled through a SQL function, and the cancellation still needs its ledger entry and its
+    /// notice.
     Cancellation(Decision),
 }
 

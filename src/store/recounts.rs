@@ -9,7 +9,9 @@ use super::requests::Request;
 use crate::domain::fault::Result;
 
 /// Schedules the next recount that is still in the future. `after` lists the recounts' times, measured from completion.
-/// The saved keys expire with the last recount, or a day after it was due if no watcher has done it.
+///
+/// If no recount is left, the saved keys expire now. Otherwise they are kept until a day after the last one is due, so
+/// that they still expire if no watcher runs it.
 pub async fn plan_next(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests r SET (recount_at, keys_until) = (
                    SELECT min(at),

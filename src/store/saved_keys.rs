@@ -1,5 +1,6 @@
-//! Saved keys: values that are copied out of rows before those are deleted, because nothing else would lead to what
-//! they name. Examples are an object key, and the primary key of a parent whose children have no foreign key.
+//! Saved keys: values that are copied out of rows before the rows are deleted, because only those rows lead to the data
+//! that the values name. Examples are an object key, and the primary key of a parent whose children have no foreign
+//! key.
 //!
 //! They are grouped into named lists, and kept until the purge's last recount. PostgreSQL batches insert theirs with
 //! their own SQL, not through this module.
@@ -12,8 +13,8 @@ use crate::domain::fault::Result;
 /// The position of a saved key in the table's order: the name of its list, and its value.
 pub type Place = (String, Vec<String>);
 
-/// Saves values in a list, and returns whether the list is new. An empty array is saved too, as a marker that the list
-/// exists even if it has no values.
+/// Saves values in a list, and returns whether the list is new. Each list also gets a row whose key is the empty array,
+/// which records that the list exists even if it has no values.
 pub async fn add(connection: &mut PgConnection, request: Uuid, list: &str, values: &[String]) -> Result<bool> {
     let sql = "WITH added AS (
                    INSERT INTO tenant_purge.saved_keys (request_id, list, key)
@@ -23,7 +24,7 @@ pub async fn add(connection: &mut PgConnection, request: Uuid, list: &str, value
     Ok(sqlx::query_scalar(sql).bind(request).bind(list).bind(values).fetch_one(connection).await?)
 }
 
-/// Returns the next values after `after`, in byte order, from a list whose saved keys have one column.
+/// Returns up to `limit` values that sort after `after`, in byte order. The list's saved keys must have one column.
 pub async fn page(
     connection: &mut PgConnection,
     request: Uuid,

@@ -20,8 +20,8 @@ pub async fn tenant_column(connection: &mut PgConnection) -> Result<Option<Strin
     Ok(sqlx::query_scalar(sql).fetch_optional(connection).await?)
 }
 
-/// Returns the table oid and the current name of the key column that was published, so that a rename can be detected.
-/// Returns `None` if that column has been dropped.
+/// Looks up the key column that `publish` stored by its table's oid and its column number, which a rename does not
+/// change. Returns that oid and the column's current name, or `None` if the column has been dropped.
 pub async fn key_column_now(connection: &mut PgConnection) -> Result<Option<(i64, String)>> {
     let sql = "SELECT attrelid::int8, attname::text FROM tenant_purge.settings
                JOIN pg_attribute ON (attrelid, attnum) = (key_relation::oid, key_attnum) AND NOT attisdropped";

@@ -1,7 +1,7 @@
 //! Counts the completed purges that spared something because other tenants use it too.
 //!
-//! Two purges that run at once may each spare a shared object for the other's sake. Finalization detects that risk by a
-//! change in this counter, and verifies again.
+//! Two purges that run at once may each spare a shared object because the other's tenant still uses it, so that neither
+//! deletes it. Finalization detects that risk by a change in this counter, and verifies again.
 
 use sqlx::PgConnection;
 

@@ -44,7 +44,8 @@ fn merge(tallies: &[Tally]) -> Vec<Tally> {
     let mut merged: BTreeMap<&str, Tally> = BTreeMap::new();
     for tally in tallies.iter().filter(|tally| tally.removed > 0 || tally.needs_rescan) {
         let sum = merged.entry(&tally.resource).or_insert_with(|| Tally { removed: 0, ..tally.clone() });
-        // A list counts only if every removal has saved its keys in it.
+        // A list of saved keys is complete only if every batch that removed rows has saved their keys in it. So the
+        // result is the intersection of those batches' lists.
         match (sum.removed, tally.removed) {
             (_, 0) => {}
             (0, _) => sum.lists.clone_from(&tally.lists),
@@ -62,7 +63,8 @@ pub async fn read(connection: &mut PgConnection, request: Uuid) -> Result<Counts
     Ok(rows.into_iter().map(|(resource, removed)| (resource, removed as u64)).collect())
 }
 
-/// Returns, for each resource that has lost rows, the lists of saved keys that cover all of those rows.
+/// Returns, for each resource from which rows have been removed, the lists of saved keys that hold the keys of all
+/// those rows.
 pub async fn lists(connection: &mut PgConnection, request: Uuid) -> Result<BTreeMap<String, Vec<String>>> {
     let sql = "SELECT resource, lists FROM tenant_purge.tallies WHERE request_id = $1 AND removed > 0";
     Ok(sqlx::query_as(sql).bind(request).fetch_all(connection).await?.into_iter().collect())

@@ -32,7 +32,7 @@ pub struct Token {
     pub created_at: DateTime<Utc>,
 }
 
-/// Stores a token, and returns true, unless its name is taken.
+/// Stores a token, unless its name is taken. Returns whether it was stored.
 pub async fn insert(connection: &mut PgConnection, hash: &str, name: &str, scopes: &[Scope], by: &str) -> Result<bool> {
     let sql = "INSERT INTO tenant_purge.tokens (hash, name, scopes, created_by) VALUES ($1, $2, $3, $4)
                ON CONFLICT DO NOTHING";

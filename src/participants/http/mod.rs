@@ -83,14 +83,10 @@ fn malformed(operation: &str, why: &str) -> Fault {
     Fault::transient(format!("the service's answer to `{operation}` {why}"))
 }
 
+/// Returns the fault for a reply with the status `blocked`.
 fn refusal(reason: Option<String>) -> Fault {
-    let reason: String = reason
-        .as_deref()
-        .unwrap_or("it gave no reason")
-        .chars()
-        .filter(|c| !c.is_control())
-        .take(MAX_REASON_CHARS)
-        .collect();
+    let stated = reason.as_deref().unwrap_or("it gave no reason");
+    let reason: String = stated.chars().filter(|c| !c.is_control()).take(MAX_REASON_CHARS).collect();
     Fault::blocked(format!("the service is blocked: {reason}"))
 }
 
@@ -136,8 +132,10 @@ impl Http {
         }
     }
 
-    /// Whether the last batch made progress. The service's claims are believed until they add up to more than its last
-    /// inventory. After that, or if it claims nothing, a new inventory must be lower.
+    /// Whether the last batch made progress.
+    ///
+    /// To save calls, the service's `removed` counts are trusted until they add up to more than its last inventory.
+    /// After that, or if it reports nothing removed, we ask for a new inventory, which must be the lowest so far.
     async fn has_progressed(
         &self,
         cursor: &mut Cursor,

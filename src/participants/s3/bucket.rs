@@ -20,19 +20,19 @@ pub const PAGE: i32 = 1000;
 const INVALID_NAME_CODES: [&str; 4] = ["InvalidObjectName", "InvalidResourceName", "KeyTooLong", "ObjectNameTooLong"];
 
 /// The summary of the blocker for an object that `Bucket::hiding_object` finds.
-pub const HIDDEN: &str = "an object has the same name as a folder of the tenant's objects, without the final `/`. This \
-    store may then hide the folder's objects from listings, so they cannot be counted; move or delete every version of \
-    that object";
+pub const HIDDEN_FOLDER_SUMMARY: &str = "an object has the same name as a folder of the tenant's objects, without the \
+    final `/`. This store may then hide the folder's objects from listings, so they cannot be counted; move or delete \
+    every version of that object";
 
 pub struct Bucket {
     pub name: String,
     /// The host and port of an S3-compatible store, or `None` for Amazon's.
     pub endpoint: Option<&'static str>,
     /// A prefix that the credentials must be allowed to list. It is used to test them.
-    listable: String,
+    listable_prefix: String,
     // Each kind of listing has its own decoder, since a store may encode the object keys of only one of them.
-    version_keys: Decoder,
-    upload_keys: Decoder,
+    version_decoder: Decoder,
+    upload_decoder: Decoder,
 }
 
 /// An item that the store would not delete.
@@ -43,19 +43,19 @@ pub struct Refusal {
 }
 
 impl Bucket {
-    pub async fn new(name: &str, listable: &str) -> Self {
+    pub async fn new(name: &str, listable_prefix: &str) -> Self {
         Self {
             name: name.to_owned(),
             endpoint: aws::custom_s3_address().await,
-            listable: listable.to_owned(),
-            version_keys: Decoder::default(),
-            upload_keys: Decoder::default(),
+            listable_prefix: listable_prefix.to_owned(),
+            version_decoder: Decoder::default(),
+            upload_decoder: Decoder::default(),
         }
     }
 
     /// Fails unless the bucket exists and the credentials may list it.
     pub async fn require_listable(&self) -> Result<()> {
-        self.versions(&self.listable, None, 1).await.map(drop)
+        self.versions(&self.listable_prefix, None, 1).await.map(drop)
     }
 
     /// Lists one page of the versions and delete markers under a prefix.
@@ -73,7 +73,9 @@ impl Bucket {
                 Listing::new(versions.chain(markers), page.is_truncated(), next, page.encoding_type())
             }
         };
-        Ok(self.version_keys.read(list(Some(EncodingType::Url)).await?, || list(None)).await?.under(prefix))
+        let encoded = list(Some(EncodingType::Url)).await?;
+        let page = self.version_decoder.read(encoded, || list(None)).await?;
+        Ok(page.under(prefix))
     }
 
     /// Lists one page of versions under a prefix that comes from a row's value, and so may be any text. Returns `None`
@@ -104,15 +106,17 @@ impl Bucket {
         if self.endpoint.is_none() {
             return Ok(self.list_uploads(prefix, after).await?.under(prefix));
         }
-        // MinIO lists no uploads under a folder's prefix. Under an empty prefix it lists those of every bucket. Only
-        // under an exact object key does it list just this bucket's. So all are listed, and each is then confirmed.
+        // MinIO's listing of uploads depends on the prefix. For a folder it is empty, and for an empty prefix it has
+        // the uploads of every bucket. Only for an exact object key does it have just this bucket's. So we list all
+        // uploads, and then confirm that each is in this bucket by listing its exact key.
         let mut page = self.list_uploads("", after).await?.under(prefix);
         for upload in std::mem::take(&mut page.items) {
             let confirmation = self.list_uploads(&upload.key, None).await?;
-            // An object key that the listing has garbled cannot be confirmed, but its upload must still be counted.
+            // An upload is also kept if it cannot be ruled out: if the confirmation has more pages, or if the listing
+            // may have garbled the object key.
             if confirmation.next.is_some()
                 || confirmation.items.contains(&upload)
-                || self.upload_keys.may_have_garbled(&upload.key)
+                || self.upload_decoder.may_have_garbled(&upload.key)
             {
                 page.items.push(upload);
             }
@@ -134,7 +138,8 @@ impl Bucket {
                 Listing::new(uploads, page.is_truncated(), next, page.encoding_type())
             }
         };
-        self.upload_keys.read(list(Some(EncodingType::Url)).await?, || list(None)).await
+        let encoded = list(Some(EncodingType::Url)).await?;
+        self.upload_decoder.read(encoded, || list(None)).await
     }
 
     /// Returns the key of an object that may hide one of `paths`. On MinIO, an object named `a/b` hides everything
@@ -143,20 +148,24 @@ impl Bucket {
         if self.endpoint.is_none() {
             return Ok(None);
         }
+        // Every folder above a path, without its final slash: `a` and `a/b` for `a/b/c`.
         let folders = paths.iter().flat_map(|path| path.match_indices('/').map(|(at, _)| &path[..at]));
         // MinIO cannot hold an object whose name is invalid as a path, and answers a listing of one with an error.
-        for bare in folders.filter(|bare| !bare.is_empty() && !is_invalid_as_a_path(bare)).collect::<BTreeSet<&str>>() {
-            let page = self.versions_by_name(bare, None, 1).await?;
-            if page.is_some_and(|page| page.items.iter().any(|item| item.key == bare)) {
-                return Ok(Some(bare));
+        let folders: BTreeSet<&str> =
+            folders.filter(|folder| !folder.is_empty() && !is_invalid_as_a_path(folder)).collect();
+        for folder in folders {
+            let page = self.versions_by_name(folder, None, 1).await?;
+            if page.is_some_and(|page| page.items.iter().any(|item| item.key == folder)) {
+                return Ok(Some(folder));
             }
         }
         Ok(None)
     }
 
+    /// Fails if `hiding_object` finds an object that may hide one of `paths` from listings.
     pub async fn require_unhidden(&self, paths: Vec<&str>) -> Result<()> {
         match self.hiding_object(paths).await? {
-            Some(key) => Err(Fault::blocked(HIDDEN).because(key)),
+            Some(key) => Err(Fault::blocked(HIDDEN_FOLDER_SUMMARY).because(key)),
             None => Ok(()),
         }
     }
@@ -210,7 +219,8 @@ impl Bucket {
     }
 }
 
-/// Whether a store that keeps objects as files may refuse this name, as it may a URL or a path that contains `..`.
+/// Whether a store that keeps objects as files may refuse this name. Examples are a URL, which contains `//`, and a
+/// path with a `..` segment.
 fn is_invalid_as_a_path(name: &str) -> bool {
     name.starts_with('/')
         || name.contains("//")
@@ -218,7 +228,8 @@ fn is_invalid_as_a_path(name: &str) -> bool {
 }
 
 /// Returns the error code of a refused delete, with a note if the object is locked. Stores report a lock under several
-/// codes, and only the message tells it apart. The message itself is left out, since it may quote the object key.
+/// codes, so it can only be recognised from the message. The message itself is left out, since it may quote the object
+/// key.
 fn refusal_code(code: Option<&str>, message: Option<&str>) -> String {
     let code = code.unwrap_or("no error code");
     let message = message.unwrap_or_default().to_lowercase();

@@ -88,8 +88,8 @@ impl Listing {
 /// Decodes the object keys of one kind of listing, if the store really encodes them.
 #[derive(Default)]
 pub struct Decoder {
-    /// True once the store has been seen to encode. A false claim is not remembered, so that a store which is fixed
-    /// while a worker runs is read correctly.
+    /// True once the store has been seen to really encode its keys. The opposite result is not cached, so that a worker
+    /// notices when a faulty store is upgraded.
     is_proven: AtomicBool,
 }
 
@@ -117,7 +117,8 @@ impl Decoder {
             other => other?,
         };
         let unencoded_keys = unencoded.page.keys();
-        // A reading is confirmed if the unencoded listing has an object key that only this reading gives.
+        // The keys can be read in two ways, raw or decoded. One way is confirmed if it gives an object key that the
+        // other way does not, and the unencoded listing has that key.
         let is_raw_confirmed = raw_keys.difference(&decoded_keys).any(|key| unencoded_keys.contains(key));
         let is_decoded_confirmed = decoded_keys.difference(&raw_keys).any(|key| unencoded_keys.contains(key));
         match (is_raw_confirmed, is_decoded_confirmed) {
@@ -131,8 +132,8 @@ impl Decoder {
         }
     }
 
-    /// Whether the store may have altered this object key. One that does not encode writes U+FFFD in place of a
-    /// character that XML cannot carry.
+    /// Whether the store may have altered this object key. A store that does not encode keys writes U+FFFD in place of
+    /// a character that XML cannot carry.
     pub fn may_have_garbled(&self, key: &str) -> bool {
         key.contains(char::REPLACEMENT_CHARACTER) && !self.is_proven.load(Ordering::Relaxed)
     }

@@ -82,7 +82,8 @@ impl Bucket {
                     rest
                 }
                 None if self.refuses_folder_of(prefix).await? => continue,
-                // The store refuses only the prefix's last segment: it refuses `a/.`, but `a/.b` may exist.
+                // The store accepts the folder, and refuses only the prefix's last segment. Keys that continue it may
+                // still exist: `a/.` is refused, but `a/.b` is valid.
                 None => group,
             };
             let next_character = |key: &String| key[prefix.len()..].chars().next();
@@ -93,7 +94,7 @@ impl Bucket {
         while let Some(items) = listings.try_next().await? {
             found.extend(items);
         }
-        // The same versions must give the same result, in whatever order the answers came.
+        // The listings finish in any order, so the result is sorted to make it repeatable.
         found.sort_by(|a, b| a.key.cmp(&b.key));
         Ok(found)
     }
@@ -104,7 +105,8 @@ impl Bucket {
         Ok(self.versions_by_name(&name[..=end], None, 1).await?.is_none())
     }
 
-    /// Returns the versions of one object key, which a listing gives before any longer key that begins with it.
+    /// Returns the versions of one object key. It lists with the key as the prefix, so they come first, before those of
+    /// any longer key.
     ///
     /// It stops after about a page of versions. The rest are listed once these are deleted, so a count may be too low,
     /// but is never zero while a version exists.

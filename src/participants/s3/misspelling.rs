@@ -21,15 +21,15 @@ pub fn likely_cause(value: &str, bucket: &str) -> Option<&'static str> {
     Some(if elements(value).is_some() {
         "are arrays or JSON; give each element an entry in `objects`, such as \"files[1]\" or \"files->>0\""
     } else if value.contains("://") {
-        "are URLs; have `key` cut each down to the object's key"
+        "are URLs; make `key` extract the object's key from each"
     } else if value.starts_with('/') || value.starts_with("./") {
-        "have a leading slash; have `key` remove it, as with ltrim"
+        "have a leading slash; make `key` remove it, for example with ltrim"
     } else if value.ends_with('/') {
         "end in `/`; `key` names one object, and only `prefixes` removes a folder"
     } else if value.strip_prefix(bucket).is_some_and(|rest| rest.starts_with('/')) {
-        "begin with the bucket's name; have `key` remove it"
+        "begin with the bucket's name; make `key` remove it"
     } else if decode(value) != value {
-        "are percent-encoded; have `key` decode them"
+        "are percent-encoded; make `key` decode them"
     } else if value.len() > MAX_KEY_BYTES {
         "are longer than the 1,024 bytes that an object key may have"
     } else {
@@ -46,10 +46,11 @@ pub fn intended_keys(value: &str, bucket: &str) -> Vec<String> {
             Some(host_and_path) => host_and_path.split_once('/').map_or("", |(_, path)| path),
             None => text,
         };
-        for path in [text, path, path.split(['?', '#']).next().unwrap_or(path)] {
-            let parts: Vec<&str> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-            let in_bucket = parts.iter().position(|part| *part == bucket).map(|at| &parts[at + 1..]);
-            for key in [Some(&parts[..]), in_bucket].into_iter().flatten().map(|parts| parts.join("/")) {
+        let path_without_query = path.split(['?', '#']).next().unwrap_or(path);
+        for candidate in [text, path, path_without_query] {
+            let parts: Vec<&str> = candidate.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+            let after_bucket_name = parts.iter().position(|part| *part == bucket).map(|at| &parts[at + 1..]);
+            for key in [Some(&parts[..]), after_bucket_name].into_iter().flatten().map(|parts| parts.join("/")) {
                 keys.extend([decode(&key), decode(&key.replace('+', " ")), key]);
             }
         }

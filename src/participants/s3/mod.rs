@@ -39,7 +39,8 @@ use crate::store::tenant_table::TenantTable;
 const VERSIONS: &str = "versions";
 const MARKERS: &str = "delete_markers";
 const UPLOADS: &str = "uploads";
-const NAMED: &str = "keys that rows name";
+/// The resource under which `plan` counts the object keys that the tenant's rows name.
+const KEYS_NAMED_BY_ROWS: &str = "keys that rows name";
 /// The resource under which spared objects are counted: once for each object key, however many versions it has.
 const OBJECTS: &str = "objects";
 
@@ -84,15 +85,15 @@ enum Stage<'a> {
 }
 
 impl Stage<'_> {
-    fn is_of_uploads(self) -> bool {
+    fn lists_uploads(self) -> bool {
         matches!(self, Self::Uploads(_) | Self::NamedUploads)
     }
 }
 
 impl S3 {
     pub async fn new(bucket: &str, layout: Layout, rows: Rows) -> Self {
-        let listable = layout.templates.first().map_or("tenant-purge/", String::as_str);
-        Self { bucket: Bucket::new(bucket, listable).await, layout, rows }
+        let listable_prefix = layout.templates.first().map_or("tenant-purge/", String::as_str);
+        Self { bucket: Bucket::new(bucket, listable_prefix).await, layout, rows }
     }
 
     fn stages<'a>(&self, prefixes: &'a [Prefix]) -> Vec<Stage<'a>> {
@@ -141,11 +142,13 @@ impl S3 {
                 Page { items, next }
             }
         };
-        // What must stay is decided last, because listings may take long, and the delete needs a fresh answer.
+        // The protected keys are looked up after the listing, which may take long, so that the answer is as fresh as
+        // possible when the objects are deleted.
         let keys: Vec<&str> = keys_of(&items).into_iter().chain(absent.iter().map(String::as_str)).collect();
         let mut staying = sparing.protected(&keys).await?;
         items.retain(|item| !staying.contains(&item.key));
-        // A protected key that names no object is in neither result: there is nothing to spare, nor to delete.
+        // A key that is both protected and absent is dropped from both sets, since there is no object to spare or to
+        // delete. `remove` returns true if `staying` had the key.
         absent.retain(|key| !staying.remove(key));
         Ok(Selection { items, staying, absent, next })
     }
@@ -184,7 +187,7 @@ fn as_objects(keys: &HashSet<String>) -> Counts {
 }
 
 fn resource(stage: Stage, item: &Item) -> &'static str {
-    if stage.is_of_uploads() {
+    if stage.lists_uploads() {
         UPLOADS
     } else if item.is_marker {
         MARKERS
@@ -235,10 +238,10 @@ impl Participant for S3 {
         let (mut counts, mut spared) = self.count(subject, &prefixes).await?;
         spared.extend(Sparing { s3: self, subject, prefixes: &prefixes }.preview_spared().await?);
         for database in &self.rows.databases {
-            counts.add(NAMED, database.count_named(subject, &self.rows.store).await?);
+            counts.add(KEYS_NAMED_BY_ROWS, database.count_named(subject, &self.rows.store).await?);
         }
         if !self.rows.databases.is_empty() {
-            order.push(NAMED.to_owned());
+            order.push(KEYS_NAMED_BY_ROWS.to_owned());
         }
         if !spared.is_empty() {
             order.push(OBJECTS.to_owned());

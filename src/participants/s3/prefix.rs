@@ -41,10 +41,8 @@ impl Prefix {
             )));
         }
         let prefix = template.replace(PLACEHOLDER, &text);
-        let mut others = layout.all_templates.iter();
-        if let Some(other) =
-            others.find(|other| covers_another_tenant(&prefix, &text, key.key_type(), other, delimiter))
-        {
+        let overlaps = |other: &&String| covers_another_tenant(&prefix, &text, key.key_type(), other, delimiter);
+        if let Some(other) = layout.all_templates.iter().find(overlaps) {
             return Err(Fault::blocked(format!(
                 "for the tenant `{text}`, the prefix {template} overlaps another tenant's {other}"
             )));
@@ -74,15 +72,15 @@ fn tenant_key_in<'a>(segment: &'a str, pattern: &str, key_type: KeyType) -> Opti
     (!key.is_empty() && spells_the_segment && is_canonical).then_some(key)
 }
 
-/// Whether `template`, filled with some other tenant key, could equal `prefix` or lie inside it. The opposite case,
-/// where the other tenant's prefix contains ours, blocks that tenant's purge instead.
+/// Whether `template`, filled with some other tenant key, could equal `prefix` or lie inside it. If instead another
+/// tenant's prefix contains ours, this returns false, and it is that tenant's purge that is blocked.
 fn covers_another_tenant(prefix: &str, key: &str, key_type: KeyType, template: &str, delimiter: char) -> bool {
     let ours: Vec<&str> = prefix.split_terminator(delimiter).collect();
     let theirs: Vec<&str> = template.split_terminator(delimiter).collect();
-    let fits = |(ours, theirs): (&&str, &&str)| {
+    let can_be_equal = |(ours, theirs): (&&str, &&str)| {
         ours == theirs || tenant_key_in(ours, theirs, key_type).is_some_and(|other| other != key)
     };
-    ours.len() <= theirs.len() && ours.iter().zip(&theirs).all(fits)
+    ours.len() <= theirs.len() && ours.iter().zip(&theirs).all(can_be_equal)
 }
 
 /// Returns the tenant keys under whose prefixes an object lies. It does not check that those tenants exist.
@@ -95,8 +93,9 @@ pub fn owners_of(object: &str, layout: &Layout, key_type: KeyType) -> Vec<String
     layout.all_templates.iter().filter_map(owner).collect()
 }
 
-/// Looks for a tenant key whose prefixes would be refused, for `check`. It tries the keys that would spell a segment of
-/// another template or of the ledger's prefix, such as `exports` for `{tenant}/` beside `exports/{tenant}/`.
+/// Looks for a tenant key whose prefixes would be refused, for `check`. It tries each key that would make a segment of
+/// a template equal a segment of another template or of the ledger's prefix. For example, with the templates
+/// `{tenant}/` and `exports/{tenant}/`, it tries the key `exports`. `sample` is any key of the right type.
 pub fn possible_overlap(layout: &Layout, sample: &TenantKey) -> Option<Fault> {
     let key_type = sample.key_type();
     let text = sample.to_string();

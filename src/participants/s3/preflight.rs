@@ -9,7 +9,7 @@
 
 use std::collections::HashSet;
 
-use super::bucket::{Bucket, HIDDEN, PAGE};
+use super::bucket::{Bucket, HIDDEN_FOLDER_SUMMARY, PAGE};
 use super::lookup::Lookup;
 use super::prefix::Prefix;
 use super::sparing::Sparing;
@@ -22,7 +22,8 @@ use crate::participants::postgres::inspect::objects::{ObjectRule, Source, Values
 use crate::participants::{Finding, FindingKind, Participant};
 
 /// How many of a rule's values are tried first, before all of them are read.
-const SAMPLE: usize = 15;
+const SAMPLE_SIZE: usize = 15;
+/// How much of each example value a blocker shows.
 const SHOWN_CHARS: usize = 200;
 
 /// Returns what would keep this tenant's purge from removing all its objects.
@@ -51,14 +52,14 @@ pub async fn wrong_rules(s3: &S3) -> Result<Vec<Finding>> {
     for database in &s3.rows.databases {
         match database.manifest().await {
             Ok(_) => {}
-            // That database reports the fault as a finding of its own.
+            // The database's own participant reports this fault as a finding, so it is not repeated here.
             Err(fault) if fault.kind == FaultKind::Blocked => continue,
             Err(fault) => return Err(fault),
         }
         let rules = database.object_rules(subject, &s3.rows.store).await?;
         let test = RuleTest { bucket: &s3.bucket, lookup: &lookup, database, rules: &rules, subject, sparing };
         for rule in &rules {
-            if let Some(problem) = test.problem_for_all(rule).await? {
+            if let Some(problem) = test.problem_for_every_tenant(rule).await? {
                 findings.push(Finding::error(FindingKind::Objects, format!("{}: {problem}", rule.place)));
             }
         }
@@ -70,13 +71,15 @@ async fn prefix_blockers(sparing: Sparing<'_>) -> Result<Vec<Blocker>> {
     let bucket = &sparing.s3.bucket;
     let mut blockers = Vec::new();
     if let Some(key) = bucket.hiding_object(sparing.prefixes.iter().map(Prefix::as_str).collect()).await? {
-        blockers.push(Blocker { keys: vec![key.into()], ..Blocker::new(HIDDEN) });
+        blockers.push(Blocker { keys: vec![key.into()], ..Blocker::new(HIDDEN_FOLDER_SUMMARY) });
     }
-    // An object key may begin with a slash, so only objects under the prefix without it show that it is a mistake.
-    for bare in sparing.prefixes.iter().filter_map(|prefix| prefix.as_str().strip_prefix('/')) {
-        if sparing.is_deleted_by_name(bare) && !bucket.versions(bare, None, 1).await?.items.is_empty() {
+    // A leading slash in a prefix may be intended, since an object key can begin with one. So it only blocks if there
+    // are objects under the same prefix without the slash.
+    for unslashed in sparing.prefixes.iter().filter_map(|prefix| prefix.as_str().strip_prefix('/')) {
+        if sparing.is_deleted_by_name(unslashed) && !bucket.versions(unslashed, None, 1).await?.items.is_empty() {
             blockers.push(Blocker::new(format!(
-                "the prefix /{bare} has a leading slash, so it misses the objects under {bare}; remove the slash"
+                "the prefix /{unslashed} has a leading slash, so it misses the objects under {unslashed}; remove \
+                 the slash"
             )));
         }
     }
@@ -93,6 +96,7 @@ struct RuleTest<'a> {
     sparing: Sparing<'a>,
 }
 
+/// The result of searching a rule's values for one that names an object.
 #[derive(PartialEq)]
 enum Search {
     Found,
@@ -120,31 +124,33 @@ impl<'a> RuleTest<'a> {
     }
 
     /// Describes what makes the rule wrong for every tenant, if anything does.
-    async fn problem_for_all(&self, rule: &'a ObjectRule) -> Result<Option<String>> {
+    async fn problem_for_every_tenant(&self, rule: &'a ObjectRule) -> Result<Option<String>> {
         if let Some(type_name) = self.database.container_type(self.subject, rule).await? {
             return Ok(Some(format!(
-                "{} has the type {type_name}, whose text is never the key of an object in {}. Have `key` give one \
+                "{} has the type {type_name}, whose text is never the key of an object in {}. Make `key` give one \
                  element as text, such as \"files[1]\" or \"file->>'key'\"",
                 describe(rule),
                 rule.objects.store
             )));
         }
-        let sample = self.values(rule, Source::Rows(Whose::All)).sample(SAMPLE).await?;
-        let is_wrong = !sample.is_empty() && self.search(&self.in_each_table(rule, Whose::All)).await? != Search::Found;
-        Ok(is_wrong
-            .then(|| format!("{}. Correct `key`, or the store's `bucket`", self.describe_none_found(rule, &sample))))
+        let sample = self.values(rule, Source::Rows(Whose::All)).sample(SAMPLE_SIZE).await?;
+        if sample.is_empty() || self.search(&self.in_each_table(rule, Whose::All)).await? == Search::Found {
+            return Ok(None);
+        }
+        Ok(Some(format!("{}. Correct `key`, or the store's `bucket`", self.describe_none_found(rule, &sample))))
     }
 
-    /// The first test: blocks if no value of the rule names an object. Values that are among the saved keys are left
-    /// out, since this purge may have deleted their objects.
+    /// Blocks if no value of the rule names an object (test 1 in the module's header). Values that are among the saved
+    /// keys are left out, since this purge may have deleted their objects.
     async fn blocker_if_nothing_is_named(&self, rule: &'a ObjectRule) -> Result<Option<Blocker>> {
         let own = self.values(rule, Source::Rows(Whose::Unsaved));
-        let sample = own.sample(SAMPLE).await?;
+        let sample = own.sample(SAMPLE_SIZE).await?;
         if sample.is_empty() || self.names_any(&sample).await? {
             return Ok(None);
         }
         let others = self.in_each_table(rule, Whose::Others);
-        // An earlier purge has deleted the tenant's own objects, so only others' values can show the rule to be wrong.
+        // If an earlier purge has deleted the tenant's objects, its values name nothing even under a correct rule. Only
+        // other tenants' values can then show that the rule is wrong.
         if self.subject.was_purged && self.search(&others).await? != Search::NoneFound {
             return Ok(None);
         }
@@ -168,7 +174,7 @@ impl<'a> RuleTest<'a> {
     async fn search(&self, sets: &[Values<'a>]) -> Result<Search> {
         let mut with_values: Vec<&Values> = Vec::new();
         for values in sets {
-            let sample = values.sample(SAMPLE).await?;
+            let sample = values.sample(SAMPLE_SIZE).await?;
             if self.names_any(&sample).await? {
                 return Ok(Search::Found);
             }
@@ -198,8 +204,8 @@ impl<'a> RuleTest<'a> {
             || !self.lookup.existing(rest.to_vec()).await?.is_empty())
     }
 
-    /// The second test: blocks if a value misspells an object that exists. PostgreSQL selects the suspicious values by
-    /// a pattern, so ordinary object keys cost no request to the store.
+    /// Blocks if a value misspells an object that exists (test 2 in the module's header). PostgreSQL selects the
+    /// suspicious values by a pattern, so ordinary object keys cost no request to the store.
     async fn blocker_if_misspelled(&self, values: Values<'a>) -> Result<Option<Blocker>> {
         let pattern = misspelling::pattern(&self.bucket.name);
         let values = Values { pattern: Some(&pattern), ..values };
@@ -216,7 +222,8 @@ impl<'a> RuleTest<'a> {
         Ok(None)
     }
 
-    /// Returns some of the values that stand for an object which the purge would overlook.
+    /// Returns examples of the values that stand for an object which the purge would overlook, because they misspell
+    /// its key or name its folder.
     async fn misspelled_among(&self, values: &[String], source: Source) -> Result<Vec<String>> {
         let exact = self.lookup.existing(values.to_vec()).await?;
         let guess = |value: &str| misspelling::intended_keys(value, &self.bucket.name);
@@ -258,18 +265,20 @@ impl<'a> RuleTest<'a> {
         }
     }
 
-    /// Returns those of `keys` that the purge would overlook. It handles the others correctly although a value
-    /// misspells them.
+    /// Returns those of `keys` that the purge would overlook. `keys` are existing objects that a value refers to
+    /// inexactly. That is harmless for an object that the purge finds by other means, so such objects are left out.
     async fn overlooked(&self, mut keys: HashSet<String>, source: Source) -> Result<HashSet<String>> {
         let sparing = self.sparing;
         let all: Vec<&str> = keys.iter().map(String::as_str).collect();
         if source == Source::Rows(Whose::Retained) {
-            // A retained row's object must stay. That is safe only if a neighbour or a retained row has its exact key.
+            // A retained row's object must stay. It is only sure to stay if it is spared for a neighbour, or if a
+            // retained row has its exact key.
             let mut known = sparing.spared(&all).await?;
             known.extend(sparing.named_by(Whose::Retained, &all).await?);
             keys.retain(|key| !known.contains(key));
         } else {
-            // Any other object is handled if a row has or had its exact key, or if it lies under a tenant's prefix.
+            // The purge does not overlook an object whose exact key is in a row or among the saved keys, or that lies
+            // under a tenant's prefix.
             let mut known = sparing.claimed(Whose::All, &all).await?;
             known.extend(sparing.saved_among(&all).await?);
             keys.retain(|key| !known.contains(key) && sparing.is_deleted_by_name(key));
@@ -281,8 +290,8 @@ impl<'a> RuleTest<'a> {
         Values { database: self.database, subject: self.subject, rule, source, pattern: None }
     }
 
-    /// Returns the rule's values in each table that its entry in the configuration covers. That may be several, if the
-    /// entry is a pattern.
+    /// Returns one set of values for each table that the rule's entry in the configuration covers. There are several if
+    /// the table's name is a pattern, such as `uploads_*`.
     fn in_each_table(&self, rule: &ObjectRule, whose: Whose) -> Vec<Values<'a>> {
         let tables = self.rules.iter().filter(|other| other.is_same_entry(rule));
         tables.map(|rule| self.values(rule, Source::Rows(whose))).collect()

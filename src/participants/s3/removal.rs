@@ -16,7 +16,8 @@ use crate::domain::text::digest;
 use crate::participants::{Batch, Next, VersionedCursor, write_cursor};
 use crate::store::authority::Authority;
 
-/// The most object keys that S3 accepts in one delete. Smaller requests cost a store more for each object.
+/// The most object keys that S3 accepts in one delete. We send that many, because smaller requests cost a store more
+/// for each object.
 const KEYS_PER_REQUEST: usize = 1000;
 const PARALLEL_REQUESTS: usize = 16;
 const PAGES_PER_BATCH: usize = 10;
@@ -30,8 +31,8 @@ pub struct Cursor {
     /// True if versions have been deleted since this listing began. It may then have skipped others, so it is repeated
     /// when it ends.
     must_list_again: bool,
-    /// A hash of what an earlier batch deleted. If the same items are listed again, the store reports deletes that it
-    /// does not carry out.
+    /// A hash of the items that an earlier batch deleted. If a later batch lists the very same items, the store is
+    /// reporting deletes that it does not carry out, and that batch counts as making no progress.
     last_page_hash: String,
     /// The error code with which the store refused to delete a version. It blocks the purge once all else is gone.
     refusal: Option<String>,
@@ -57,11 +58,13 @@ impl Cursor {
         match stage {
             // This stage ends only with a whole listing during which nothing was deleted.
             Stage::Versions(_) if has_removed || self.must_list_again => {
-                // Some stores cannot continue a listing from a version that has been deleted.
+                // Some stores cannot continue a listing from a version that has been deleted, so after a delete the
+                // marker keeps only the object key.
                 self.after = next.map(|(key, version)| (key, if has_removed { None } else { version }));
                 self.must_list_again = !is_listing_over;
             }
-            // Some versions were not listed, so the same saved keys are looked up again.
+            // The lookup may have stopped before a key's last version. The cursor stays where it is, so that the next
+            // batch looks up the same saved keys again.
             Stage::Named(_) if has_removed && has_more_versions_than_a_page(&outcome.listed) => {}
             _ => {
                 self.after = next;
@@ -74,12 +77,12 @@ impl Cursor {
 }
 
 impl S3 {
-    /// Runs one batch.
+    /// Runs one batch: lists and deletes a few pages of the first stage, from the cursor on, that is not empty.
     pub(super) async fn remove_pages(&self, authority: &Authority, mut cursor: Cursor) -> Result<Batch> {
         let prefixes = Prefix::all(&self.layout, authority.key())?;
         let subject = authority.subject();
         let stages = self.stages(&prefixes);
-        // An empty stage leads straight to the next, so that it costs no message of its own.
+        // The loop passes over empty stages within this batch, so that they do not cost a message each.
         while let Some(stage) = stages.get(cursor.stage).copied() {
             let mut outcome = Outcome::default();
             let result = self.list_and_delete(&subject, &prefixes, stage, cursor.after.clone(), &mut outcome).await;
@@ -89,7 +92,8 @@ impl S3 {
                 Ok(next) => next,
                 Err(fault) => {
                     if has_removed {
-                        // A store may answer the same marker from a cache, and list what has been deleted since.
+                        // The retry starts the listing from its beginning. Asked for the same marker again, a store may
+                        // answer from a cache, and list versions that this batch has deleted.
                         cursor.after = None;
                     }
                     return Ok(Batch::of(outcome.removed, Next::Stopped(fault, Some(write_cursor(&cursor)))));
@@ -133,7 +137,7 @@ impl S3 {
             let mut page = self.page(subject, prefixes, stage, after).await?;
             self.bucket.require_unhidden(page.absent.iter().map(String::as_str).collect()).await?;
             // S3 has no call that aborts several uploads.
-            let items_per_request = if stage.is_of_uploads() { 1 } else { KEYS_PER_REQUEST };
+            let items_per_request = if stage.lists_uploads() { 1 } else { KEYS_PER_REQUEST };
             let send_for_deletion = |items: &[Item]| {
                 for chunk in items.chunks(items_per_request) {
                     sender.send(chunk.to_vec()).expect("the receiver lives until the listing has ended");
@@ -142,7 +146,8 @@ impl S3 {
             let pages = if matches!(stage, Stage::Versions(_)) { PAGES_PER_BATCH } else { 1 };
             for _ in 1..pages {
                 let Some(marker) = page.next.clone() else { break };
-                // The next listing starts at a version of the last object key, so that one's versions are held back.
+                // The next page's marker is a version of this page's last object key. Some stores cannot continue from
+                // a deleted version, so that key's versions are deleted only after the next page has been listed.
                 let last_key = page.items.iter().map(|item| item.key.clone()).max();
                 let (held_back, ready): (Vec<Item>, Vec<Item>) =
                     page.items.into_iter().partition(|item| Some(&item.key) == last_key.as_ref());
@@ -177,7 +182,7 @@ impl S3 {
     /// Sends one request. Returns the chunk again, with the items of it that the store refused to delete.
     async fn delete(&self, stage: Stage<'_>, chunk: Vec<Item>) -> (Vec<Item>, Result<Vec<Refusal>>) {
         let refused = match chunk.as_slice() {
-            [upload] if stage.is_of_uploads() => self.bucket.abort(upload).await.map(|()| Vec::new()),
+            [upload] if stage.lists_uploads() => self.bucket.abort(upload).await.map(|()| Vec::new()),
             versions => self.bucket.delete(versions).await,
         };
         (chunk, refused)
@@ -197,8 +202,8 @@ impl S3 {
             }
         }
         outcome.listed.extend(chunk);
-        if let Some(lasting) = refused.iter().find(|refusal| !aws::is_transient(&refusal.code)) {
-            outcome.refusal = Some(lasting.code.clone());
+        if let Some(permanent) = refused.iter().find(|refusal| !aws::is_transient(&refusal.code)) {
+            outcome.refusal = Some(permanent.code.clone());
         }
         match refused.iter().find(|refusal| aws::is_transient(&refusal.code)) {
             Some(Refusal { code, .. }) => {

@@ -76,7 +76,8 @@ impl Section for S3Section {
         };
         if ledger_prefix.as_deref() == Some("") {
             return Err(Fault::blocked(
-                "its bucket overlaps the ledger, which takes up all of it; give the ledger a prefix or a bucket of its own",
+                "its bucket overlaps the ledger, which has no prefix and so covers the whole bucket; give the ledger a \
+                 prefix or a bucket of its own",
             ));
         }
         let layout = Layout {
@@ -96,15 +97,15 @@ impl Section for S3Section {
     }
 }
 
-/// S3 compares a prefix letter by letter. One that is meant as a pattern would match nothing, and the purge would
-/// complete with every object still there.
+/// Refuses a prefix that would match other tenants' objects, or none at all. S3 compares prefixes literally, so one
+/// that is meant as a pattern would match nothing, and the purge would complete with every object still there.
 fn check_prefix(prefix: &str, delimiter: char) -> Result<(), String> {
     let literal = prefix.replace("{tenant}", "");
-    let instead = "list each prefix in full, or have rows name the objects with `objects`";
+    let advice = "list each prefix in full, or have rows name the objects with `objects`";
     if literal.contains(['{', '}']) || prefix.contains("${") {
-        Err(format!("has a placeholder other than {{tenant}}, which nothing would fill in; {instead}"))
+        Err(format!("has a placeholder other than {{tenant}}, which nothing would fill in; {advice}"))
     } else if literal.contains('*') {
-        Err(format!("has a `*`, but S3 has no wildcards; {instead}"))
+        Err(format!("has a `*`, but S3 has no wildcards; {advice}"))
     } else if literal.contains("://") {
         Err("is a URL; write only the part of the key that follows the bucket's name".to_owned())
     } else if literal == prefix {

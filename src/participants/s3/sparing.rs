@@ -28,8 +28,8 @@ pub struct Sparing<'a> {
 }
 
 impl Sparing<'_> {
-    /// Whether this object key may be deleted because a row names it. That is not so under the tenant's own prefixes,
-    /// which are emptied in any case, nor in the ledger, which is never touched.
+    /// Whether this object key is one that the purge deletes only if a row names it. Keys under the tenant's own
+    /// prefixes are not, since those are deleted in any case. Nor are the ledger's, which are never deleted.
     pub fn is_deleted_by_name(&self, key: &str) -> bool {
         let is_under_own_prefix = self.prefixes.iter().any(|prefix| key.starts_with(prefix.as_str()));
         let is_in_ledger = self.s3.layout.ledger.as_ref().is_some_and(|ledger| key.starts_with(ledger));
@@ -70,11 +70,13 @@ impl Sparing<'_> {
 
     /// Returns those of `keys` that lie under a living neighbour's prefix, or that the rows selected by `whose` name.
     pub async fn claimed(&self, whose: Whose, keys: &[&str]) -> Result<HashSet<String>> {
-        let outside: Vec<&str> = keys.iter().copied().filter(|key| self.is_deleted_by_name(key)).collect();
+        let outside_own_prefixes: Vec<&str> = keys.iter().copied().filter(|key| self.is_deleted_by_name(key)).collect();
         let owners = |key: &str| owners_of(key, &self.s3.layout, self.subject.key.key_type());
-        let neighbours = self.living_neighbours(outside.iter().flat_map(|key| owners(key)).collect()).await?;
+        let possible_owners = outside_own_prefixes.iter().flat_map(|key| owners(key)).collect();
+        let neighbours = self.living_neighbours(possible_owners).await?;
         let has_living_owner = |key: &&str| owners(key).iter().any(|owner| neighbours.contains(owner));
-        let mut claimed: HashSet<String> = outside.into_iter().filter(has_living_owner).map(str::to_owned).collect();
+        let mut claimed: HashSet<String> =
+            outside_own_prefixes.into_iter().filter(has_living_owner).map(str::to_owned).collect();
         claimed.extend(self.named_by(whose, keys).await?);
         Ok(claimed)
     }
@@ -136,6 +138,7 @@ impl Sparing<'_> {
         Ok(living)
     }
 
+    /// Whether the row with this tenant key is only what a completed purge has left in place for retained records.
     async fn is_stripped_row(&self, tx: &mut PgConnection, key: &TenantKey) -> Result<bool> {
         let tenant = key.to_string();
         if !requests::keeps_row(tx, &tenant).await? {

@@ -23,7 +23,7 @@ use crate::store::authority::Authority;
 
 /// A resource as the service describes it.
 pub struct Found {
-    /// The tags that a resource must carry. Each value may contain `{tenant}`.
+    /// The tags that the resource has.
     pub tags: HashMap<String, String>,
     /// The parts that must be deleted before the resource, such as a user pool's domains.
     pub parts: Vec<String>,
@@ -49,7 +49,7 @@ pub trait Service: Send + Sync {
 pub struct Tagged {
     pub service: Box<dyn Service>,
     pub ids: Ids,
-    /// Each tag's name, and its value with `{tenant}` in it.
+    /// The tags that a resource must have to be deleted. Each value may contain `{tenant}`.
     pub tags: BTreeMap<String, String>,
 }
 
@@ -73,6 +73,7 @@ impl Tagged {
         Ok(found.filter(|found| !subject.was_purged || self.wrong_tag(found, &subject.key).is_none()))
     }
 
+    /// Says which required tag is missing or wrong, as the end of a sentence that begins "because it …".
     fn wrong_tag(&self, found: &Found, key: &TenantKey) -> Option<String> {
         self.tags.iter().find_map(|(name, template)| {
             let wanted = template.replace("{tenant}", &key.to_string());
@@ -112,17 +113,17 @@ impl Participant for Tagged {
         json!({ "kind": self.service.kind(), "ids": self.ids.query, "tag": self.tags })
     }
 
-    /// We cannot tell which AWS account a participant reaches. So two are taken to be apart only if this one requires a
-    /// tag that the other does not.
+    /// We cannot tell which AWS account a participant reaches. So another participant of the same kind is assumed to
+    /// have the same resources, unless this one requires a tag that the other does not.
     fn reaches_the_store_of(&self, other: &Value) -> bool {
         other["kind"] == self.service.kind() && self.tags.iter().all(|(name, value)| other["tag"][name] == *value)
     }
 
     async fn manifest(&self) -> Result<Manifest> {
         self.ids.try_query().await?;
-        let (parts, own) = self.service.resources();
+        let (parts_name, resource_name) = self.service.resources();
         let facts = self.service.region().await?.into_iter().map(|region| format!("the region {region}")).collect();
-        Ok(Manifest { resources: parts.into_iter().chain([own]).map(String::from).collect(), facts })
+        Ok(Manifest { resources: parts_name.into_iter().chain([resource_name]).map(String::from).collect(), facts })
     }
 
     fn ids(&self) -> Option<&Ids> {
@@ -136,10 +137,12 @@ impl Participant for Tagged {
         let ids = self.ids.of(&subject).await?;
         let mut removed = Counts::default();
         let Some(id) = ids.get(cursor.done) else {
-            let next = match cursor.obstacle {
-                _ if ids.is_empty() => Next::NotApplicable,
-                Some(why) => Next::Stopped(Fault::blocked(why), None),
-                None => Next::Done,
+            let next = if ids.is_empty() {
+                Next::NotApplicable
+            } else if let Some(why) = cursor.obstacle {
+                Next::Stopped(Fault::blocked(why), None)
+            } else {
+                Next::Done
             };
             return Ok(Batch::of(removed, next));
         };
@@ -155,13 +158,13 @@ impl Participant for Tagged {
     }
 
     async fn inventory(&self, subject: &Subject) -> Result<Inventory> {
-        let (parts, own) = self.service.resources();
+        let (parts_name, resource_name) = self.service.resources();
         let ids = self.ids.of(subject).await?;
         let mut inventory = Inventory { is_incomplete: self.ids.may_be_lost(subject, &ids), ..Inventory::default() };
         for id in ids {
             let Some(found) = self.find(&id, subject).await? else { continue };
-            inventory.left.add(own, 1);
-            inventory.left.add(parts.unwrap_or(own), found.parts.len() as u64);
+            inventory.left.add(resource_name, 1);
+            inventory.left.add(parts_name.unwrap_or(resource_name), found.parts.len() as u64);
         }
         Ok(inventory)
     }

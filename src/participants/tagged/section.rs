@@ -21,7 +21,7 @@ impl Section for CognitoSection {
     fn read(raw: &RawSection) -> Result<Self> {
         let settings = Settings::read(raw)?;
         if settings.region.is_some() {
-            return Err(raw.error("`cognito` takes no `region`: a pool's id begins with it"));
+            return Err(raw.error("`cognito` takes no `region`: a user pool's id begins with its region"));
         }
         Ok(Self(settings))
     }

@@ -56,7 +56,7 @@ pub struct Request {
     /// What the request has removed so far, over all its jobs.
     #[sqlx(json)]
     pub totals: Totals,
-    /// What the last verification found must stay, because other tenants use it too.
+    /// The counts of rows and objects that the last verification left in place, because other tenants use them too.
     #[sqlx(json)]
     pub spared: Totals,
     #[sqlx(json(nullable))]
@@ -76,12 +76,13 @@ pub struct Request {
 }
 
 impl Request {
-    /// Returns the tenant as this request's purge sees it, or would see it if it started now.
+    /// Describes the tenant to the participants. For a request that has not started, it assumes that the purge starts
+    /// now.
     pub fn subject(&self, key: TenantKey) -> Subject {
         Subject {
             request: self.job_id.map(|_| self.id),
             with_parent: self.with_parent,
-            // Fixed at the boundary, so that no period ends in the middle of a purge.
+            // Retention is measured up to the purge's start, so that no period ends in the middle of a purge.
             served: self.served_by(self.started_at.unwrap_or_else(Utc::now)),
             was_purged: self.follows.is_some(),
             ..Subject::of(key)
@@ -116,7 +117,7 @@ pub async fn insert(
     Ok(query.fetch_one(connection).await?)
 }
 
-/// Recreates a scheduled request from its ledger entry, after a restore has taken it away.
+/// Recreates a scheduled request from its ledger entry, after a restore has lost it.
 pub async fn insert_from_ledger(connection: &mut PgConnection, entry: &Entry) -> Result<Request> {
     let sql = "INSERT INTO tenant_purge.requests
                    (id, tenant, fingerprint, reason, requested_by, requested_at, due_at, with_parent)
@@ -243,8 +244,8 @@ pub async fn complete(
     Ok(())
 }
 
-/// Records that a new tenant has the tenant key of this completed request. From then on, a row with that key is not
-/// taken as a sign of a restore.
+/// Records that a new tenant has the tenant key of this completed request. It clears `tenant_table_oid`, so that a
+/// later change of the table's oid does not make the new tenant's row look like the deleted one, restored.
 pub async fn note_successor(connection: &mut PgConnection, id: Uuid) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET tenant_table_oid = NULL WHERE id = $1";
     sqlx::query(sql).bind(id).execute(connection).await?;
@@ -257,7 +258,8 @@ pub async fn set_retained_since(connection: &mut PgConnection, id: Uuid, since: 
     Ok(())
 }
 
-/// Stops the watcher from waiting for the end of the retention periods of this tenant's earlier purges.
+/// Clears `expires_at` on all of the tenant's requests, so that the watcher starts no purge when their retention
+/// periods end.
 pub async fn end_retention(connection: &mut PgConnection, tenant: &str) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests SET expires_at = NULL WHERE tenant = $1 AND expires_at IS NOT NULL";
     sqlx::query(sql).bind(tenant).execute(connection).await?;

@@ -21,8 +21,8 @@ pub async fn due(connection: &mut PgConnection, only: Option<&[Uuid]>) -> Result
     Ok(sqlx::query_as(sql).bind(only).fetch_all(connection).await?)
 }
 
-/// Counts the starts toward the rate limit `purges_per_hour`. It takes a lock until the transaction ends, so that two
-/// watchers cannot exceed the limit together.
+/// Counts the purges that started in the last hour and count toward `purges_per_hour`. It takes a lock until the
+/// transaction ends, so that two watchers cannot exceed the limit together.
 pub async fn started_in_the_last_hour(connection: &mut PgConnection) -> Result<u32> {
     sqlx::query("SELECT pg_advisory_xact_lock(hashtext('tenant_purge.brake'))").execute(&mut *connection).await?;
     let sql = "SELECT count(*) FROM tenant_purge.requests WHERE braked AND started_at > now() - interval '1 hour'";
@@ -79,7 +79,7 @@ pub async fn set_blockers(connection: &mut PgConnection, id: Uuid, blockers: &[B
     Ok(())
 }
 
-/// Adds a waiver, and returns true, unless the same participant or rule is waived already.
+/// Adds a waiver, unless the same participant or rule is waived already. Returns whether it was added.
 pub async fn add_waiver(connection: &mut PgConnection, id: Uuid, waiver: &Waiver) -> Result<bool> {
     let sql = "UPDATE tenant_purge.requests SET waivers = waivers || $2, recheck_at = NULL
                WHERE id = $1 AND NOT EXISTS (
@@ -120,7 +120,8 @@ pub async fn confirmed_ids(connection: &mut PgConnection) -> Result<HashSet<Uuid
     Ok(sqlx::query_scalar(sql).fetch_all(connection).await?.into_iter().collect())
 }
 
-/// Returns the scheduled requests that should have a ledger entry and have none.
+/// Returns the scheduled requests that have no ledger entry. Unconfirmed requests, and those that follow an earlier
+/// purge, are left out.
 pub async fn without_an_entry(connection: &mut PgConnection) -> Result<Vec<Request>> {
     let sql = "SELECT * FROM tenant_purge.requests r
                WHERE state = 'scheduled' AND unconfirmed IS NULL AND follows IS NULL

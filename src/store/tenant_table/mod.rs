@@ -23,29 +23,34 @@ pub struct TenantTable {
     /// The table's name, qualified and quoted for SQL.
     sql: String,
     key_type: KeyType,
-    /// The key column's type, with its schema and without its length. A cast to `varchar(8)` would cut a long tenant key down to a
-    /// neighbour's.
+    /// The key column's type, with its schema and without its length. A cast to `varchar(8)` would truncate a longer
+    /// tenant key, which could then equal a neighbour's.
     key_cast: String,
     columns: Vec<String>,
     /// Whether row security applies to this role on the table.
-    filtered: bool,
+    is_filtered: bool,
+    /// Whether any rule of the control database's participant has `trust_row_security`.
     trusts_row_security: bool,
+    /// The `settings` of the control database's participant.
     settings: BTreeMap<String, String>,
 }
 
 impl TenantTable {
-    /// `participant` is the one that covers the control database.
+    /// Reads the tenant table from the catalog, and checks `[tenants]` against it. `participant` is the section of the
+    /// PostgreSQL participant that covers the control database.
     pub async fn load(control: &Database, config: &Tenants, participant: &config::Postgres) -> Result<Self> {
         let name = config.table.as_str();
         let table = catalog::read_tenant_table(control, name).await?;
-        let column = |wanted: &String| {
+        let require_column = |wanted: &String| {
             table.column(wanted).ok_or_else(|| {
                 let hint = nearest(wanted, table.columns.iter().map(|column| column.name.as_str()));
                 Fault::blocked(format!("[tenants]: {name} has no column `{wanted}`{hint}"))
             })
         };
-        config.label.iter().chain(&config.fingerprint).try_for_each(|wanted| column(wanted).map(drop))?;
-        let key_cast = column(&config.key)?.base_type.clone();
+        for wanted in config.label.iter().chain(&config.fingerprint) {
+            require_column(wanted)?;
+        }
+        let key_cast = require_column(&config.key)?.base_type.clone();
         if !table.is_unique(&[&config.key]) {
             let key = &config.key;
             return Err(Fault::blocked(format!(
@@ -64,7 +69,7 @@ impl TenantTable {
             key_type: KeyType::of(&key_cast),
             key_cast,
             columns: table.columns.into_iter().map(|column| column.name).collect(),
-            filtered: table.has_row_security,
+            is_filtered: table.has_row_security,
             trusts_row_security: participant.tables.values().any(|rule| rule.trust_row_security),
             settings: participant.settings.clone(),
         })
@@ -90,7 +95,7 @@ impl TenantTable {
 
     /// Whether row security applies, so that this role sees only the row of the tenant that `settings` name.
     pub fn is_filtered(&self) -> bool {
-        self.filtered
+        self.is_filtered
     }
 
     pub async fn oid(&self, connection: &mut PgConnection) -> Result<i64> {
@@ -136,18 +141,18 @@ impl TenantTable {
         super::settings::publish(connection, [&self.sql, key, &self.key_cast], application).await
     }
 
-    /// Applies the participant's `settings` for this tenant to the transaction. Unless a rule trusts row security, it
-    /// is turned off, so that a query which it would filter fails rather than misses rows.
+    /// Applies the participant's `settings` for this tenant to the transaction. Unless a rule trusts row security, this
+    /// also sets `row_security = off`, under which a query fails if a policy would have hidden rows from it.
     async fn apply_settings(&self, connection: &mut PgConnection, key: &TenantKey) -> Result<()> {
         set_local(connection, &self.settings, Some(key)).await?;
-        let unfiltered = if self.trusts_row_security { "" } else { "SET LOCAL row_security = off" };
-        Ok(database::run(connection, format!("{}; {unfiltered}", database::CUSTOM_PLANS)).await?)
+        let row_security_off = if self.trusts_row_security { "" } else { "SET LOCAL row_security = off" };
+        Ok(database::run(connection, format!("{}; {row_security_off}", database::CUSTOM_PLANS)).await?)
     }
 
     /// Returns a placeholder tenant key of the right type, for testing that a query can run.
     pub fn nobody(&self) -> TenantKey {
         let key = ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.key_type.parse(key));
-        key.expect("every type of key reads one of these")
+        key.expect("every key type can parse one of these")
     }
 
     fn wrong_type(&self, typed: &str) -> Fault {

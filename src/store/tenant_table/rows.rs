@@ -53,7 +53,8 @@ impl TenantTable {
         })
     }
 
-    /// Whether the request is certainly about another tenant than the one that has its tenant key now.
+    /// Whether the request is certainly not about the tenant that has its tenant key now, because it names another
+    /// tenant table or the fingerprints differ.
     pub async fn is_about_another(&self, connection: &mut PgConnection, request: &Request) -> Result<bool> {
         if self.require_same_table(request).is_err() {
             return Ok(true);
@@ -78,7 +79,7 @@ impl TenantTable {
 
     /// Returns every tenant key, or `None` if row security may hide some.
     pub async fn all_keys(&self, database: &Database) -> Result<Option<Vec<String>>> {
-        if self.filtered {
+        if self.is_filtered {
             return Ok(None);
         }
         let sql = format!("SELECT ARRAY(SELECT {}::text FROM {})", quote(&self.config.key), self.sql);
@@ -105,11 +106,13 @@ impl TenantTable {
         Ok(keys.iter().filter_map(|key| self.parse(key).ok()).collect())
     }
 
-    /// Returns the tenant keys that the ledger has as deleted and that have a row, or nothing if the table
-    /// `is_filtered`. Each comes with a version text, which changes whenever its row is written or it gets another
-    /// ledger entry.
+    /// Returns the tenant keys that the ledger lists as deleted but that have a row. It returns none if row security
+    /// applies to the table.
+    ///
+    /// Each key comes with a version (the row's `xmin` and the number of ledger entries), which changes whenever the
+    /// row is written or the key gets another entry.
     pub async fn deleted_keys_in_use(&self, connection: &mut PgConnection) -> Result<Vec<(String, String)>> {
-        if self.filtered {
+        if self.is_filtered {
             return Ok(Vec::new());
         }
         let sql = format!(
@@ -136,9 +139,9 @@ impl TenantTable {
         Ok(keyed(sql, key).fetch_optional(connection).await?.is_some())
     }
 
-    /// Reads the row with this tenant key, and takes its fingerprint of `columns`.
+    /// Reads the row with this tenant key, and computes its fingerprint from `columns`.
     async fn read(&self, connection: &mut PgConnection, key: &TenantKey, columns: &[String]) -> Result<Option<Tenant>> {
-        if self.filtered {
+        if self.is_filtered {
             set_local(connection, &self.settings, Some(key)).await?;
         }
         let column = quote(&self.config.key);

@@ -20,13 +20,13 @@ impl TenantTable {
     ) -> Result<()> {
         let Some(sql) = sql else { return Ok(()) };
         self.run_statement(connection, name, sql, key).await?;
-        match self.has_fingerprint(connection, key, known).await? {
-            Some(false) => Err(Fault::blocked(format!(
+        if self.has_fingerprint(connection, key, known).await? == Some(false) {
+            return Err(Fault::blocked(format!(
                 "{name} changes the fingerprint ({}), which must be of columns that never change",
                 list(&known.columns)
-            ))),
-            _ => Ok(()),
+            )));
         }
+        Ok(())
     }
 
     /// Returns the first reason in `refuse_if` that applies to this tenant now.

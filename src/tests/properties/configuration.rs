@@ -52,6 +52,7 @@ uploads = { column = "workspace_id", objects = [{ store = "files", key = "path" 
 users = { keep = "shared", set_null = ["last_workspace_id"] }
 "#;
 
+/// TOML values of many types, which `mutate` puts in place of a setting's own.
 const VALUES: [&str; 14] = [
     "0",
     "-1",
@@ -74,6 +75,7 @@ fn parse(text: &str) -> Result<(Config, Sections)> {
     Ok((Config::parse(&source)?, Sections::parse(&source)?))
 }
 
+/// Returns `VALID` with one or two lines removed, swapped, repeated or changed.
 fn mutate(rng: &mut Rng) -> String {
     let mut lines: Vec<String> = VALID.lines().map(String::from).collect();
     for _ in 0..rng.usize(1..=2) {
@@ -91,7 +93,7 @@ fn mutate(rng: &mut Rng) -> String {
 }
 
 #[test]
-fn a_mutated_file_is_refused_by_name_or_keeps_the_rules_that_protect_neighbours() {
+fn a_mutated_file_is_refused_with_its_name_or_keeps_the_rules_that_protect_neighbours() {
     assert!(parse(VALID).is_ok());
     let mut accepted = 0;
     let mut refused = 0;

@@ -17,6 +17,7 @@ const AWKWARD: [&str; 28] = [
     "$", "{", "}", "%", "é", "ß", "\u{202e}", "🦀",
 ];
 
+/// Runs `property` once for each seed below `count`, and prints the seed if it panics.
 fn for_seeds(count: u64, mut property: impl FnMut(&mut Rng)) {
     for seed in 0..count {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| property(&mut Rng::with_seed(seed)))) {
@@ -30,13 +31,13 @@ fn one_of<T: Copy>(rng: &mut Rng, items: &[T]) -> T {
     items[rng.usize(..items.len())]
 }
 
-/// Joins up to `most` pieces, picked at random.
-fn text_of(rng: &mut Rng, pieces: &[&str], most: usize) -> String {
-    (0..rng.usize(..=most)).map(|_| one_of(rng, pieces)).collect()
+/// Joins up to `max_pieces` pieces, picked at random.
+fn text_of(rng: &mut Rng, pieces: &[&str], max_pieces: usize) -> String {
+    (0..rng.usize(..=max_pieces)).map(|_| one_of(rng, pieces)).collect()
 }
 
-fn awkward(rng: &mut Rng, most: usize) -> String {
-    text_of(rng, &AWKWARD, most)
+fn awkward(rng: &mut Rng, max_pieces: usize) -> String {
+    text_of(rng, &AWKWARD, max_pieces)
 }
 
 /// Drops, replaces or repeats a few characters somewhere.
@@ -44,11 +45,11 @@ fn garble(rng: &mut Rng, text: &str) -> String {
     let mut characters: Vec<char> = text.chars().collect();
     let start = rng.usize(..=characters.len());
     let end = (start + rng.usize(..6)).min(characters.len());
-    let instead: Vec<char> = match rng.u8(..3) {
+    let replacement: Vec<char> = match rng.u8(..3) {
         0 => Vec::new(),
         1 => awkward(rng, 3).chars().collect(),
         _ => characters[start..end].repeat(2),
     };
-    characters.splice(start..end, instead);
+    characters.splice(start..end, replacement);
     characters.into_iter().collect()
 }

@@ -1,5 +1,6 @@
-//! Tests of several addresses in `AMQP_URL`, and of the check of RabbitMQ's version. `./dev cluster` and `./dev
-//! outdated` test the same with a real cluster and a real old release.
+//! Tests of several addresses in `AMQP_URL`, and of the check of RabbitMQ's version.
+//!
+//! `./dev cluster` and `./dev outdated` test the same with a real cluster and a real old release.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -10,6 +11,7 @@ use crate::support::proxy::Proxy;
 use crate::support::{Queue, server};
 use crate::workflow::crm;
 
+/// Starts two proxies to the test broker. Returns them, and the `AMQP_URL` variable that lists both.
 async fn two_routes() -> (Proxy, Proxy, (&'static str, String)) {
     let first = Proxy::to(&server("AMQP_URL")).await;
     let second = Proxy::to(&server("AMQP_URL")).await;
@@ -56,7 +58,8 @@ async fn a_broker_that_states_an_old_version_is_refused() {
     broker.read_exact(&mut greeting).await.unwrap();
     greeting.resize(8 + u32::from_be_bytes(*greeting.last_chunk().unwrap()) as usize, 0);
     broker.read_exact(&mut greeting[7..]).await.unwrap();
-    // The real greeting, with other digits after the field's name, type and length.
+    // Replace the version in the real greeting. Its digits start 13 bytes into the field: after the name's length (1),
+    // the name (7), the type (1) and the value's length (4).
     let digits = greeting.windows(9).position(|field| field == b"\x07versionS").unwrap() + 13;
     greeting[digits..digits + 5].copy_from_slice(b"3.9.1");
 

@@ -41,7 +41,7 @@ async fn a_lease_is_renewed_through_a_pooler() {
 }
 
 #[tokio::test]
-async fn a_pooler_that_loses_prepared_statements_is_named_with_the_fix() {
+async fn a_pooler_that_loses_prepared_statements_causes_an_error_that_gives_the_fix() {
     let world = crm(Queue::InProcess).await;
     // The first statement to fail may be in the preflight or before it, so the advice may be on either stream.
     let world = through_pooler(world, "");

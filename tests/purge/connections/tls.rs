@@ -11,6 +11,7 @@ use crate::workflow::crm;
 type Route = (&'static str, &'static str);
 
 const RIGHT: Route = ("localhost", "ca");
+/// Routes that must be refused, each with the error that it gives.
 const WRONG: [(Route, &str); 2] = [
     (("localhost", "other-ca"), "invalid peer certificate: UnknownIssuer"),
     (("127.0.0.1", "ca"), "invalid peer certificate: certificate not valid for name \"127.0.0.1\""),
@@ -66,7 +67,7 @@ async fn with_files() -> (World, String) {
 }
 
 #[tokio::test]
-async fn a_purge_completes_with_every_server_behind_a_private_authority() {
+async fn a_purge_completes_with_every_server_using_a_private_certificate_authority() {
     let (mut world, bucket) = with_files().await;
     world.env = [postgres(&world, RIGHT), rabbitmq(RIGHT), s3(RIGHT)].concat();
     let gate = world.db.close_gate().await;

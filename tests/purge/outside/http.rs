@@ -20,8 +20,8 @@ fn reply(value: Value) -> Option<Response> {
 
 type Answer = fn(usize) -> Option<Response>;
 
-/// Starts a stub service that has nothing of tenant 1's. `answer` replaces its reply to `operation`, and is given the
-/// number of earlier calls.
+/// Starts a stub service that has one card for every tenant except tenant 1. `answer` replaces its reply to
+/// `operation`. It is given the number of earlier calls, and returns `None` to leave the call unanswered.
 async fn service(
     operation: &'static str,
     answer: impl Fn(usize) -> Option<Response> + Send + Sync + 'static,
@@ -108,7 +108,7 @@ async fn a_bad_service_ends_in_a_clear_failure_and_never_in_completed() {
 }
 
 #[tokio::test]
-async fn a_manifest_that_changes_during_the_purge_fails_it_by_name() {
+async fn a_manifest_that_changes_during_the_purge_fails_it_and_names_the_change() {
     let has_removed = AtomicBool::new(false);
     let stub = Stub::new(move |call, _| match call.target.trim_start_matches("/purge/") {
         "manifest" if has_removed.load(SeqCst) => reply(json!({ "protocol": 1, "resources": ["cards", "notes"] })),
@@ -128,16 +128,10 @@ async fn a_manifest_that_changes_during_the_purge_fails_it_by_name() {
 
 #[tokio::test]
 async fn a_service_that_is_down_or_speaks_another_protocol_is_refused_before_anything_goes() {
-    service("manifest", |_| Some(StatusCode::SERVICE_UNAVAILABLE.into_response()))
-        .await
-        .0
-        .is_blocked_first("answered 503")
-        .await;
-    service("manifest", |_| reply(json!({ "protocol": 2, "resources": ["cards"] })))
-        .await
-        .0
-        .is_blocked_first("speaks protocol 2")
-        .await;
+    let (world, _stub) = service("manifest", |_| Some(StatusCode::SERVICE_UNAVAILABLE.into_response())).await;
+    world.is_blocked_first("answered 503").await;
+    let (world, _stub) = service("manifest", |_| reply(json!({ "protocol": 2, "resources": ["cards"] }))).await;
+    world.is_blocked_first("speaks protocol 2").await;
 }
 
 #[tokio::test]

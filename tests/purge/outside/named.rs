@@ -47,7 +47,7 @@ async fn every_version_of_exactly_the_named_keys_goes_unless_a_surviving_row_nam
 }
 
 #[tokio::test]
-async fn many_named_objects_go_whole_though_a_worker_is_killed() {
+async fn all_of_many_named_objects_are_deleted_although_a_worker_is_killed() {
     for queue in QUEUES {
         let rows = "INSERT INTO uploads SELECT :w, 'k' || CASE WHEN n > 1 OR :w = 2 THEN md5(:w || '/' || n) ELSE '' END FROM generate_series(1, CASE :w WHEN 1 THEN 1100 ELSE 300 END) n";
         let mut world = World::new(UPLOADS, rows, RULE).await.on(queue);
@@ -85,7 +85,7 @@ async fn a_named_object_that_is_written_again_is_found_by_verification() {
 }
 
 #[tokio::test]
-async fn objects_that_are_declared_after_their_rows_went_block() {
+async fn an_objects_rule_that_is_added_after_its_rows_were_deleted_blocks() {
     let schema = format!("{UPLOADS} ALTER TABLE workspaces ADD parent_id bigint REFERENCES workspaces");
     let mut world =
         World::new(&schema, "INSERT INTO uploads VALUES (:w, 'own-:w')", "uploads = { column = 'workspace_id' }").await;
@@ -99,7 +99,7 @@ async fn objects_that_are_declared_after_their_rows_went_block() {
 }
 
 #[tokio::test]
-async fn an_object_that_the_tenants_own_row_comes_to_name_at_the_last_moment_goes_too() {
+async fn an_object_that_the_tenants_row_names_only_after_a_last_moment_write_is_deleted() {
     let mut world = World::new(
         "ALTER TABLE workspaces ADD logo text",
         "",

@@ -13,11 +13,12 @@ use crate::support::{QUEUES, Queue, Role};
 use crate::workflow::crm;
 
 #[tokio::test]
-async fn notices_and_the_flush_are_retried_under_one_id_and_hold_nothing_up() {
+async fn notices_and_the_flush_are_retried_under_one_id_and_do_not_delay_the_purge() {
     for queue in QUEUES {
         let is_up = Arc::new(AtomicBool::new(false));
-        let shared = is_up.clone();
-        let status = move || if shared.load(Ordering::SeqCst) { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND };
+        let is_up_for_stub = is_up.clone();
+        let status =
+            move || if is_up_for_stub.load(Ordering::SeqCst) { StatusCode::NO_CONTENT } else { StatusCode::NOT_FOUND };
         let mut world = crm(queue).await;
         let stub = Stub::new(move |_, _| Some(status().into_response())).await;
         world.config.others = format!(

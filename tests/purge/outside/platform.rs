@@ -131,9 +131,8 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
     );
     let mut types = Vec::new();
     while types.len() < 3 {
-        types.push(
-            received.next_line().await.unwrap().unwrap().parse::<Value>().unwrap()["type"].as_str().unwrap().to_owned(),
-        );
+        let webhook: Value = received.next_line().await.unwrap().unwrap().parse().unwrap();
+        types.push(webhook["type"].as_str().unwrap().to_owned());
     }
     types.sort();
     assert_eq!(types, ["cache.flush", "purge.completed", "purge.scheduled"]);

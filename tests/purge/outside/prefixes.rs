@@ -72,7 +72,7 @@ async fn a_legal_hold_blocks_after_all_else_is_gone_and_a_retry_counts_each_vers
 }
 
 #[tokio::test]
-async fn a_prefix_that_an_object_may_hide_is_never_called_empty() {
+async fn a_prefix_that_an_object_may_hide_is_never_counted_as_empty() {
     let bucket = Bucket::new().await;
     bucket.keep_versions().await;
     bucket.put("w/1/hidden").await;
@@ -118,14 +118,14 @@ async fn the_ledger_can_live_in_a_bucket() {
 #[tokio::test]
 async fn slow_down_is_a_transient_fault_and_a_store_that_only_claims_to_delete_is_caught() {
     let version = "<Version><Key>w/1/a</Key><VersionId>v</VersionId></Version>";
-    let per_key =
+    let slow_down_for_one_key =
         "<DeleteResult><Error><Key>w/1/a</Key><VersionId>v</VersionId><Code>SlowDown</Code></Error></DeleteResult>";
     let stub = Stub::new(move |call, earlier| {
         let listed =
             if call.target.contains("versions") && call.target.contains("prefix=w%2F1%2F") { version } else { "" };
         Some(match (call.target.contains("?delete"), earlier) {
             (true, 0) => (StatusCode::SERVICE_UNAVAILABLE, "<Error><Code>SlowDown</Code></Error>").into_response(),
-            (true, 1) => per_key.into_response(),
+            (true, 1) => slow_down_for_one_key.into_response(),
             (true, _) => "<DeleteResult></DeleteResult>".into_response(),
             _ if call.target.contains("uploads") => {
                 "<ListMultipartUploadsResult></ListMultipartUploadsResult>".into_response()

@@ -60,7 +60,7 @@ async fn the_stripped_row_of_a_deleted_tenant_does_not_protect_its_prefix() {
 
 /// Only the server can tell that `1x` is not a `numeric`, and its error aborts the lookup's transaction.
 #[tokio::test]
-async fn a_folder_that_cannot_be_a_tenants_does_not_hide_the_neighbour_after_it() {
+async fn a_folder_whose_name_is_no_valid_tenant_key_does_not_stop_the_search_for_neighbours() {
     let bucket = Bucket::with(&["w/2/a"]).await;
     let expected = bucket.contents().await;
     bucket.put("w/1x/a").await;
@@ -79,7 +79,7 @@ async fn a_folder_that_cannot_be_a_tenants_does_not_hide_the_neighbour_after_it(
 }
 
 #[tokio::test]
-async fn two_purges_at_once_do_not_leave_an_object_under_a_prefix_to_each_other() {
+async fn two_purges_at_once_do_not_both_spare_an_object_that_only_they_share() {
     let bucket = Bucket::with(&["w/2/a"]).await;
     let expected = bucket.contents().await;
     bucket.put("w/1/a").await;
@@ -108,7 +108,8 @@ async fn two_purges_at_once_do_not_leave_an_object_under_a_prefix_to_each_other(
     assert_eq!(bucket.contents().await, expected);
 }
 
-/// A worker that only deletes objects reads the catalog in tenant 3's purge. Then `change` runs, and tenant 1 is purged.
+/// Purges tenant 3, so that the worker for the bucket has read the catalog. Then runs the schema change `change`,
+/// purges tenant 1 with the same workers, and asserts that exactly the objects in `staying` are left.
 async fn purge_after_a_change_of_tables(change: &str, staying: &[&str]) {
     let bucket = Bucket::with(staying).await;
     let expected = bucket.contents().await;

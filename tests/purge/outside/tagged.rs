@@ -26,7 +26,7 @@ pub async fn ses() -> aws_sdk_sesv2::Client {
 }
 
 /// Sets up a participant of this kind, and rows of tenant 1 that name `ids`.
-async fn owning(kind: &str, ids: &[&str]) -> World {
+async fn with_ids(kind: &str, ids: &[&str]) -> World {
     let rows = format!(
         "INSERT INTO owned SELECT :w, CASE :w WHEN 1 THEN id END FROM unnest(ARRAY['{}']) id",
         ids.join("', '")
@@ -57,7 +57,7 @@ async fn a_pool_without_the_tenants_tag_is_left_alone_and_fails_the_request() {
     ] {
         let own = create(Some("1"), DeletionProtectionType::Inactive).await;
         let doubtful = create(tag, protection).await;
-        let world = owning("cognito", &[&own, &doubtful, "us-east-1_gone"]).await;
+        let world = with_ids("cognito", &[&own, &doubtful, "us-east-1_gone"]).await;
         assert!(world.run(&["plan", "1"]).await.exited(1).to_string().contains(&doubtful));
         assert!(!world.blocks(words).await.to_string().contains(&doubtful), "an id is a row's value");
         assert!(exists(&doubtful).await && !exists(&own).await);
@@ -77,24 +77,24 @@ async fn a_sender_identity_goes_only_with_the_tenants_tag() {
         let tag = aws_sdk_sesv2::types::Tag::builder().key("workspace").value(&identity[..1]).build().unwrap();
         client.create_email_identity().email_identity(identity).tags(tag).send().await.unwrap();
     }
-    assert_eq!(
-        owning("ses", &[&own, &shared]).await.blocks("has another tenant's tag").await["removed"]["aws"],
-        json!({ "identities": 1 })
-    );
+    let world = with_ids("ses", &[&own, &shared]).await;
+    let status = world.blocks("has another tenant's tag").await;
+    assert_eq!(status["removed"]["aws"], json!({ "identities": 1 }));
     assert!(client.get_email_identity().email_identity(&own).send().await.is_err());
     assert!(client.get_email_identity().email_identity(&shared).send().await.is_ok());
 }
 
 /// This test uses a stub, because moto never throttles, and deletes a pool even while it has a domain.
 #[tokio::test]
-async fn throttling_and_a_domain_that_is_still_going_are_transient_faults() {
+async fn throttling_and_a_domain_that_is_still_being_deleted_are_transient_faults() {
     let deletes = AtomicUsize::new(0);
     let stub = Stub::new(move |call, earlier| {
         let refuse = |kind: &str, message: &str| {
             (StatusCode::BAD_REQUEST, json!({ "__type": kind, "message": message }).to_string())
         };
         let is_delete = call.headers["x-amz-target"].to_str().unwrap().ends_with("DeleteUserPool");
-        let answer = match deletes.fetch_add(usize::from(is_delete), SeqCst) {
+        let earlier_deletes = deletes.fetch_add(usize::from(is_delete), SeqCst);
+        let answer = match earlier_deletes {
             // The very first call is the preflight's.
             0 if earlier == 0 || is_delete => refuse("TooManyRequestsException", "slow down"),
             1 if is_delete => {
@@ -106,7 +106,7 @@ async fn throttling_and_a_domain_that_is_still_going_are_transient_faults() {
         Some(answer.into_response())
     })
     .await;
-    let mut world = owning("cognito", &["us-east-1_abc"]).await;
+    let mut world = with_ids("cognito", &["us-east-1_abc"]).await;
     world.env =
         vec![("AWS_ENDPOINT_URL_COGNITO_IDENTITY_PROVIDER", stub.url.clone()), ("AWS_MAX_ATTEMPTS", "1".into())];
     world.purges_cleanly().await;

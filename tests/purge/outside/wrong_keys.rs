@@ -91,7 +91,7 @@ async fn a_rule_whose_files_are_all_gone_can_be_waived() {
 }
 
 #[tokio::test]
-async fn a_retry_does_not_miss_the_objects_that_its_own_purge_has_deleted() {
+async fn a_retry_is_not_blocked_because_its_own_purge_has_deleted_the_named_objects() {
     let bucket = Bucket::with(&["w/2/a"]).await;
     let expected = bucket.contents().await;
     bucket.put("logo").await;
@@ -144,7 +144,7 @@ async fn after_a_restore_only_other_tenants_values_can_show_a_rule_to_be_wrong()
 }
 
 #[tokio::test]
-async fn an_empty_column_behind_a_constant_is_no_value() {
+async fn an_empty_column_names_no_object_even_if_the_key_expression_prefixes_it() {
     let bucket = Bucket::with(&["media/other"]).await;
     let mut world = with_values("''", &bucket).await;
     let expected = bucket.contents().await;
@@ -257,7 +257,7 @@ async fn with_stub_store(value: &str) -> (World, Arc<AtomicUsize>) {
 }
 
 #[tokio::test]
-async fn a_right_rule_is_proved_by_one_request() {
+async fn a_correct_rule_is_confirmed_by_one_request() {
     let (world, lookups) = with_stub_store("'up/:w/' || n FROM generate_series(1, 3000) n").await;
     world.run(&["plan", "1"]).await.succeeded();
     assert_eq!(lookups.load(Ordering::Relaxed), 1);
