@@ -8,7 +8,8 @@ use crate::support::World;
 async fn purge_with_foreign_cursors(lanes: &str, changed: usize, foreign: &str) {
     let mut world = World::new(
         "CREATE TABLE events (workspace_id bigint REFERENCES workspaces); CREATE INDEX ON events (workspace_id)",
-        "INSERT INTO events SELECT :w FROM generate_series(1, 2000)",
+        // The neighbour has few rows, so that each lane's range of pages has some of the tenant's.
+        "INSERT INTO events SELECT :w FROM generate_series(1, CASE :w WHEN 1 THEN 3000 ELSE 20 END)",
         "events = { column = 'workspace_id' }",
     )
     .await;
