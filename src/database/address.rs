@@ -2,7 +2,7 @@
 
 use sqlx::postgres::PgConnectOptions;
 
-/// Parts of the names of PostgreSQL's own settings, by which no proxy routes. Any other option may be a route.
+/// Parts of the names of PostgreSQL's own settings. A proxy may choose a server by any option other than these.
 const PLAIN_SETTINGS: [&str; 16] = [
     "_cost",
     "_mem",

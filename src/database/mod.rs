@@ -40,7 +40,7 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 
     SET LOCAL plan_cache_mode = force_generic_plan";
 /// Statements on the application's tables are planned for their own values, since tenants differ greatly in size.
 pub const CUSTOM_PLANS: &str = "SET LOCAL plan_cache_mode TO DEFAULT";
-/// Takes back `Commit::Asynchronous`. Once this transaction has committed, all earlier ones are on disk too.
+/// Overrides `Commit::Asynchronous`. Once this transaction has committed, all earlier ones are on disk too.
 pub const SYNCHRONOUS_COMMIT: &str = "SET LOCAL synchronous_commit TO DEFAULT";
 
 pub enum Commit {
@@ -110,7 +110,7 @@ impl Database {
     }
 
     pub async fn begin_as(&self, start: StartRole, commit: Commit) -> Result<Transaction> {
-        // Behind a pooler no plan is kept, so starting with the replica role would save nothing.
+        // Behind a pooler no query plan is cached, so starting with the replica role would save nothing.
         let mut tx = self.connection(if self.is_pooled() { StartRole::Default } else { start }).await?;
         let begin = match commit {
             Commit::Synchronous => BEGIN.to_owned(),
@@ -130,7 +130,7 @@ impl Database {
         Ok(())
     }
 
-    /// Whether the URL has the parameter that a pooler needs.
+    /// Whether we connect through a pooler such as PgBouncer, for which the URL must turn off the statement cache.
     fn is_pooled(&self) -> bool {
         self.url.contains("statement-cache-capacity=0")
     }

@@ -1,4 +1,4 @@
-//! A value that one statement returns and another takes, unread.
+//! A value of any type that one statement returns, and that is bound to another statement without being decoded.
 
 use sqlx::encode::IsNull;
 use sqlx::error::BoxDynError;

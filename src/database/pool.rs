@@ -29,7 +29,7 @@ const LONGEST_LIFE: Duration = Duration::from_secs(1800);
 
 /// The `session_replication_role` with which a connection is opened.
 ///
-/// Each change of that setting discards all of a session's plans, so a transaction that needs the replica role is faster
+/// Each change of that setting discards a session's query plans, so a transaction that needs the replica role is faster
 /// on a connection that already has it. This is only an optimization: a pooler or the server may refuse the option.
 #[derive(Clone, Copy, PartialEq)]
 pub enum StartRole {
@@ -180,7 +180,7 @@ async fn close(backends: Vec<Backend>) {
 /// A connection in use. Dropping it rolls back whatever transaction it has open.
 pub struct Checkout(Option<(Object<Connector>, OwnedSemaphorePermit)>);
 
-const IS_HELD: &str = "the connection is taken only by methods that consume the checkout";
+const HOLDS_CONNECTION: &str = "the connection is taken only by methods that consume the checkout";
 
 impl Checkout {
     pub async fn commit(mut self) -> sqlx::Result<()> {
@@ -193,7 +193,7 @@ impl Checkout {
 
     /// Returns the connection to the pool. It must have no transaction open.
     pub(super) fn release(mut self) {
-        self.0.take().expect(IS_HELD).0.idle_since = Some(Instant::now());
+        self.0.take().expect(HOLDS_CONNECTION).0.idle_since = Some(Instant::now());
     }
 }
 
@@ -213,12 +213,12 @@ impl Deref for Checkout {
     type Target = PgConnection;
 
     fn deref(&self) -> &PgConnection {
-        &self.0.as_ref().expect(IS_HELD).0.connection
+        &self.0.as_ref().expect(HOLDS_CONNECTION).0.connection
     }
 }
 
 impl DerefMut for Checkout {
     fn deref_mut(&mut self) -> &mut PgConnection {
-        &mut self.0.as_mut().expect(IS_HELD).0.connection
+        &mut self.0.as_mut().expect(HOLDS_CONNECTION).0.connection
     }
 }

@@ -41,7 +41,7 @@ pub async fn run(connection: &mut PgConnection, sql: impl Into<String>) -> sqlx:
     sqlx::Executor::execute(connection, sqlx::raw_sql(AssertSqlSafe(sql.into()))).await.map(drop)
 }
 
-/// Applies a participant's `settings` for this transaction. With no tenant, puts them back.
+/// Applies a participant's `settings` for this transaction. With no tenant, it resets them to their defaults.
 pub async fn set_local(
     connection: &mut PgConnection,
     settings: &BTreeMap<String, String>,

@@ -26,7 +26,7 @@ fn unquote(text: &str, quote: &str) -> String {
     inside.replace(&quote.repeat(2), quote).to_lowercase()
 }
 
-/// The names that a piece of SQL uses. They are not resolved, so an answer may be yes for an unrelated namesake.
+/// The names that a piece of SQL uses. They are not resolved, so anything else of the same name matches too.
 pub struct Names {
     identifiers: BTreeSet<String>,
     strings: BTreeSet<String>,
@@ -39,13 +39,13 @@ impl Names {
         Self { identifiers: identifiers(sql).collect(), strings: strings.map(|(_, text)| unquote(text, "'")).collect() }
     }
 
-    /// Only a subquery can read another table.
+    /// Whether the SQL has this name and a subquery, without which it cannot read another table.
     pub fn may_read_table(&self, name: &str) -> bool {
         let has_subquery = self.identifiers.contains("from") || self.identifiers.contains("table");
         has_subquery && self.identifiers.contains(&name.to_lowercase())
     }
 
-    /// A string counts too, because `to_jsonb(notes) ->> 'owner_id'` reads the column `owner_id`.
+    /// Whether the SQL has this name, even in a string: `to_jsonb(notes) ->> 'owner_id'` reads the column `owner_id`.
     pub fn may_read_column(&self, name: &str) -> bool {
         let name = name.to_lowercase();
         self.identifiers.contains(&name) || self.strings.contains(&name)

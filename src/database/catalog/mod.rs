@@ -98,9 +98,8 @@ impl Catalog {
 
         foreign_keys.retain(|key| relations.contains_key(&key.child) && relations.contains_key(&key.parent));
         for child in &oids {
-            relations
-                .entry(*child)
-                .and_modify(|child| child.parents.retain(|parent| oids.binary_search(parent).is_ok()));
+            let was_read = |parent: &Oid| oids.binary_search(parent).is_ok();
+            relations.entry(*child).and_modify(|child| child.parents.retain(was_read));
             for parent in relations[child].parents.clone() {
                 relations.entry(parent).and_modify(|parent| parent.children.push(*child));
             }
@@ -121,7 +120,8 @@ impl Catalog {
         Ok(sqlx::query_as::<_, Version>(VERSION).fetch_one(connection).await?.tables == self.version.tables)
     }
 
-    /// Whether these relations still have the foreign keys and triggers that were read. The caller must have locked them.
+    /// Whether these relations still have the foreign keys and triggers that were read. The caller must have locked
+    /// them.
     pub async fn are_unchanged(&self, connection: &mut PgConnection, oids: &[Oid]) -> sqlx::Result<bool> {
         let live: Vec<(Oid, String)> = fetch(connection, HASHES, oids).await?;
         Ok(live.len() == oids.len() && live.iter().all(|(oid, hash)| self.hashes[oid] == *hash))
@@ -168,7 +168,7 @@ impl std::ops::Index<Oid> for Catalog {
     }
 }
 
-/// All queries then see one snapshot, and print every name with its schema.
+/// Begins a read-only transaction whose queries all see one snapshot, and print every name with its schema.
 async fn begin_snapshot(database: &Database) -> Result<Transaction> {
     let mut tx = database.begin().await?;
     let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SET LOCAL search_path = pg_catalog; \

@@ -131,7 +131,7 @@ impl Relation {
         self.columns.iter().find(|column| column.number == number).expect("the catalog was read in one snapshot")
     }
 
-    /// SQL for the rows that a foreign key on it applies to: those of its partitions, but not of tables that inherit.
+    /// SQL for the rows that the relation's foreign keys cover: its own and its partitions', but no inheriting table's.
     pub fn own_rows(&self) -> String {
         if self.has_partitions() { self.sql.clone() } else { format!("ONLY {}", self.sql) }
     }
@@ -154,7 +154,7 @@ impl Relation {
         self.indexes.iter().any(|index| index.is_unique && self.are_among(&index.columns, names))
     }
 
-    /// Whether an index starts with one of these columns.
+    /// Whether an index starts with one of these columns. A partial index counts only if it has no other column.
     pub fn is_indexed(&self, names: &[&str]) -> bool {
         self.indexes
             .iter()
@@ -167,6 +167,7 @@ impl Relation {
         self.indexes.iter().any(|index| index.is_plain && leads(index))
     }
 
+    /// Whether an index may serve a condition on an expression. An index on a `jsonb` column counts too.
     pub fn has_expression_index(&self) -> bool {
         self.indexes
             .iter()

@@ -19,7 +19,9 @@ const SETTINGS: &str = "
 pub struct Server {
     /// Our role's name, quoted.
     pub role: String,
+    /// True if our role may set `session_replication_role`, and so may use the replica role.
     pub may_skip_triggers: bool,
+    /// True if our sessions start in the replica role.
     pub skips_triggers_by_default: bool,
     pub may_set_deadlock_timeout: bool,
     deadlock_timeout_ms: i64,

@@ -20,7 +20,7 @@ const CHUNKS: &str = "
 
 const CITUS_TABLES: &str = "SELECT logicalrelid::oid::int8 FROM pg_catalog.pg_dist_partition ORDER BY 1";
 
-/// Storage that we refuse.
+/// The kinds of storage that a purge does not support.
 #[derive(Clone, PartialEq)]
 pub enum Storage {
     /// A query on `ONLY` a TimescaleDB chunk misses its compressed rows, which have no `ctid` either.
@@ -84,8 +84,8 @@ impl Catalog {
         self.foreign_keys.retain(|_| is_copy.next() == Some(false));
     }
 
-    /// The hypertable's key stands for its chunks' copies. A query on the hypertable also sees the rows of a chunk
-    /// that was added or compressed a moment ago.
+    /// Whether this is a chunk's copy of its hypertable's foreign key. We check only the original, because a query on
+    /// the hypertable also sees the rows of a chunk that was added or compressed a moment ago.
     fn is_copy_on_a_chunk(&self, key: &ForeignKey) -> bool {
         let names = |key: &ForeignKey| -> Vec<(&String, &String)> {
             self.pairs(key).into_iter().map(|(child, parent)| (&child.name, &parent.name)).collect()
@@ -97,7 +97,7 @@ impl Catalog {
     }
 }
 
-/// Such a table is part of its chunk, and so needs no rule.
+/// Whether TimescaleDB keeps compressed rows in this table, which is then part of a chunk and needs no rule.
 fn holds_compressed_rows(name: &str) -> bool {
     name.strip_prefix("_timescaledb_internal.").is_some_and(|name| {
         name.starts_with("compress_hyper_")

@@ -1,11 +1,11 @@
-//! The tenant table's entry in the catalog, and when that table takes two spellings for the same tenant key.
+//! The tenant table's entry in the catalog, and which spellings of a tenant key that table treats as equal.
 
 use super::{Column, Index, Relation, RelationKind, begin_snapshot, read_relations};
 use crate::database::{Database, tokens};
 use crate::domain::fault::{Fault, Result};
 use crate::domain::text::nearest;
 
-/// Reads that table alone, since every command needs it and most need no more of the catalog.
+/// Reads only the tenant table, since every command needs it and most need no more of the catalog.
 pub async fn read_tenant_table(control: &Database, name: &str) -> Result<Relation> {
     let is_table = |relation: &Relation| matches!(relation.kind, RelationKind::Table | RelationKind::Partitioned);
     let mut tx = begin_snapshot(control).await?;
@@ -18,7 +18,7 @@ pub async fn read_tenant_table(control: &Database, name: &str) -> Result<Relatio
     Err(Fault::blocked(format!("[tenants]: {} has no table `{name}`{hint}", control.address)))
 }
 
-/// A tenant column of type `text` or `varchar` must be compared in this way, and not by its own `=`.
+/// How the tenant table compares keys. A `text` or `varchar` tenant column must be compared likewise, not by its `=`.
 #[derive(Clone, PartialEq)]
 pub enum KeyEquality {
     Exact,

@@ -29,7 +29,7 @@ impl Bookkeeping for Postgres {
         identity::require(&mut *self.database.begin().await?, &self.deployment, &self.database.address).await
     }
 
-    /// The keys of shared rows and large objects are left out: one that was spared has been another tenant's since.
+    /// Leaves out the keys of shared rows and large objects, because any that were spared now belong to another tenant.
     async fn inherit_saved_keys(&self, earlier: Uuid, subject: &Subject) -> Result<()> {
         let Some(request) = subject.request.filter(|request| *request != earlier) else { return Ok(()) };
         let model = &self.plan(Age::Any).await?.model;
@@ -37,7 +37,7 @@ impl Bookkeeping for Postgres {
         let shared = claims.filter(|claim| matches!(claim, Claim::WasReferencedBy(_)));
         let lists = shared.map(|claim| list_for_claim(model, claim));
         let except = lists.chain([LARGE_OBJECTS.to_owned()]).collect();
-        take_saved_keys(self, earlier, Some(&Heir { request, except })).await
+        move_or_drop_saved_keys(self, earlier, Some(&Heir { request, except })).await
     }
 
     async fn abandoned_rules(&self, subject: &Subject, old: &Plan, new: &Plan) -> Result<Vec<String>> {
@@ -61,14 +61,15 @@ impl Bookkeeping for Postgres {
         let mut tx = self.begin_batch(StartRole::Default).await?;
         authority::close(&mut tx, request.id, &request.tenant).await?;
         tallies::forget(&mut tx, request.id).await?;
-        // Anyone may sign up under a free name at any moment, and this database would not hear of it in time.
+        // A new tenant may take a text key at any moment, and this database would not learn of it in time to open its
+        // fences. So they are opened now.
         if !self.is_control && self.tenants.key_type() == KeyType::Text && !request.keeps_row() {
             authority::free_key(&mut tx, &request.tenant, &[]).await?;
         }
         tx.commit().await?;
         match request.keys_until {
             Some(_) => Ok(()),
-            None => take_saved_keys(self, request.id, None).await,
+            None => move_or_drop_saved_keys(self, request.id, None).await,
         }
     }
 
@@ -81,7 +82,7 @@ impl Bookkeeping for Postgres {
 }
 
 /// Moves a request's saved keys to the `heir`, or drops them if there is none, in short transactions.
-async fn take_saved_keys(postgres: &Postgres, request: Uuid, heir: Option<&Heir>) -> Result<()> {
+async fn move_or_drop_saved_keys(postgres: &Postgres, request: Uuid, heir: Option<&Heir>) -> Result<()> {
     let mut after = Some(saved_keys::Place::default());
     while let Some(place) = after {
         let mut tx = postgres.begin_batch(StartRole::Default).await?;

@@ -9,7 +9,7 @@ use crate::domain::fault::Fault;
 use crate::domain::tenant::TenantKey;
 use crate::domain::text::{argument, list};
 
-const NAMED_BLOCKERS: usize = 3;
+const MAX_NAMED_BLOCKERS: usize = 3;
 const TURN_OFF: &str =
     "turn it off for the purge with `settings`, or give its table's rule `skip_delete_triggers` or `delete_with`";
 
@@ -19,7 +19,7 @@ pub fn rows(count: u64) -> String {
 
 /// `first` is what a batch met, and `all` is what the preflight then found for the whole tenant.
 pub fn blocking_rows(plan: &DeletePlan, first: String, all: Vec<Blocker>, key: &TenantKey) -> String {
-    let named: Vec<&str> = all.iter().take(NAMED_BLOCKERS).map(|blocker| blocker.summary.as_str()).collect();
+    let named: Vec<&str> = all.iter().take(MAX_NAMED_BLOCKERS).map(|blocker| blocker.summary.as_str()).collect();
     let named = if named.is_empty() { first } else { named.join(". Also, ") };
     let or_triggers = match plan.running_triggers() {
         triggers if triggers.is_empty() => String::new(),

@@ -88,12 +88,12 @@ impl Postgres {
         Ok(plan)
     }
 
-    /// In the control database, a crash that loses a batch also loses the record of it, so it need not wait for the disk.
+    /// A batch in the control database commits asynchronously, since a crash that loses it also loses its record.
     async fn begin_batch(&self, role: StartRole) -> Result<Transaction> {
         self.database.begin_as(role, if self.is_control { Commit::Asynchronous } else { Commit::Synchronous }).await
     }
 
-    /// Where a batch has met blocking rows, this names the others too, so that one retry is enough.
+    /// Turns a batch's error into a fault. For blocking rows, it names other blockers too, so one retry is enough.
     async fn explain(&self, error: BatchError, plan: Arc<DeletePlan>, subject: &Subject) -> Fault {
         self.plans.clear().await;
         let BatchError::BlockingRows(first) = error else { return error.into() };
@@ -110,7 +110,7 @@ impl Postgres {
         Ok(sql::fence::write(&self.plan_for_sql().await?, &self.tenants.config.key))
     }
 
-    /// Ignores missing guards and rights, which the printed SQL is there to supply.
+    /// The plan for `sql guards` and `sql fence`. It may lack guards and rights, since the printed SQL supplies those.
     async fn plan_for_sql(&self) -> Result<DeletePlan> {
         let (plan, mut problems) = plan_cache::make_plan(self).await?;
         problems.0.retain(|problem| matches!(problem.kind, FindingKind::WrongRule | FindingKind::NoTable));

@@ -1,7 +1,7 @@
 //! Keeps the delete plan until the catalog changes.
 //!
-//! Workers run for months while tables and partitions come and go. So every use of the plan first asks the server for the
-//! catalog's version, which is one query, and each batch checks its tables again once it has locked them.
+//! Workers run for months while tables and partitions come and go. So every use of the plan first asks the server for
+//! the catalog's version, which is one query, and each batch checks its tables again once it has locked them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use super::problems::Problems;
 use crate::database::catalog::{Catalog, KeyEquality, read_tenant_table};
 use crate::domain::fault::Result;
 
-/// The catalog's version does not cover rights, functions and statistics, so only a plan's age limits how stale they are.
+/// How old a cached plan may be. That matters for rights, functions and statistics, which the catalog's version omits.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Age {
     Any,
@@ -31,8 +31,8 @@ impl DeletePlanCache {
     pub async fn get(&self, postgres: &Postgres, age: Age) -> Result<Arc<DeletePlan>> {
         let asked_at = Instant::now();
         let cached = self.0.lock().await.clone();
-        if let Some((_, plan)) =
-            cached.filter(|(made_at, _)| age == Age::Any || made_at.elapsed() < Duration::from_secs(1))
+        if let Some((made_at, plan)) = cached
+            && (age == Age::Any || made_at.elapsed() < Duration::from_secs(1))
         {
             let mut tx = postgres.database.begin().await?;
             if plan.model.catalog.is_current(&mut tx).await? {
@@ -57,13 +57,13 @@ impl DeletePlanCache {
     }
 }
 
-/// Reads the catalog, and plans for it as far as the rules fit.
+/// Reads the catalog and makes a plan. If there are problems, the plan is incomplete and must not be carried out.
 pub async fn make_plan(postgres: &Postgres) -> Result<(DeletePlan, Problems)> {
     let tenants = &postgres.tenants.config;
     let rules = &postgres.config.tables;
     let catalog = Catalog::read(&postgres.database).await?;
-    let tenant_table = match catalog.relations.values().find(|table| postgres.is_control && table.name == tenants.table)
-    {
+    let local_table = catalog.relations.values().find(|table| postgres.is_control && table.name == tenants.table);
+    let tenant_table = match local_table {
         Some(table) => table,
         None => &read_tenant_table(&postgres.control, &tenants.table).await?,
     };

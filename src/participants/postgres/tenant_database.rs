@@ -57,7 +57,7 @@ impl TenantDatabase {
         retained::has_stripped_tenant_row(&Reader::new(&self.postgres, subject).await?).await
     }
 
-    /// Whether the rows that go in the last transaction can make another tenant's purge spare a row or an object.
+    /// Whether the rows that the finalization deletes can make another tenant's purge spare a row or an object.
     pub async fn last_rows_may_share(&self) -> Result<bool> {
         let plan = self.postgres.plan(Age::Any).await?;
         let last = plan.purged_tables().filter(|table| plan.order.may_be_pinned(table.id));

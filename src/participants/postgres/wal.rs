@@ -1,7 +1,7 @@
 //! Keeps the server's WAL writer at work while large batches run.
 //!
-//! Between synchronous commits it sleeps for 200 ms, in which batches fill the WAL buffers. One of the batches must then
-//! write and sync a whole segment itself, and every session that writes waits for that.
+//! Between synchronous commits it sleeps for 200 ms, in which batches fill the WAL buffers. One of the batches must
+//! then write and sync a whole segment itself, and every session that writes waits for that.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,8 +13,8 @@ use crate::domain::fault::{FaultKind, Result};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(160);
-/// In bytes. The WAL buffers usually hold 16 MiB.
-const LITTLE_WAL: i64 = 1 << 20;
+/// In bytes of unwritten WAL. The WAL buffers usually hold 16 MiB.
+const SMALL_BACKLOG: i64 = 1 << 20;
 /// A transaction that has an id and has written nothing commits without waiting, and wakes the WAL writer.
 /// This returns how many bytes are waiting to be written.
 const EMPTY_COMMIT: &str = "SELECT (pg_current_wal_insert_lsn() - pg_current_wal_lsn())::int8, pg_current_xact_id()";
@@ -34,7 +34,7 @@ impl WalWaker {
         running
     }
 
-    /// Returns only with an error.
+    /// Wakes the WAL writer while batches run, the more often the more WAL is waiting. Returns only with an error.
     pub(super) async fn run(&self, database: &Database) -> Result<()> {
         let mut pause = SHORTEST_PAUSE;
         loop {
@@ -51,9 +51,9 @@ impl WalWaker {
                 }
                 other => other?,
             };
-            pause = if waiting < LITTLE_WAL {
+            pause = if waiting < SMALL_BACKLOG {
                 pause * 2
-            } else if waiting > 2 * LITTLE_WAL {
+            } else if waiting > 2 * SMALL_BACKLOG {
                 pause / 4
             } else {
                 pause

@@ -44,7 +44,7 @@ impl Check<'_> {
         }
     }
 
-    /// These are all zero unless rows block. Each claim is counted apart, since an OR of claims can use no index.
+    /// The counts of blocking rows. Each claim is counted separately, since an OR of claims can use no index.
     fn counts<'a>(&self, scope: Scope<'a>) -> Vec<Count<'a>> {
         let (table, start) = self.tables();
         let claims = scope.model.tables[start].claims.chunks(1);
@@ -56,7 +56,7 @@ impl Check<'_> {
         counts
     }
 
-    /// A multi-owner row blocks the purge of either owner, so it does not help that one of them is `leaving`.
+    /// Selects the blocking rows. Only referring rows are excused by `leaving`: a multi-owner row blocks both owners.
     fn rows(&self, scope: Scope, claims: &[Claim], leaving: &[Subject]) -> Selection {
         match *self {
             Self::MultiOwnerRows(table) => blockers::multi_owner_rows(scope, table, claims),
@@ -91,7 +91,7 @@ impl Check<'_> {
     }
 }
 
-/// Rows that the purge of a `leaving` tenant deletes do not count.
+/// Finds the tenant's blockers. A referring row does not count if the purge of a `leaving` tenant deletes it.
 pub async fn find(reader: &Reader<'_>, leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
     let scope = reader.scope();
     let mut blockers = Vec::new();
@@ -175,7 +175,7 @@ fn constraints_on(
     relation.checks.iter().filter(applies)
 }
 
-/// A tenant column whose type differs from the tenant key's may be unable to tell this tenant from another.
+/// Fails if a tenant column, whose type may differ from the tenant key's, cannot tell this tenant from another.
 pub async fn require_unambiguous_key(reader: &Reader<'_>) -> Result<()> {
     let Reader { postgres, subject, .. } = reader;
     let mut lenient_column = None;
@@ -199,7 +199,7 @@ pub async fn require_unambiguous_key(reader: &Reader<'_>) -> Result<()> {
     Ok(())
 }
 
-/// For a retry with new rules. A rule that needs keys of rows which are already gone cannot find the tenant's leftovers.
+/// Fails if a retry has added a rule that needs saved keys, and the rows with those keys have already been deleted.
 pub async fn require_no_lost_keys(reader: &Reader<'_>) -> Result<()> {
     let scope = reader.scope();
     let model = scope.model;

@@ -1,6 +1,7 @@
 //! The command `check`: finds what would stop, slow or surprise a purge of any tenant.
 
 use std::collections::BTreeSet;
+use std::iter::repeat;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,23 +85,21 @@ pub async fn invalid_sql(reader: &Reader<'_>) -> Result<Vec<Finding>> {
         if scope.model.is_tenant_table(table.id) && !table.strip.is_empty() {
             queries.extend(sql::retention::count_retained_tenant_row(scope, table.id));
         }
-        queries.extend(
-            table.rule.objects.iter().map(|rule| sql::objects::count_keys(scope, table.id, rule, Whose::Removed)),
-        );
+        for rule in &table.rule.objects {
+            queries.push(sql::objects::count_keys(scope, table.id, rule, Whose::Removed));
+        }
         for query in queries {
             let mut tx = reader.postgres.database.begin().await?;
             let query = scope.query(format!("SELECT WHERE false AND EXISTS ({query})"));
             let Err(error) = reader.session(&mut tx).await?.execute(query).await else { continue };
-            if !matches!(
-                SqlClass::of(&error),
-                Some(SqlClass::DataException | SqlClass::SyntaxErrorOrAccessRuleViolation)
-            ) {
+            let class = SqlClass::of(&error);
+            if !matches!(class, Some(SqlClass::DataException | SqlClass::SyntaxErrorOrAccessRuleViolation)) {
                 return Err(error).within(&table.name);
             }
             let fault = Fault::from(error);
             let cause = fault.diagnostics.unwrap_or(fault.summary);
-            findings
-                .push(Finding::error(FindingKind::WrongRule, format!("{}: {}: {cause}", table.rule.place, table.name)));
+            let message = format!("{}: {}: {cause}", table.rule.place, table.name);
+            findings.push(Finding::error(FindingKind::WrongRule, message));
         }
     }
     Ok(findings)
@@ -119,10 +118,8 @@ async fn leftovers(reader: &Reader<'_>) -> Result<Vec<Finding>> {
             let (count, parent) = match claim {
                 Claim::Column { column, filter, enforced: false } => {
                     let query = scope.query(sql::count::unknown_tenants(scope, table.id, column, filter)).bind(&keys);
-                    (
-                        reader.rows(&table.name, query).await?[0].try_get::<i64, _>(0)? as u64,
-                        tenants.config.table.as_str(),
-                    )
+                    let count: i64 = reader.rows(&table.name, query).await?[0].try_get(0)?;
+                    (count as u64, tenants.config.table.as_str())
                 }
                 Claim::Orphan(id) => {
                     let count = reader.count(table.id, sql::count::ownerless(scope, table.id, claim).count()).await?;
@@ -147,14 +144,12 @@ async fn leftovers(reader: &Reader<'_>) -> Result<Vec<Finding>> {
 async fn retention_findings(reader: &Reader<'_>) -> Result<Vec<Finding>> {
     let model = &reader.plan.model;
     let mut findings = Vec::new();
-    for reference in
-        model.references.iter().filter(|reference| retention::dangling(model, reference) == Dangling::Possibly)
-    {
+    for reference in model.references.iter().filter(|to| retention::dangling(model, to) == Dangling::Possibly) {
         let count = reader.count(reference.child, sql::retention::count_dangling(reader.scope(), reference)).await?;
         if count > 0 {
             let rows = format!("{} would retain {}, pointing", model.name(reference.child), messages::rows(count));
-            findings
-                .push(Finding::error(FindingKind::Retention, retention::describe_dangling(model, reference, &rows)));
+            let message = retention::describe_dangling(model, reference, &rows);
+            findings.push(Finding::error(FindingKind::Retention, message));
         }
     }
     findings.extend(model.tables.iter().filter_map(|table| unique_violation_by_set(model, table)));
@@ -191,7 +186,7 @@ fn unique_violation_by_set(model: &Model, table: &Table) -> Option<Finding> {
     })
 }
 
-/// The tenant table's own key is not a tenant column.
+/// The columns that the table's `column` links name. The tenant table has none, since its own key does not count.
 fn tenant_columns<'a>(model: &'a Model, table: &'a Table) -> Vec<&'a str> {
     let by_column =
         table.claims.iter().filter(|claim| !model.is_tenant_table(table.id) && matches!(claim, Claim::Column { .. }));
@@ -223,28 +218,21 @@ fn missing_indexes(plan: &DeletePlan) -> Vec<Finding> {
                 lookups.insert((table.id, model.lookup_columns(claim)));
                 continue;
             };
-            let leaves = table
-                .leaves
-                .iter()
-                .map(|oid| &model.catalog[*oid])
-                .filter(|leaf| !indexes::finds_claim(model, leaf, claim));
+            let leaves = table.leaves.iter().map(|oid| &model.catalog[*oid]);
+            let unindexed = leaves.filter(|leaf| !indexes::finds_claim(model, leaf, claim)).collect();
             let shown = format!("{} that compares as the tenant's key does", model.lookup_columns(claim)[0]);
-            on_expressions.extend(missing_index(table, leaves.collect(), &shown, &format!("({expression})")));
+            on_expressions.extend(missing_index(table, unindexed, &shown, &format!("({expression})")));
         }
     }
     let on_columns = lookups.into_iter().filter_map(|(table, columns)| {
         let quoted = columns.iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ");
-        missing_index(
-            &model.tables[table],
-            indexes::leaves_without(model, table, &columns),
-            &columns.join(", "),
-            &quoted,
-        )
+        let unindexed = indexes::leaves_without(model, table, &columns);
+        missing_index(&model.tables[table], unindexed, &columns.join(", "), &quoted)
     });
     on_columns.chain(on_expressions).collect()
 }
 
-/// A partitioned table cannot be indexed concurrently, but each of its `leaves` can.
+/// The warning for unindexed `leaves`. Its fix names each, since a partitioned table cannot be indexed concurrently.
 fn missing_index(table: &Table, leaves: Vec<&Relation>, shown: &str, definition: &str) -> Option<Finding> {
     let fixes: Vec<String> =
         leaves.iter().map(|leaf| format!("CREATE INDEX CONCURRENTLY ON {} ({definition});", leaf.sql)).collect();
@@ -257,10 +245,7 @@ fn missing_index(table: &Table, leaves: Vec<&Relation>, shown: &str, definition:
 }
 
 fn matches_that_read_other_tables(model: &Model) -> impl Iterator<Item = Finding> {
-    let reads = model
-        .tables
-        .iter()
-        .flat_map(|table| model.tables_read_by_match(table.id).into_iter().map(move |read| (table, read)));
+    let reads = model.tables.iter().flat_map(|table| repeat(table).zip(model.tables_read_by_match(table.id)));
     reads.map(|(table, read)| {
         let message = format!(
             "the `match` of {} reads {}, so it cannot find a row that is written once those rows have gone; `via` can",
@@ -290,10 +275,8 @@ fn suspect_kept_tables(plan: &DeletePlan) -> Vec<Finding> {
     for table in model.tables.iter().filter(|table| table.rule.keep) {
         let mut names = model.relation(table.id).columns.iter().map(|column| &column.name);
         if let Some(column) = names.find(|name| usual.contains(name.as_str()) && !table.rule.set_null.contains(name)) {
-            findings.push(Finding::warning(
-                FindingKind::KeptTenantColumn,
-                format!("{} is kept, though it has {column}", table.name),
-            ));
+            let message = format!("{} is kept, though it has {column}", table.name);
+            findings.push(Finding::warning(FindingKind::KeptTenantColumn, message));
         }
     }
     findings

@@ -9,7 +9,7 @@ use crate::domain::fault::Result;
 use crate::participants::postgres::ownership::{Claim, Table, TableId};
 use crate::participants::postgres::plan::DeletePlan;
 use crate::participants::postgres::sql::saved_keys::{LARGE_OBJECTS, unused_large_objects};
-use crate::participants::postgres::sql::{self, RowFilter};
+use crate::participants::postgres::sql::{self, RowFilter, Scope};
 use crate::participants::{Inventory, Ownership, Preview};
 use crate::store::tallies;
 
@@ -61,21 +61,19 @@ async fn count_rows(reader: &Reader<'_>, filter: RowFilter) -> Result<Counts> {
     let mut uncounted: Vec<&Table> = scope.plan.purged_tables().collect();
     while !uncounted.is_empty() {
         let ids: HashSet<TableId> = uncounted.iter().map(|table| table.id).collect();
-        let waits = |table: &mut &Table| {
+        let has_uncounted_parent = |table: &mut &Table| {
             table.claims.iter().filter_map(|claim| model.via(claim)).any(|via| ids.contains(&via.parent))
         };
         let mut queries = BTreeMap::new();
-        for table in uncounted.extract_if(.., |table| !waits(table)) {
+        for table in uncounted.extract_if(.., |table| !has_uncounted_parent(table)) {
             let may_find_rows = |claim: &&Claim| {
                 let parent = model.via(claim).map(|via| &model.tables[via.parent]);
                 parent.is_none_or(|parent| counts.get(&parent.name) > 0 || parent.rule.retain.is_some())
             };
             let claims: Vec<&Claim> = table.claims.iter().filter(may_find_rows).collect();
             if !claims.is_empty() {
-                queries.insert(
-                    &table.name,
-                    Count::parts(scope, table.id, |scope| sql::count::rows(scope, table.id, claims.clone(), filter)),
-                );
+                let query = |scope: Scope| sql::count::rows(scope, table.id, claims.clone(), filter);
+                queries.insert(&table.name, Count::parts(scope, table.id, query));
             }
         }
         let (names, queries): (Vec<_>, Vec<_>) = queries.into_iter().unzip();

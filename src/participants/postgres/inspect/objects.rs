@@ -37,7 +37,7 @@ impl ObjectRule {
     }
 }
 
-/// Some of the values by which a rule names objects.
+/// A query for the values, such as object keys, by which a rule names objects.
 #[derive(Clone, Copy)]
 pub struct Values<'a> {
     pub database: &'a Postgres,
@@ -81,7 +81,7 @@ impl Values<'_> {
         Ok(self.value_and_rows(reader.scope()).map(|(_, rows)| reader.scope().for_people(&rows)))
     }
 
-    /// None once the rule's table has been dropped.
+    /// The SQL for a value, and the rows to read it from. None if the rule's table has been dropped.
     fn value_and_rows(&self, scope: Scope) -> Option<(String, Selection)> {
         let (value, mut rows) = match self.source {
             Source::Rows(whose) => {
@@ -159,7 +159,7 @@ impl Postgres {
         saved_keys::among(&mut *self.database.begin().await?, request, &list_for_store(store), keys).await
     }
 
-    /// Those of `keys` that these rows name, in the tables that the catalog has now.
+    /// Those of `keys` that are named by the rows that `whose` selects, in the tables that the catalog has now.
     pub async fn named_by(
         &self,
         subject: &Subject,

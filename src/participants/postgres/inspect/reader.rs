@@ -59,7 +59,7 @@ impl<'a> Reader<'a> {
         Scope::new(&self.plan, self.subject)
     }
 
-    /// The transaction is made read-only, since queries may hold the configuration's own SQL.
+    /// Starts a session, and makes its transaction read-only, since queries may contain SQL from the configuration.
     pub async fn session<'s>(&'s self, tx: &'s mut PgConnection) -> sqlx::Result<Session<'s>> {
         let mut session = Session::begin(tx, self.scope(), &self.postgres.config.settings, COUNT_TIMEOUT).await?;
         session.connection.defer("SET TRANSACTION READ ONLY");
@@ -101,8 +101,8 @@ impl<'a> Reader<'a> {
         Ok(add_up(lists, numbers.into_values().flatten()))
     }
 
-    /// Like `sums`, but tries index lookups first. The planner goes by the average tenant, and so would scan whole tables
-    /// for a small one.
+    /// Like `sums`, but tries index lookups first. The planner goes by the average tenant, and so would scan whole
+    /// tables for a small one.
     pub async fn sums_preferring_indexes(&self, lists: &[Vec<Count<'_>>]) -> Result<Vec<u64>> {
         if lists.iter().flatten().any(|count| self.exceeds_lock_budget(&count.relations)) {
             return self.sums(lists).await;
@@ -120,7 +120,7 @@ impl<'a> Reader<'a> {
         Ok(add_up(lists, numbers.into_iter()))
     }
 
-    /// After an error, this runs the counts one by one, to learn which table is at fault.
+    /// Runs the counts in one query. If that fails, it runs them one by one, to learn which table is at fault.
     async fn count_group(&self, group: Vec<&Count<'_>>) -> Result<Vec<u64>> {
         if group.len() > 1
             && let Ok(numbers) = self.count_at_once(&group, Planner::Unrestricted).await
@@ -158,7 +158,8 @@ impl<'a> Reader<'a> {
         locks::count(&self.plan.model, relations) > locks::budget(&self.plan.model)
     }
 
-    /// Groups the counts by transaction, in their order. A count that exceeds the budget by itself is alone in its group.
+    /// Groups the counts by transaction, in their order. A count that exceeds the budget by itself is alone in its
+    /// group.
     fn group<'c>(&self, lists: &'c [Vec<Count<'c>>], per_transaction: usize) -> Vec<Vec<&'c Count<'c>>> {
         let mut groups: Vec<Vec<&Count>> = Vec::new();
         let mut locked = BTreeSet::new();
@@ -176,7 +177,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// `numbers` has one number for each count of each list.
+/// The sum for each list. `numbers` has the result of each count of each list, in order.
 fn add_up(lists: &[Vec<Count>], mut numbers: impl Iterator<Item = u64>) -> Vec<u64> {
     lists.iter().map(|list| numbers.by_ref().take(list.len()).sum()).collect()
 }

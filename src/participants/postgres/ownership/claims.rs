@@ -140,17 +140,15 @@ fn other_owner_links(model: &Model, table: TableId) -> Vec<Claim> {
     let to_tenant = model.outbound(table).filter(|to| model.is_tenant_table(to.parent) && to.foreign_key.is_some());
     let mut columns: Vec<&Column> =
         to_tenant.filter(|to| to.parent_columns() == [tenant_key]).map(|to| &to.pairs[0].child).collect();
-    let rule_has_chosen = model.tables[table].claims.iter().any(|claim| match claim {
+    let rule_decides_owner = model.tables[table].claims.iter().any(|claim| match claim {
         Claim::Column { column, enforced, .. } => *enforced || columns.iter().any(|other| other.name == column.name),
         Claim::Via(id, _) => model.is_tenant_table(model.references[*id].parent),
         Claim::ReferencedBy(_) => true,
         _ => false,
     });
-    columns.retain(|column| column.not_null && !rule_has_chosen);
-    columns
-        .into_iter()
-        .map(|column| Claim::Column { column: column.clone(), filter: Filter::new(), enforced: true })
-        .collect()
+    columns.retain(|column| column.not_null && !rule_decides_owner);
+    let claim = |column: &Column| Claim::Column { column: column.clone(), filter: Filter::new(), enforced: true };
+    columns.into_iter().map(claim).collect()
 }
 
 /// In Rails, a blob is `referenced_by` attachments, and the attachment of a preview belongs to a blob by `via`. No
@@ -179,6 +177,7 @@ fn break_rule_cycles(model: &mut Model) {
     }
 }
 
+/// Sets each table's `depends_on` and `may_have_two_owners`, and refuses rules that are circular or too complex.
 fn trace_dependencies(model: &mut Model, problems: &mut Problems) {
     let mut paths = vec![0; model.tables.len()];
     let mut hops = vec![0; model.tables.len()];

@@ -40,7 +40,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// `tenants` is given for the database that has the tenant table.
+    /// Builds the model. `tenants` is `None` unless this database has the tenant table.
     pub fn resolve(
         catalog: Catalog,
         rules: &BTreeMap<String, Rule>,
@@ -141,7 +141,7 @@ impl Model {
         relation.has_row_security || !relation.may_select
     }
 
-    /// Whether we may look for the referring rows. If not, triggers stay on and PostgreSQL's own check stops a delete.
+    /// Whether our role can look for the referring rows. If not, we rely on PostgreSQL's own check of the foreign key.
     pub fn can_read_referrers(&self, reference: &Reference) -> bool {
         let relation = self.referring_relation(reference);
         relation.may_select && (!relation.has_row_security || self.tables[reference.child].rule.trust_row_security)
@@ -176,19 +176,23 @@ impl Model {
         })
     }
 
-    /// Whether a row that stays, and has this reference to a `referenced_by` row, keeps that row from being deleted.
-    /// A row that belongs to it by `via` does not. Nor does a row of a kept table, which is no other tenant's, unless
-    /// `referenced_by` names that table.
+    /// Whether a child that stays keeps its `referenced_by` parent from being deleted, through this reference. A child
+    /// that belongs to that parent by `via` does not. Nor does a row of a kept table, which belongs to no other tenant,
+    /// unless `referenced_by` names that table.
     pub fn keeps_shared_row(&self, reference: &Reference) -> bool {
         let Reference { child, parent, .. } = *reference;
-        let belongs_to_it =
+        let belongs_to_parent =
             reference.closes_rule_cycle || child == parent || self.tables[child].depends_on.contains(&parent);
         let names_child =
             |link: &Link| matches!(link, Link::ReferencedBy { referrer, .. } if referrer == self.name(child));
         let is_counted = self.is_purged(child) || self.tables[parent].rule.links.iter().any(names_child);
         // Only another tenant's own row keeps the row of `[tenants] parent`. Any other row that refers to it blocks.
         let blocks = self.tenant_parent == Some(parent) && !self.is_tenant_table(child);
-        self.tables[parent].is_shareable() && is_counted && !belongs_to_it && !blocks && reference.set_null.is_empty()
+        self.tables[parent].is_shareable()
+            && is_counted
+            && !belongs_to_parent
+            && !blocks
+            && reference.set_null.is_empty()
     }
 
     /// The claims of other tables that need keys to be saved when rows of this table are deleted.
@@ -209,7 +213,7 @@ impl Model {
         self.tables[table].match_conditions().flat_map(|sql| self.tables_read(table, sql)).collect()
     }
 
-    /// The other purged tables that SQL in the `reader`'s rule reads. The tenant table is left out, since it goes last.
+    /// The purged tables that `sql` reads, other than `reader` itself and the tenant table, which is deleted last.
     fn tables_read(&self, reader: TableId, sql: &str) -> Vec<TableId> {
         let names = tokens::Names::in_sql(sql);
         let others = (0..self.tables.len()).filter(|id| *id != reader && !self.is_tenant_table(*id));

@@ -58,7 +58,7 @@ pub fn column_names(pairs: &[ColumnPair]) -> Columns {
     pairs.iter().map(|pair| (pair.child.name.clone(), pair.parent.name.clone())).collect()
 }
 
-/// Decides what may be done about each reference, now that all claims are known.
+/// Works out which columns may be set to NULL, and which references stay within a tenant. All claims must be known.
 pub fn apply_rules(model: &mut Model, tenants: Option<&Tenants>, problems: &mut Problems) {
     let changes = ColumnChanges::new(model, tenants);
     for table in 0..model.tables.len() {
@@ -104,7 +104,7 @@ impl ColumnChanges {
         self.may_change(model, table, &column.name, &model.tables[table].claims)
     }
 
-    /// A change must leave these `claims` able to find the row's tenant, and must not spread to other rows.
+    /// Refuses a column that the fingerprint, these `claims` or another table's rule uses, or that other rows refer to.
     pub fn may_change(&self, model: &Model, table: TableId, name: &str, claims: &[Claim]) -> Result<(), &'static str> {
         let finds_own_tenant = claims.iter().any(|claim| match claim {
             Claim::Column { filter, .. } | Claim::Via(_, filter) => {
@@ -156,10 +156,9 @@ fn allow_set_null(
         // Without a foreign key, only the column's name can say that it holds the tenant key.
         let plain = |name: &str| name.to_lowercase().replace('_', "");
         let is_named_like = |other: &Column| plain(&other.name) != "id" && plain(name).ends_with(&plain(&other.name));
+        let is_similar = |claim: &Claim| matches!(claim, Claim::Column { column, .. } if is_named_like(column));
         let mut claims = model.tables.iter().flat_map(|table| &table.claims);
-        let holds_tenant_key = claims
-            .any(|claim| matches!(claim, Claim::Column { column, .. } if is_named_like(column)))
-            && !model.is_in_foreign_key(table, name);
+        let holds_tenant_key = claims.any(is_similar) && !model.is_in_foreign_key(table, name);
         let Some((tenant_table, tenants)) = model.tenant_table.zip(tenants).filter(|_| holds_tenant_key) else {
             return Err(format!(
                 "`set_null` names {name}, but no foreign key says which tenant data it refers to; add one, NOT VALID if need be"
@@ -224,8 +223,8 @@ fn require_visible_object_keys(model: &Model, table: TableId, problems: &mut Pro
     }
 }
 
-/// PostgreSQL's own check sees every row, and stops a delete behind a foreign key that does not cascade. Behind any
-/// other reference, a row that our role cannot see could be changed or orphaned.
+/// Reports referring rows that our role cannot see, since the purge could change or orphan them. A foreign key that
+/// does not cascade is safe, because PostgreSQL's own check sees every row and refuses the delete.
 fn require_visible_referrers(model: &Model, reference: &Reference, problems: &mut Problems) {
     let (child, parent) = (&model.tables[reference.child], &model.tables[reference.parent]);
     let relation = model.referring_relation(reference);

@@ -39,7 +39,7 @@ pub fn lasting_claims(model: &Model, table: TableId) -> impl Iterator<Item = &Cl
     model.tables[table].claims.iter().filter(move |claim| !is_lost(claim))
 }
 
-/// The `via` links to tables that retain only some of the tenant's rows. A row goes if such a parent goes.
+/// The `via` links to tables that retain only some of the tenant's rows. A row is deleted if such a parent is.
 pub fn links_to_partly_retained(model: &Model, table: TableId) -> impl Iterator<Item = &Reference> {
     let links = lasting_claims(model, table).filter_map(|claim| model.via(claim));
     links.filter(|via| model.tables[via.parent].rule.retain.is_some() && retains_only_some(model, via.parent))
@@ -84,7 +84,7 @@ pub fn dangling(model: &Model, reference: &Reference) -> Dangling {
     }
 }
 
-/// Completes a sentence about retained rows, such as "its retained rows refer", with their parent and the remedies.
+/// The message for a dangling reference, with its remedies. It starts with `subject`: "its retained rows refer".
 pub fn describe_dangling(model: &Model, reference: &Reference, subject: &str) -> String {
     let nullable = reference.pairs.iter().find(|pair| !pair.child.not_null);
     let or_strip = nullable.map(|pair| format!(", or add {} to `set_null` beside `retain`", pair.child.name));

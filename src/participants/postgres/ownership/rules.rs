@@ -15,7 +15,10 @@ use crate::participants::postgres::problems::Problems;
 pub fn rules_for<'a>(rules: &'a BTreeMap<String, Rule>, table: &str) -> Vec<&'a String> {
     let matches =
         |pattern: &&String| pattern.contains('*') && WildMatchPattern::<'*', '\0'>::new(pattern).matches(table);
-    rules.get_key_value(table).map_or_else(|| rules.keys().filter(matches).collect(), |(name, _)| vec![name])
+    match rules.get_key_value(table) {
+        Some((name, _)) => vec![name],
+        None => rules.keys().filter(matches).collect(),
+    }
 }
 
 pub fn add_missing_rule(problems: &mut Problems, table: &str) {
@@ -67,7 +70,7 @@ pub fn add_tables(
             (None, Some(_)) if applicable.len() > 1 => {
                 Err(format!("the patterns {} all match; give it its own rule", list(applicable)))
             }
-            (None, Some(rule)) if !is_tenant_parent => check_fit(rule, relation).map_err(str::to_owned),
+            (None, Some(rule)) if !is_tenant_parent => check_rule_suits_relation(rule, relation).map_err(str::to_owned),
             (None, _) => Ok(()),
         };
         let rule = rule.unwrap_or_default();
@@ -157,7 +160,7 @@ fn link_tenant_parent(model: &mut Model, tenant_table: TableId, parent: &Parent)
     Ok(())
 }
 
-fn check_fit(rule: &Rule, relation: &Relation) -> Result<(), &'static str> {
+fn check_rule_suits_relation(rule: &Rule, relation: &Relation) -> Result<(), &'static str> {
     if rule.refresh {
         Err("`refresh` is for materialized views")
     } else if rule.links.is_empty() && !rule.keep && rule.review.is_none() {

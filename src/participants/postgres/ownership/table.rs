@@ -126,7 +126,7 @@ impl Claim {
         matches!(self, Self::Orphan(_) | Self::WasReferencedBy(_))
     }
 
-    /// Whether this claim gives every child of the reference to its parent's tenant, with no `where`.
+    /// Whether this claim is a `via` over this reference with no `where`, so that each child has its parent's tenant.
     pub fn takes_all_children_of(&self, reference: &Reference) -> bool {
         matches!(self, Self::Via(id, filter) if filter.is_empty() && *id == reference.id)
     }

@@ -15,10 +15,11 @@ pub struct Leaf {
     pub named_as: Oid,
     /// The references that can point at its rows. A foreign key may refer to a single partition.
     pub inbound: Vec<ReferenceId>,
-    /// The application's delete triggers and rules that are not skipped.
+    /// The application's delete triggers and rewrite rules that a delete runs. Empty under the replica role.
     pub triggers: Vec<String>,
-    /// True if its deletes run with `session_replication_role = replica`, which skips triggers and foreign keys. That
-    /// takes the right to set it, no delete trigger that must run, and sight of every row whose foreign key we check.
+    /// True if its deletes run with `session_replication_role = replica`, which skips triggers and foreign keys. For
+    /// that, our role must be allowed to set it and to read every row with a foreign key to the leaf, and the leaf must
+    /// have no delete trigger that has to run.
     pub uses_replica_role: bool,
 }
 
@@ -30,6 +31,7 @@ pub(super) fn all(model: &Model, order: &Order) -> BTreeMap<Oid, Leaf> {
 impl Leaf {
     fn new(model: &Model, table: &Table, oid: Oid) -> Self {
         let (own, whole_table) = (&model.catalog[oid], &model.catalog[table.oid]);
+        // A trigger must run unless the rule skips it. An ALWAYS or REPLICA trigger cannot be skipped.
         let must_run = |trigger: &&Trigger| !table.rule.skip_delete_triggers || trigger.for_replicas;
         // A statement trigger fires only for a statement that names its own table.
         let table_triggers = whole_table.triggers.iter().filter(|trigger| trigger.on_delete && trigger.per_statement);
@@ -45,11 +47,10 @@ impl Leaf {
                 && reference.foreign_key.is_none_or(|key| model.catalog.covers(key.parent, oid))
         };
         let inbound: Vec<&Reference> = model.inbound(table.id).filter(points_here).collect();
-        let uses_replica_role = model.catalog.server.may_skip_triggers
-            && !triggers.iter().any(must_run)
-            && !inbound
-                .iter()
-                .any(|reference| reference.foreign_key.is_some() && model.has_hidden_referrers(reference));
+        let has_hidden_referrers =
+            inbound.iter().any(|key| key.foreign_key.is_some() && model.has_hidden_referrers(key));
+        let uses_replica_role =
+            model.catalog.server.may_skip_triggers && !triggers.iter().any(must_run) && !has_hidden_referrers;
         Self {
             oid,
             table: table.id,
@@ -60,7 +61,7 @@ impl Leaf {
         }
     }
 
-    /// Its `triggers`, each with its table's name. There are none for a guarded table, whose function skips them.
+    /// The leaf's `triggers`, each with its table's name. A guarded table has none, as its function skips them.
     pub fn running_triggers(&self, model: &Model) -> Vec<String> {
         let table = &model.tables[self.table];
         let running = self.triggers.iter().filter(|_| !table.is_guarded());

@@ -11,14 +11,15 @@ use crate::database::catalog::Oid;
 use crate::participants::postgres::ownership::{Model, Table, TableId};
 
 /// A worker runs up to this many transactions at once.
-const TRANSACTIONS: usize = 16;
+const TRANSACTIONS_PER_WORKER: usize = 16;
 const SMALLEST_BUDGET: usize = 64;
 
 /// The number of locks that one transaction may take.
 pub fn budget(model: &Model) -> usize {
-    (model.catalog.server.lock_slots / TRANSACTIONS).max(SMALLEST_BUDGET)
+    (model.catalog.server.lock_slots / TRANSACTIONS_PER_WORKER).max(SMALLEST_BUDGET)
 }
 
+/// The number of locks that a query on these relations takes.
 pub fn count<'a>(model: &Model, relations: impl IntoIterator<Item = &'a Oid>) -> usize {
     relations.into_iter().map(|oid| model.catalog[*oid].locks()).sum()
 }

@@ -103,12 +103,12 @@ impl DeletePlan {
         self.inbound(leaf).filter(|_| leaf.uses_replica_role).collect()
     }
 
-    /// The role with which a connection for this plan is best opened.
+    /// The `session_replication_role` with which a connection for this plan is best opened.
     pub fn start_role(&self) -> StartRole {
         if self.leaves.values().any(|leaf| leaf.uses_replica_role) { StartRole::Replica } else { StartRole::Default }
     }
 
-    /// Whether any row that can only be deleted with the tenant's own may name an object.
+    /// Whether the tenant's own row, or a row that is pinned to it, may name an object.
     pub fn pinned_rows_name_objects(&self) -> bool {
         self.purged_tables().any(|table| self.order.may_be_pinned(table.id) && !table.rule.objects.is_empty())
     }

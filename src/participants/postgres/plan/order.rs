@@ -3,8 +3,8 @@
 //! Where references form a cycle, a nullable one is chosen to break it, and is set to NULL in the tenant's own rows.
 //! The rows of a cycle that has no nullable reference are deleted together.
 //!
-//! The tenant's row is deleted last, whatever it refers to. A row that it refers to by a NOT NULL key is *pinned*, as is
-//! any row that a pinned row refers to in that way: it can only be deleted together with the tenant's row.
+//! The tenant's row is deleted last, whatever it refers to. A row that it refers to by a NOT NULL key is *pinned*, as
+//! is any row that a pinned row refers to in that way: it can only be deleted together with the tenant's row.
 
 use std::collections::BTreeSet;
 
@@ -57,7 +57,8 @@ impl Order {
         order
     }
 
-    /// A reference that cannot be cleared always sets the order. One that can does so too, unless it would close a cycle.
+    /// Orders each reference's child before its parent. The exception is a reference that would close a cycle and can
+    /// be set to NULL, which becomes a cycle breaker.
     fn add_references(&mut self, model: &Model) {
         let is_clearable = |reference: &&Reference| !reference.clearable_columns.is_empty();
         let edge = |reference: &&Reference| (reference.child, reference.parent);
@@ -67,9 +68,8 @@ impl Order {
         let (clearable, fixed): (Vec<_>, Vec<_>) = ordering.partition(is_clearable);
         // Only a reference within a strongly connected component can close a cycle, which saves most searches.
         let mut component = vec![0; model.tables.len()];
-        for (number, group) in
-            sorted_groups(&graph(model.tables.len(), fixed.iter().chain(&clearable).map(edge))).iter().enumerate()
-        {
+        let all_references = graph(model.tables.len(), fixed.iter().chain(&clearable).map(edge));
+        for (number, group) in sorted_groups(&all_references).iter().enumerate() {
             group.iter().for_each(|table| component[*table] = number);
         }
         self.precedence = graph(model.tables.len(), fixed.iter().map(edge));
@@ -103,7 +103,8 @@ impl Order {
         }
     }
 
-    /// Whether the reference's `clearable_columns` are set to NULL in the tenant's rows, so that their parents can go first.
+    /// Whether the reference's `clearable_columns` are set to NULL in the tenant's rows, so that their parents can go
+    /// first.
     pub fn breaks_cycle(&self, reference: &Reference) -> bool {
         self.cycle_breakers.contains(&reference.id)
     }
@@ -122,7 +123,7 @@ impl Order {
         !self.pinning.is_empty()
     }
 
-    /// True for the tenant table too.
+    /// Whether the table may have rows that only the finalization can delete. That includes the tenant table.
     pub fn may_be_pinned(&self, table: TableId) -> bool {
         self.with_pinned_rows.contains(&table)
     }

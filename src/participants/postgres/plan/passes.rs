@@ -8,7 +8,8 @@ use super::order::Precedence;
 use crate::database::catalog::Oid;
 use crate::participants::postgres::ownership::sorted_groups;
 
-/// A `claim` is a position in the claims of the leaf's table. Each has its own pass, so that it can use its own index.
+/// One piece of a removal's work. `claim` is a position in the claims of the leaf's table. Each claim has its own pass,
+/// so that it can use its own index.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Pass {
     /// Strips the retained rows that the claim finds. This comes first, so that they no longer refer to rows that go.
@@ -47,14 +48,13 @@ enum Stage {
     },
 }
 
+/// Each pass with the number of its wave. The closing passes, which follow those on tables, have `usize::MAX`.
 pub(super) fn list(plan: &DeletePlan, precedence: &Precedence) -> Vec<(Pass, usize)> {
     let model = &plan.model;
     let mut levels: Vec<Option<usize>> = vec![None; model.tables.len()];
     let mut staged = Vec::new();
-    let tables = sorted_groups(precedence)
-        .into_iter()
-        .flatten()
-        .filter(|id| model.is_purged(*id) && !model.is_tenant_table(*id));
+    let sorted = sorted_groups(precedence).into_iter().flatten();
+    let tables = sorted.filter(|id| model.is_purged(*id) && !model.is_tenant_table(*id));
     for (position, table) in tables.map(|id| &model.tables[id]).enumerate() {
         // A reference that breaks a cycle sets no order, but its two tables still must not be deleted at the same time.
         let linked = model.inbound(table.id).chain(model.outbound(table.id)).flat_map(|link| [link.child, link.parent]);
@@ -82,7 +82,7 @@ pub(super) fn list(plan: &DeletePlan, precedence: &Precedence) -> Vec<(Pass, usi
     if model.has_large_objects() {
         closing.push(Pass::UnlinkLargeObjects);
     }
-    closing
-        .extend(plan.views.iter().filter(|view| !view.shows_pinned_rows).map(|view| Pass::Refresh { view: view.oid }));
+    let views = plan.views.iter().filter(|view| !view.shows_pinned_rows);
+    closing.extend(views.map(|view| Pass::Refresh { view: view.oid }));
     on_tables.chain(closing.into_iter().map(|pass| (pass, usize::MAX))).collect()
 }

@@ -87,10 +87,8 @@ fn require_rights(plan: &DeletePlan, table: &Table, leaf: &Leaf, problems: &mut 
 
     // Locking a row takes the right to update it. A `via` parent is locked while its children are deleted.
     let is_via_parent = model.inbound(table.id).any(|reference| {
-        model.tables[reference.child]
-            .claims
-            .iter()
-            .any(|claim| model.via(claim).is_some_and(|via| via.id == reference.id))
+        let mut links = model.tables[reference.child].claims.iter().filter_map(|claim| model.via(claim));
+        links.any(|via| via.id == reference.id)
     });
     let needs_update = plan.strategy(table.id).locks_first()
         || !table.strip.is_empty()

@@ -1,9 +1,14 @@
 //! Chooses how each table is deleted, in two steps.
 //!
-//! 1. [`for_own_pass`] chooses the fastest safe way to delete the table by itself.
-//! 2. [`DeletePlan::delete_children_with_parents`] then spares some `via` tables their pass. Walking such a table is
-//!    slow, since each row must look up and lock its parent. But a batch of parents looks for its children anyway, and
-//!    can delete them instead.
+//! 1. [`for_own_pass`] chooses the fastest safe way to delete the table by itself. The choice does not spread: the
+//!    parents and children of a lock-then-delete table can still be set-checked.
+//! 2. [`DeletePlan::delete_children_with_parents`] then lets some `via` tables be deleted with their parents. A pass
+//!    over such a table is slow, since each row must look up and lock its parent. But a batch of parents looks for its
+//!    children anyway, and can delete them instead.
+//!
+//! Step 2 needs an index on the child's foreign key, and step 1 must have given the child and its parents the same
+//! strategy: `SetChecked` then becomes `AfterParent`, and `PlainDelete` becomes `InParentsStatement`. For example, a
+//! delete trigger on `messages` makes that table lock-then-delete, and so `reactions` keeps its strategy from step 1.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +20,8 @@ use super::{DeletePlan, Leaf, indexes};
 use crate::database::catalog::Oid;
 use crate::participants::postgres::ownership::{Model, Reference, ReferenceId, Table, TableId};
 
-/// If a parent has more descendants in one table than this, on average, a batch of parents is too hard to size.
+/// The most rows that one child table, with the tables that are deleted with it, may have for an average parent. With
+/// more, a batch of parents is too hard to size.
 const MAX_FAN_OUT: f64 = 32.0;
 
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
@@ -35,7 +41,7 @@ pub enum Strategy {
     InParentsStatement(ReferenceId),
 }
 
-/// Why a table's rows cannot be deleted first and checked afterwards. Each text completes "because".
+/// Why a table's rows cannot be deleted first and checked afterwards. `plan` prints each text after "because".
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 pub enum LockReason {
     #[strum(to_string = "only the function of `delete_with` may delete from it")]
@@ -63,7 +69,7 @@ impl Strategy {
         matches!(self, Self::LockThenDelete(_))
     }
 
-    /// How the table is deleted in a pass of its own, which it gets if one parent turns out to have too many children.
+    /// The strategy that [`for_own_pass`] chose. A removal falls back to it if one parent has too many children.
     pub fn in_own_pass(self) -> Self {
         match self {
             Self::AfterParent(_) => Self::SetChecked,
@@ -78,9 +84,10 @@ pub(super) fn for_own_pass(model: &Model, table: &Table, all_leaves: &BTreeMap<O
         return Strategy::Keep;
     }
     let leaves: Vec<&Leaf> = table.leaves.iter().map(|oid| &all_leaves[oid]).collect();
-    let references = || leaves.iter().flat_map(|leaf| &leaf.inbound).map(|id| &model.references[*id]);
-    let changes_children =
-        |key: &Reference| key.foreign_key.is_some_and(|key| key.changes_children) || !key.set_null.is_empty();
+    let inbound = || leaves.iter().flat_map(|leaf| &leaf.inbound).map(|id| &model.references[*id]);
+    let changes_children = |reference: &Reference| {
+        reference.foreign_key.is_some_and(|key| key.changes_children) || !reference.set_null.is_empty()
+    };
     let saves_keys = !model.claims_needing_keys_of(table.id).is_empty()
         || !table.rule.objects.is_empty()
         || model.relations(table.id).any(|relation| relation.names_large_objects());
@@ -91,14 +98,15 @@ pub(super) fn for_own_pass(model: &Model, table: &Table, all_leaves: &BTreeMap<O
         Strategy::LockThenDelete(LockReason::Triggers)
     } else if model.depends_on_referrers(table.id) {
         Strategy::LockThenDelete(LockReason::SharedRows)
-    } else if references().any(|reference| reference.foreign_key.is_none()) {
+    } else if inbound().any(|reference| reference.foreign_key.is_none()) {
         Strategy::LockThenDelete(LockReason::DeclaredLink)
     } else if saves_keys {
         Strategy::LockThenDelete(LockReason::SavesKeys)
     } else if model.catalog.server.may_skip_triggers && leaves.iter().all(|leaf| leaf.uses_replica_role) {
         // Nothing cascades under the replica role, so cascades do not matter here.
         Strategy::SetChecked
-    } else if references().any(changes_children) {
+    } else if inbound().any(changes_children) {
+        // A plain delete would cascade to every child, even another tenant's, and would not apply `set_null`.
         Strategy::LockThenDelete(LockReason::Cascade)
     } else if leaves.iter().any(|leaf| leaf.uses_replica_role) {
         Strategy::LockThenDelete(LockReason::MixedPartitions)
@@ -134,15 +142,18 @@ impl DeletePlan {
             let Some(&Reference { id, parent, .. }) = self.parent_to_delete_with(&self.model.tables[table]) else {
                 continue;
             };
-            let fan_out = (1.0 + self.tables[table].fan_out) * self.rows(table) / self.rows(parent).max(1.0);
-            let node = NodeIndex::new(parent);
-            let waiting: Vec<_> = precedence.neighbors(NodeIndex::new(table)).filter(|other| *other != node).collect();
-            let would_make_cycle = waiting.iter().any(|other| has_path_connecting(&precedence, *other, node, None));
+            let fan_out =
+                (1.0 + self.tables[table].fan_out) * self.estimated_rows(table) / self.estimated_rows(parent).max(1.0);
+            let parent_node = NodeIndex::new(parent);
+            let waiting: Vec<_> = precedence.neighbors(table.into()).filter(|other| *other != parent_node).collect();
+            let precedes_parent =
+                |other: &NodeIndex<usize>| has_path_connecting(&precedence, *other, parent_node, None);
+            let would_make_cycle = waiting.iter().any(precedes_parent);
             if fan_out > MAX_FAN_OUT || would_make_cycle {
                 continue;
             }
             for other in waiting {
-                precedence.update_edge(node, other, ());
+                precedence.update_edge(parent_node, other, ());
             }
             self.tables[parent].fan_out += fan_out;
             self.tables[table].strategy = match self.strategy(table) {
@@ -153,31 +164,35 @@ impl DeletePlan {
         precedence
     }
 
-    /// A table qualifies if all of its claims are a `via` with no `where`, and each can be deleted with its parent. Of
-    /// the indexed references that are sure to reach all of the tenant's rows, this returns the one to the largest table.
+    /// The reference to the parent whose batches should delete this table's rows. There is one only if:
+    ///
+    /// - every claim of the table is a `via` with no `where`, and could be deleted with its parent;
+    /// - the table is in no NOT NULL cycle;
+    /// - one of those references is indexed, and reaches all of the tenant's rows. Of several, the largest parent wins.
     fn parent_to_delete_with(&self, table: &Table) -> Option<&Reference> {
-        let via = |claim| self.model.via(claim).filter(|via| claim.takes_all_children_of(via));
-        let references: Vec<&Reference> = table.claims.iter().map(via).collect::<Option<_>>()?;
+        let unfiltered_via = |claim| self.model.via(claim).filter(|via| claim.takes_all_children_of(via));
+        let references: Vec<&Reference> = table.claims.iter().map(unfiltered_via).collect::<Option<_>>()?;
         let can_go_with_parent = |via: &&Reference| {
-            (self.can_delete_after_parent(via) && self.is_ordinary(via.parent, Strategy::SetChecked))
+            (self.can_delete_after_parent(via) && self.deletes_all_rows_by(via.parent, Strategy::SetChecked))
                 || self.can_delete_in_parents_statement(via)
         };
         if self.order.is_in_not_null_cycle(table.id) || !references.iter().all(can_go_with_parent) {
             return None;
         }
+        // With several claims, a NULL key or `remove_shared` lets a row be the tenant's through another parent alone.
         let is_only_claim = references.len() == 1;
         let reaches_all_rows = |via: &Reference| {
             is_only_claim || (!table.rule.remove_shared && via.pairs.iter().all(|pair| pair.child.not_null))
         };
         let candidates =
             references.into_iter().filter(|via| reaches_all_rows(via) && indexes::finds_children(&self.model, via));
-        candidates.max_by(|a, b| self.rows(a.parent).total_cmp(&self.rows(b.parent)))
+        candidates.max_by(|a, b| self.estimated_rows(a.parent).total_cmp(&self.estimated_rows(b.parent)))
     }
 
     /// Whether a set-checked delete of parents may go on to delete the tenant's rows that still have this reference.
     pub fn can_delete_after_parent(&self, reference: &Reference) -> bool {
         reference.is_enforced()
-            && self.is_ordinary(reference.child, Strategy::SetChecked)
+            && self.deletes_all_rows_by(reference.child, Strategy::SetChecked)
             && self.tables[reference.child].partition_groups.is_empty()
             && !self.model.relies_on_row_security
     }
@@ -186,24 +201,25 @@ impl DeletePlan {
         reference.is_enforced()
             && reference.pairs.len() == 1
             && self.only_leaf_of_children(reference).is_some()
-            && self.is_ordinary(reference.child, Strategy::PlainDelete)
-            && self.is_ordinary(reference.parent, Strategy::PlainDelete)
+            && self.deletes_all_rows_by(reference.child, Strategy::PlainDelete)
+            && self.deletes_all_rows_by(reference.parent, Strategy::PlainDelete)
             && !self.model.relies_on_row_security
     }
 
-    /// Whether the table has this strategy by itself, and none of its rows can be pinned or retained.
-    fn is_ordinary(&self, table: TableId, strategy: Strategy) -> bool {
+    /// Whether [`for_own_pass`] gave the table this strategy, and none of its rows can be pinned or retained.
+    fn deletes_all_rows_by(&self, table: TableId, strategy: Strategy) -> bool {
         self.strategy(table).in_own_pass() == strategy
             && !self.order.may_be_pinned(table)
             && self.model.tables[table].rule.retain.is_none()
     }
 
+    /// The child table's leaf, if it has just one, and the foreign key is declared on that leaf.
     fn only_leaf_of_children(&self, reference: &Reference) -> Option<&Leaf> {
         let key = reference.foreign_key.filter(|key| self.model.tables[reference.child].leaves == [key.child])?;
         self.leaves.get(&key.child)
     }
 
-    fn rows(&self, table: TableId) -> f64 {
+    fn estimated_rows(&self, table: TableId) -> f64 {
         self.model.tables[table].leaves.iter().map(|oid| self.model.catalog[*oid].rows).sum()
     }
 

@@ -1,4 +1,5 @@
-//! What `init` proposes. It decides only what the catalog makes certain, and says why.
+//! Proposes a rule for each table, with its reason, for the command `init`. What the catalog does not make certain is
+//! marked for review.
 
 mod names;
 mod owners;
@@ -14,17 +15,18 @@ use crate::database::catalog::{A_FUNCTION, Catalog, Column, ForeignKey, Oid, Rel
 use crate::domain::text::list;
 use crate::participants::postgres::ownership::rules_for;
 
+/// What the command line and the existing configuration tell `init`.
 pub struct Hints<'a> {
     pub tenants: &'a Tenants,
     /// Whether the tenant table is in this database.
     pub is_home: bool,
     pub tenant_columns: &'a [String],
     pub keep_unrelated: bool,
-    /// Decided already, and not proposed again.
+    /// The existing rules. Their tables get no proposal.
     pub rules: &'a BTreeMap<String, Rule>,
 }
 
-/// The catalog with each partition folded into its parent.
+/// The catalog's tables and foreign keys, with each partition treated as part of its partitioned table.
 struct Schema<'a> {
     catalog: &'a Catalog,
     tables: Vec<&'a Relation>,
@@ -32,6 +34,7 @@ struct Schema<'a> {
     inbound: BTreeMap<Oid, Vec<Key<'a>>>,
 }
 
+/// A foreign key between two tables of a [`Schema`].
 #[derive(Clone)]
 struct Key<'a> {
     child: &'a Relation,
@@ -58,11 +61,8 @@ impl Key<'_> {
 
 impl<'a> Schema<'a> {
     fn new(catalog: &'a Catalog) -> Self {
-        let mut tables: Vec<&Relation> = catalog
-            .relations
-            .values()
-            .filter(|r| !r.is_partition && !r.is_chunk && r.kind != RelationKind::View && !r.from_extension)
-            .collect();
+        let mut tables: Vec<&Relation> = catalog.relations.values().filter(|table| !is_partition(table)).collect();
+        tables.retain(|table| table.kind != RelationKind::View && !table.from_extension);
         tables.sort_by_key(|table| &table.name);
         let mut schema = Self { catalog, tables, outbound: BTreeMap::new(), inbound: BTreeMap::new() };
         for key in &catalog.foreign_keys {
@@ -73,8 +73,8 @@ impl<'a> Schema<'a> {
 
     fn add(&mut self, key: &'a ForeignKey) {
         let key = Key {
-            child: self.head(key.child),
-            parent: self.head(key.parent),
+            child: self.whole_table(key.child),
+            parent: self.whole_table(key.parent),
             pairs: self.catalog.pairs(key),
             keeps_child: key.keeps_child,
         };
@@ -85,11 +85,17 @@ impl<'a> Schema<'a> {
         }
     }
 
-    fn head(&self, oid: Oid) -> &'a Relation {
-        self.catalog
-            .lineage(oid)
-            .find(|relation| !relation.is_partition && !relation.is_chunk)
-            .unwrap_or(&self.catalog[oid])
+    /// The table of which this relation is a partition, or else the relation itself.
+    fn whole_table(&self, oid: Oid) -> &'a Relation {
+        self.catalog.lineage(oid).find(|relation| !is_partition(relation)).unwrap_or(&self.catalog[oid])
+    }
+
+    /// The tables, without foreign tables and materialized views.
+    fn ordinary_tables(&self) -> impl Iterator<Item = &'a Relation> {
+        self.tables
+            .iter()
+            .copied()
+            .filter(|table| matches!(table.kind, RelationKind::Table | RelationKind::Partitioned))
     }
 
     fn keys_from(&self, table: &Relation) -> &[Key<'a>] {
@@ -105,61 +111,53 @@ impl<'a> Schema<'a> {
     }
 }
 
-/// Also returns the names that were taken for tenant columns.
+/// TimescaleDB's chunks count as partitions.
+fn is_partition(relation: &Relation) -> bool {
+    relation.is_partition || relation.is_chunk
+}
+
+/// Returns a suggestion for each table and materialized view that needs a rule, and the names of the tenant columns.
 pub fn suggest(catalog: &Catalog, hints: &Hints) -> (Vec<Suggestion>, BTreeSet<String>) {
     let schema = Schema::new(catalog);
     let owners = Owners::find(&schema, hints);
-    let is_open = |table: &&&Relation| rules_for(hints.rules, &table.name).is_empty() && owners.root != Some(table.oid);
+    let lacks_rule =
+        |table: &&&Relation| rules_for(hints.rules, &table.name).is_empty() && owners.tenant_table != Some(table.oid);
     let (views, tables): (Vec<&Relation>, Vec<&Relation>) =
-        schema.tables.iter().filter(is_open).partition(|table| table.kind == RelationKind::Materialized);
+        schema.tables.iter().filter(lacks_rule).partition(|table| table.kind == RelationKind::Materialized);
     let mut suggestions: Vec<Suggestion> =
         tables.into_iter().filter_map(|table| for_table(&schema, &owners, hints, table)).collect();
-    let unclear: BTreeSet<String> =
+    let for_review: BTreeSet<String> =
         suggestions.iter().filter(|s| matches!(s.verdict, Verdict::Review(_))).map(|s| s.table.clone()).collect();
-    suggestions.extend(views.into_iter().map(|view| for_view(&schema, &owners, &unclear, view)));
+    suggestions.extend(views.into_iter().map(|view| for_view(&schema, &owners, &for_review, view)));
     (suggestions, owners.tenant_columns)
 }
 
+/// None for a table that inherits from another, and can follow that table's rule.
 fn for_table(schema: &Schema, owners: &Owners, hints: &Hints, table: &Relation) -> Option<Suggestion> {
-    let json: Vec<&str> =
-        table.columns.iter().filter(|c| c.base_type.starts_with("json")).map(|c| c.name.as_str()).collect();
-    let suggestion = |verdict, comment: String| Suggestion {
-        table: table.name.clone(),
-        verdict,
-        comment,
-        has_json: !json.is_empty(),
-    };
-    let mut ancestors = schema.catalog.lineage(table.oid).skip(1).peekable();
-    let inherits = ancestors.peek().is_some();
-    if ancestors.any(|ancestor| owners.is_owned(ancestor.oid)) {
+    if schema.catalog.lineage(table.oid).skip(1).any(|ancestor| owners.is_owned(ancestor.oid)) {
         return None;
     }
-    if table.kind == RelationKind::Foreign {
-        return Some(suggestion(
-            Verdict::Review("a foreign table: keep it here, and purge it in its own database".into()),
-            String::new(),
-        ));
-    }
-    if let Some((links, why)) = owners.links.get(&table.oid) {
-        let comment = [why.clone()].into_iter().chain(cautions(schema, table)).collect::<Vec<_>>().join("; ");
-        return Some(suggestion(Verdict::Purge(links.clone()), comment));
-    }
-    let comment = if json.is_empty() { String::new() } else { format!("look at its JSON: {}", list(&json)) };
-    match owners.doubt(schema, table) {
-        Some(doubt) => Some(suggestion(Verdict::Review(doubt), comment)),
-        None if inherits => None,
-        None => {
-            let why = "no tenant column and no reference to tenant data".to_owned();
-            let comment = [comment]
-                .into_iter()
-                .chain(polymorphic_link(table))
-                .chain(owners.hints(schema, table))
-                .filter(|part| !part.is_empty())
-                .collect::<Vec<_>>()
-                .join("; ");
-            Some(suggestion(if hints.keep_unrelated { Verdict::Keep(why) } else { Verdict::Review(why) }, comment))
-        }
-    }
+    let json: Vec<&String> =
+        table.columns.iter().filter(|c| c.base_type.starts_with("json")).map(|c| &c.name).collect();
+    let json_note = (!json.is_empty()).then(|| format!("look at its JSON: {}", list(&json)));
+    let mut notes = Vec::new();
+    let verdict = if table.kind == RelationKind::Foreign {
+        Verdict::Review("a foreign table: keep it here, and purge it in its own database".into())
+    } else if let Some((links, why)) = owners.links.get(&table.oid) {
+        notes.push(why.clone());
+        notes.extend(cautions(schema, table));
+        Verdict::Purge(links.clone())
+    } else if let Some(doubt) = owners.doubt(schema, table) {
+        notes.extend(json_note);
+        Verdict::Review(doubt)
+    } else if !table.parents.is_empty() {
+        return None;
+    } else {
+        notes.extend(json_note.into_iter().chain(polymorphic_link(table)).chain(owners.possible_links(schema, table)));
+        let why = "no tenant column and no reference to tenant data".to_owned();
+        if hints.keep_unrelated { Verdict::Keep(why) } else { Verdict::Review(why) }
+    };
+    Some(Suggestion { table: table.name.clone(), verdict, comment: notes.join("; "), has_json: !json.is_empty() })
 }
 
 fn cautions(schema: &Schema, table: &Relation) -> Vec<String> {
@@ -176,7 +174,7 @@ fn cautions(schema: &Schema, table: &Relation) -> Vec<String> {
     cautions.into_iter().flatten().collect()
 }
 
-/// Rails and Django link to rows of any table by a type and an id, with no foreign key.
+/// A note on a pair of columns, a type and an id, by which Rails and Django refer to any table without a foreign key.
 fn polymorphic_link(table: &Relation) -> Option<String> {
     let pair = table.columns.iter().find_map(|column| match column.name.as_str() {
         "content_type_id" => Some((column, table.column("object_id")?)),
@@ -185,20 +183,20 @@ fn polymorphic_link(table: &Relation) -> Option<String> {
     pair.map(|(kind, id)| format!("{} and {} may point at tenant data", kind.name, id.name))
 }
 
-fn for_view(schema: &Schema, owners: &Owners, unclear: &BTreeSet<String>, view: &Relation) -> Suggestion {
+fn for_view(schema: &Schema, owners: &Owners, for_review: &BTreeSet<String>, view: &Relation) -> Suggestion {
     let reads = schema.catalog.reads(view.oid);
-    let tables = || reads.iter().filter(|oid| schema.catalog.relations.contains_key(oid)).map(|oid| schema.head(*oid));
-    let (verdict, comment) = if let Some(table) = tables().find(|table| owners.is_owned(table.oid)) {
-        (Verdict::Refresh, format!("a materialized view over {}", table.name))
-    } else if let Some(table) = tables().find(|table| unclear.contains(&table.name)) {
-        (
-            Verdict::Review(format!("a materialized view over {}: refresh it if that is purged", table.name)),
-            String::new(),
-        )
+    let tables =
+        || reads.iter().filter(|oid| schema.catalog.relations.contains_key(oid)).map(|oid| schema.whole_table(*oid));
+    let mut comment = String::new();
+    let verdict = if let Some(table) = tables().find(|table| owners.is_owned(table.oid)) {
+        comment = format!("a materialized view over {}", table.name);
+        Verdict::Refresh
+    } else if let Some(table) = tables().find(|table| for_review.contains(&table.name)) {
+        Verdict::Review(format!("a materialized view over {}: refresh it if that is purged", table.name))
     } else if reads.contains(&A_FUNCTION) {
-        (Verdict::Review("a materialized view that calls a function, which may read tenant data".into()), String::new())
+        Verdict::Review("a materialized view that calls a function, which may read tenant data".into())
     } else {
-        (Verdict::Keep("a materialized view over shared data".into()), String::new())
+        Verdict::Keep("a materialized view over shared data".into())
     };
     Suggestion { table: view.name.clone(), verdict, comment, has_json: false }
 }

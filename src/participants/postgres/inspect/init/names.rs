@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-/// `tenantId`, `tenant_id` and `TenantID` read alike.
+/// The name in lower case and without underscores, so that `tenantId`, `tenant_id` and `TenantID` are equal.
 pub fn plain(name: &str) -> String {
     name.to_lowercase().replace('_', "")
 }

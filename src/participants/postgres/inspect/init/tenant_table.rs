@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::names::plain;
-use super::{Catalog, Column, Relation, RelationKind, Schema};
+use super::{Catalog, Column, Relation, Schema};
 use crate::config::Tenants;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::text::nearest;
@@ -24,25 +24,23 @@ const CREATION_TIMES: [&str; 10] = [
 
 pub fn describe_tenants(catalog: &Catalog, name: &str) -> Result<Tenants> {
     let schema = Schema::new(catalog);
-    let tables =
-        || schema.tables.iter().filter(|table| matches!(table.kind, RelationKind::Table | RelationKind::Partitioned));
+    let tables = || schema.ordinary_tables();
     let Some(table) = tables().find(|table| table.name == name) else {
         let elsewhere =
             tables().find(|table| table.bare_name == name).map(|table| format!("; did you mean `{}`?", table.name));
         let hint = elsewhere.unwrap_or_else(|| nearest(name, tables().map(|table| table.name.as_str())));
         return Err(Fault::blocked(format!("the database has no table `{name}`{hint}")));
     };
-    let named = |names: &[&str], fits: fn(&Column) -> bool| {
-        let column = names
-            .iter()
-            .find_map(|name| table.columns.iter().find(|column| plain(&column.name) == *name && fits(column)));
-        column.map(|column| column.name.clone())
+    let first_named = |names: &[&str], fits: fn(&Column) -> bool| {
+        let find = |name: &str| table.columns.iter().find(|column| plain(&column.name) == name && fits(column));
+        names.iter().find_map(|name| find(name)).map(|column| column.name.clone())
     };
+    let creation_time = first_named(&CREATION_TIMES, |column| column.is_time() || column.is_integer());
     Ok(Tenants {
         table: table.name.clone(),
         key: key_of(&schema, table)?.name.clone(),
-        label: named(&LABELS, Column::is_string),
-        fingerprint: named(&CREATION_TIMES, |column| column.is_time() || column.is_integer()).into_iter().collect(),
+        label: first_named(&LABELS, Column::is_string),
+        fingerprint: creation_time.into_iter().collect(),
         ..Tenants::default()
     })
 }
