@@ -95,12 +95,14 @@ async fn plan_says_what_it_leaves_out_of_a_count() {
         "memberships = { column = 'workspace_id' }\nusers = { referenced_by = 'memberships' }\n",
     )
     .await;
-    let run = world.run_as_text(&["plan", "1"]).await;
-    assert!(run.stdout.contains(" 0  users (not counting 3 that stay, because others use them too)"), "{run:?}");
+    let assert_line = async |start: &str, remark: &str| {
+        let run = world.run_as_text(&["plan", "1"]).await;
+        assert!(lines(&run).iter().any(|line| line.trim().starts_with(start) && line.contains(remark)), "{run:?}");
+    };
+    assert_line("0  users", "(not counting 3 that stay, because others use them too)").await;
 
     world.db.run("DELETE FROM memberships WHERE workspace_id = 2 AND user_id > 101").await;
-    let run = world.run_as_text(&["plan", "1"]).await;
-    assert!(run.stdout.contains(" 2  users (not counting 1 that stays, because others use it too)"), "{run:?}");
+    assert_line("2  users", "(not counting 1 that stays, because others use it too)").await;
 }
 
 #[tokio::test]
