@@ -19,7 +19,7 @@ pub enum Adoption {
     Copy,
 }
 
-/// Returns how many inherited requests were voided.
+/// Adopts the deployment's databases, and returns how many inherited requests were voided.
 ///
 /// This also brings the schemas up to date. A backup may be of an earlier release, and `migrate` refuses it until it
 /// has been adopted.
@@ -49,7 +49,7 @@ pub async fn adopt(deployment: &Deployment, adoption: Adoption, decision: &Decis
         schema::install(&control.database, Part::Control).await?;
     }
     let mut voided = 0;
-    // The control database comes last, because workers can start as soon as it has its identity.
+    // The control database comes last, because workers can start as soon as its identity is recorded.
     for ManagedDatabase { database, addresses, is_control } in databases.into_iter().rev() {
         schema::install(database, Part::Local).await?;
         let mut tx = database.begin().await?;
@@ -81,21 +81,23 @@ async fn databases_to_adopt(deployment: &Deployment, adoption: Adoption) -> Resu
     for mut managed in install::managed_databases(deployment) {
         let Some(recorded) = managed.identity().await? else { continue };
         let address = &managed.database.address;
-        let is_in_place = recorded.is_at(address);
+        let is_at_recorded_address = recorded.is_at(address);
         let owner = &recorded.deployment;
         let has_same_name = owner == deployment.name();
         let refuse = |why: String| Err(Fault::blocked(why).within(address));
         match adoption {
             Adoption::Original if !has_same_name => {
                 return refuse(format!(
-                    "it belongs to the deployment `{owner}`; to give it another, adopt it as a copy"
+                    "it belongs to the deployment `{owner}`; to give it another deployment name, adopt it as a copy"
                 ));
             }
             Adoption::Original if recorded.same_server => managed.addresses.extend(recorded.addresses),
             Adoption::Original => {}
             // An earlier run has adopted this one, and then failed at another database.
-            Adoption::Copy if is_in_place && has_same_name && !managed.is_control => continue,
-            Adoption::Copy if is_in_place => return refuse(format!("this is the original of `{owner}`, not a copy")),
+            Adoption::Copy if is_at_recorded_address && has_same_name && !managed.is_control => continue,
+            Adoption::Copy if is_at_recorded_address => {
+                return refuse(format!("this is the original of `{owner}`, not a copy"));
+            }
             Adoption::Copy if has_same_name => {
                 return refuse(format!("a copy needs another `deployment` than `{owner}`, and a ledger of its own"));
             }

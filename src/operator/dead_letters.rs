@@ -8,7 +8,7 @@ use crate::store::dead_letters::{self, DeadLetter};
 use crate::store::events;
 
 pub async fn get(control: &ControlDatabase, id: i64) -> Result<DeadLetter> {
-    // The list is newest first, so the page before the next id begins with this one.
+    // The list is sorted by descending id, so the first item below `id + 1` is this dead letter, if it exists.
     let page = dead_letters::list(&mut *control.begin_unchecked().await?, id.saturating_add(1), 1).await?;
     page.into_iter()
         .find(|letter| letter.id == id)

@@ -41,8 +41,8 @@ pub(super) fn managed_databases(deployment: &Deployment) -> Vec<ManagedDatabase<
     all
 }
 
-/// Fails if a database is a copy, or the ledger is not this deployment's. Returns whether the deployment is new. Writes
-/// nothing.
+/// Checks a deployment without writing anything, and returns whether it is new. Fails if a database is a copy, or if
+/// the ledger belongs to another deployment.
 pub async fn inspect(deployment: &Deployment) -> Result<bool> {
     let Deployment { control, ledger, .. } = deployment;
     let mut is_new = false;
@@ -59,7 +59,8 @@ pub async fn inspect(deployment: &Deployment) -> Result<bool> {
         ledger.require().await?;
         return Ok(false);
     }
-    // A copy of a backup from before the first `migrate` has no identity, so only the ledger can tell.
+    // A database restored from a backup taken before the first `migrate` has no identity, so only the ledger can show
+    // that it is a copy.
     if ledger.is_marked().await? && ledger.belongs_to_other_databases(&identity_for_ledger(control).await?).await? {
         return Err(Fault::blocked(format!(
             "{} looks like a copy: the ledger was set up with another database. After a restore, run \
@@ -89,7 +90,7 @@ pub async fn upgrade_if_older(deployment: &Deployment) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether anything was installed.
+/// Installs or upgrades the deployment's schemas, and returns whether anything was installed.
 pub async fn migrate(deployment: &Deployment) -> Result<bool> {
     migrate_from(deployment, deployment.control.schema_version().await?).await
 }

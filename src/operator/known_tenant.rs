@@ -16,8 +16,8 @@ pub async fn canonical_key(tenants: &TenantTable, tx: &mut PgConnection, typed: 
     Ok(tenants.find(tx, &key).await?.map_or(key, |row| row.key))
 }
 
-/// Whether a tenant with this latest request can get no new one. Either that request is still open, or it has left the
-/// tenant's row for retained records, which get a purge of their own when they expire.
+/// Whether a tenant's `latest` request prevents a new one. It does if it is still open, or if it has kept the tenant's
+/// row for retained records, which get a purge of their own when they expire.
 pub fn rules_out_a_new_request(latest: &Request) -> bool {
     latest.state.is_open() || latest.keeps_row()
 }
@@ -81,11 +81,12 @@ impl KnownTenant {
         if let Some(open) = self.open_request() {
             return open.state == State::Scheduled;
         }
-        self.has_expired_records()
-            || (self.row.is_some() && !self.request.as_ref().is_some_and(rules_out_a_new_request))
+        let allows_new_request = !self.request.as_ref().is_some_and(rules_out_a_new_request);
+        self.has_expired_records() || (self.row.is_some() && allows_new_request)
     }
 
-    /// Describes the tenant as a purge would see it now. A purge under way also owns what its saved keys name.
+    /// Describes the tenant as a purge would see it now. If a purge is under way, the data that its saved keys name
+    /// counts as the tenant's too.
     pub fn subject(&self, with_parent: bool) -> Subject {
         let key = self.key.clone();
         match &self.request {

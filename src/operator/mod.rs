@@ -1,4 +1,4 @@
-//! What operators decide and ask. Each decision is implemented here once, and the command line, the API and the console
+//! The decisions and queries of operators. Each is implemented here once, and the command line, the API and the console
 //! all call it.
 
 pub mod adopt;

@@ -32,7 +32,7 @@ pub async fn find(deployment: &Deployment, typed: &str, request: Option<Uuid>) -
     Err(Fault::blocked(format!("there is no receipt for tenant {tenant}: {why}")).not_found())
 }
 
-/// Picks the completions of the last tenant that had the tenant key, from all of them in the order of time.
+/// Picks the completions of the last tenant that had the tenant key. `completions` must be sorted by time.
 fn of_last_tenant(completions: &[Entry]) -> impl Iterator<Item = &Entry> {
     // A purge that found no tenant row has no fingerprint, and belongs to the tenant before it.
     let has_no_fingerprint = |entry: &Entry| entry.fingerprint.hash.is_empty();

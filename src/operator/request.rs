@@ -68,8 +68,8 @@ pub async fn preflight_early(deployment: &Deployment, request: &Request) -> Resu
 
 /// Schedules a purge of the tenant as it was looked up, in a transaction that the caller commits.
 ///
-/// If the tenant has a request that rules out a new one, that one is returned. If it is scheduled and the `terms` have
-/// no grace period, it becomes due at once.
+/// If the tenant already has a request that rules out a new one, the existing request is returned. If that request is
+/// scheduled and the `terms` have no grace period, it becomes due at once.
 pub async fn schedule(
     deployment: &Deployment,
     tenant: &Tenant,
@@ -117,7 +117,8 @@ async fn create(
     Ok(request)
 }
 
-/// Lets an `existing` request stand for a new one, unless it is about another tenant or would remove less.
+/// Returns the `existing` request in place of a new one. Fails if it is about another tenant, or if it would keep the
+/// parent that the `terms` ask to remove.
 async fn reuse(
     deployment: &Deployment,
     tx: &mut PgConnection,
@@ -133,7 +134,7 @@ async fn reuse(
     }
     if existing.state.is_open() && terms.with_parent && !existing.with_parent {
         return Err(Fault::blocked(
-            "the tenant's open request leaves its parent; cancel that one first, or let the parent stay",
+            "the tenant's open request does not remove its parent; cancel that one first, or let the parent stay",
         ));
     }
     if existing.state == State::Scheduled && terms.after.is_zero() {
@@ -174,7 +175,8 @@ async fn bring_forward(
     events::add_decision(tx, None, Some(request.id), EventKind::BroughtForward, decision).await
 }
 
-/// Says why the purges of these tenants cannot all start now: a hold, `refuse_if`, or the rate limit.
+/// Returns the reason why the purges of these tenants cannot all start now, if there is one: a hold, `refuse_if`, or
+/// the rate limit.
 pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Option<String>> {
     let schema = deployment.control.schema().await?;
     let mut tx = deployment.control.begin_unchecked().await?;
@@ -186,17 +188,18 @@ pub async fn obstacle(deployment: &Deployment, keys: &[&TenantKey]) -> Result<Op
             return Ok(Some(format!("tenant {key} is {refusal}")));
         }
     }
-    let most = deployment.limits().purges_per_hour.get();
+    let limit = deployment.limits().purges_per_hour.get();
     let started = match schema {
         ControlSchema::Installed => requests::started_in_the_last_hour(&mut tx).await?,
         ControlSchema::Missing => 0,
     };
     let asked = keys.len();
-    if asked <= most.saturating_sub(started) as usize {
+    if asked <= limit.saturating_sub(started) as usize {
         return Ok(None);
     }
     Ok(Some(format!(
-        "the rate limit allows {most} purges an hour (`purges_per_hour`), {started} have started, and this asks for {asked}"
+        "the rate limit allows {limit} purges an hour (`purges_per_hour`), {started} have started, and this \
+         asks for {asked}"
     )))
 }
 
@@ -211,7 +214,8 @@ pub async fn cancel(deployment: &Deployment, key: &TenantKey, decision: &Decisio
     let is_about_another = request.state.is_open() && deployment.tenants.is_about_another(&mut tx, &request).await?;
     let deleted_already = |advice| Fault::blocked(format!("tenant {tenant} is deleted already, and {advice}"));
     match request.state {
-        // A purge only goes forward, but it must not keep a new tenant with the same key locked out.
+        // A purge that has started normally cannot be cancelled. But this one has failed and another tenant has its key
+        // now, which it must not keep locked out.
         State::Failed if is_about_another => {
             pending_deliveries::add(&mut tx, &tenant, Some(request.id), &Payload::Cleanup).await?
         }

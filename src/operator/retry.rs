@@ -18,7 +18,7 @@ use crate::store::jobs::{self, Job};
 use crate::store::requests::{self, Request};
 use crate::store::{events, standings};
 
-/// Retries a tenant's failed purge under today's `plan`.
+/// Retries a tenant's failed purge under `plan`, which is the current configuration's.
 ///
 /// `waived` must name each participant that the plan no longer has, and each rule whose saved keys it abandons. It may
 /// also name blockers.
@@ -62,7 +62,7 @@ pub async fn retry(
         }
     }
     waivers::record(&mut tx, request.id, &[dropped_names, abandoned, waived_blockers].concat(), decision).await?;
-    start_job(deployment.limits(), &mut tx, request.id, plan, still_finished(&job, &old_plan, plan)).await?;
+    start_job(deployment.limits(), &mut tx, request.id, plan, participants_to_skip(&job, &old_plan, plan)).await?;
     events::add_decision(&mut tx, None, Some(request.id), EventKind::Retried, decision).await?;
     let request = requests::get(&mut tx, request.id).await?;
     tx.commit().await?;
@@ -71,6 +71,7 @@ pub async fn retry(
     Ok(request)
 }
 
+/// Returns the id of the request's job. Fails unless the request has failed.
 fn failed_job(request: &Request) -> Result<Uuid> {
     request.job_id.filter(|_| request.state == State::Failed).ok_or_else(|| {
         let Request { tenant, state, .. } = request;
@@ -91,8 +92,9 @@ fn require_waived(dropped: &[String], abandoned: &[String], waived: &[String]) -
     let abandoned = unwaived(abandoned);
     if let Some(first) = abandoned.first() {
         return Err(Fault::blocked(format!(
-            "the rule behind {} has been dropped or changed after this purge had saved keys by it and removed their \
-             rows, so what those named may stay. Put the rule back, or see to that yourself and add --waive {}",
+            "the rule for {} has been dropped or changed after this purge had saved keys by it and removed their \
+             rows, so the data that those keys name may stay. Put the rule back, or remove that data yourself and add \
+             --waive {}",
             list(&abandoned),
             argument(first)
         )));
@@ -102,7 +104,7 @@ fn require_waived(dropped: &[String], abandoned: &[String], waived: &[String]) -
 
 /// Returns the participants that the new job may skip. One that had finished is skipped only if its rules and manifest
 /// are unchanged, and all participants before it are skipped too.
-fn still_finished(failed: &Job, old: &Plan, new: &Plan) -> BTreeSet<String> {
+fn participants_to_skip(failed: &Job, old: &Plan, new: &Plan) -> BTreeSet<String> {
     let may_skip =
         |name: &&str| failed.position.finished.contains(*name) && old.participant(name) == new.participant(name);
     new.order().into_iter().take_while(may_skip).map(String::from).collect()

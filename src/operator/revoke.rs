@@ -23,8 +23,8 @@ pub struct Revocation {
     pub is_back: bool,
     ends_retention: bool,
     cancels_request: bool,
-    /// The requests to revoke: the deletions of the tenant that has this key now, or all under the key if no tenant has
-    /// it, and any request that waits for an operator.
+    /// The requests to revoke. These are the deletions of the tenant that has this key now, or all deletions under the
+    /// key if no tenant has it. An unconfirmed request is included too.
     requests: Vec<(Option<Uuid>, Fingerprint)>,
 }
 
@@ -62,7 +62,7 @@ impl Revocation {
         if revoked.is_empty() {
             return Err(match scheduled {
                 Some(_) => {
-                    Fault::blocked(format!("the purge of tenant {tenant} has not started, so `cancel` takes it back"))
+                    Fault::blocked(format!("the purge of tenant {tenant} has not started, so use `cancel` instead"))
                 }
                 None => {
                     Fault::blocked(format!("the ledger holds no deletion of tenant {tenant} to revoke")).not_found()

@@ -66,7 +66,7 @@ pub struct Status {
     pub unconfirmed: bool,
     /// True when the request is due, and something other than a pause keeps it from starting.
     #[serde(skip)]
-    is_kept_back: bool,
+    cannot_start: bool,
     /// The ledger entries, notices and clean-ups that are still pending.
     pub owed: Vec<Pending>,
     /// The command that an operator is most likely to need next.
@@ -91,7 +91,7 @@ impl Status {
     /// been attempted.
     pub fn is_settled(&self) -> bool {
         match self.state {
-            State::Scheduled => self.is_kept_back,
+            State::Scheduled => self.cannot_start,
             State::Executing => false,
             State::Cancelled | State::Completed | State::Failed => {
                 self.owed.iter().all(|pending| pending.last_fault.is_some())
@@ -122,7 +122,7 @@ pub async fn with_live_blockers(deployment: &Deployment, request: Request) -> Re
     Ok(status)
 }
 
-/// What the control database has about some requests, beside their own rows.
+/// The records from which the status of some requests is built, apart from the requests themselves.
 struct Records {
     /// The jobs of the executing requests, by their ids.
     jobs: HashMap<Uuid, Job>,
@@ -171,8 +171,8 @@ impl Records {
         let is_only_paused = self.paused.is_some() && !is_held;
 
         // A suspended purge has no rate, whatever its last batches had.
-        let moving_lanes = if suspended.is_some() { &[] } else { lanes };
-        let paces = || moving_lanes.iter().map(|lane| &lane.pace);
+        let running_lanes = if suspended.is_some() { &[] } else { lanes };
+        let paces = || running_lanes.iter().map(|lane| &lane.pace);
         let rate = Some(paces().map(|pace| pace.rate).sum::<f64>()).filter(|rate| *rate > 0.0);
         let left = paces().filter_map(|pace| pace.left).min();
         Status {
@@ -186,7 +186,7 @@ impl Records {
             held: is_held,
             holds,
             unconfirmed: unconfirmed.is_some(),
-            is_kept_back: unconfirmed.is_some() || (request.waiting.is_some() && !is_only_paused),
+            cannot_start: unconfirmed.is_some() || (request.waiting.is_some() && !is_only_paused),
             waiting: unconfirmed
                 .or(suspended)
                 .or(request.waiting)
@@ -236,7 +236,7 @@ impl Records {
 /// What `status` shows for a tenant that has no request.
 pub struct Unrequested {
     pub holds: Vec<Suspension>,
-    /// The due time of a request that a restore has taken away, and that a watcher is yet to put back.
+    /// The due time of a request that a restore has lost, and that no watcher has recovered yet.
     pub lost_request_due_at: Option<DateTime<Utc>>,
 }
 

@@ -31,8 +31,8 @@ pub enum Change<'a> {
 }
 
 impl Change<'_> {
-    /// Whether the ledger must be read first. A restore may have taken away the hold that is to be lifted, or the
-    /// release of one that this change seems to repeat.
+    /// Whether the ledger must be read before this change. A restore may have lost the hold that is to be lifted. Or it
+    /// may have lost a release, so that a new hold wrongly looks like a repeat of one in force.
     fn needs_the_ledger(self, in_force: &[Suspension], decision: &Decision) -> bool {
         matches!(self, Self::Lift(_)) || is_repeat(in_force, decision)
     }
@@ -41,7 +41,7 @@ impl Change<'_> {
 /// The holds of one tenant, or the pauses, that are in force before a change.
 struct InForce {
     all: Vec<Suspension>,
-    /// False if the ledger was not read. It may then have lifted some of these.
+    /// False if the ledger was not read, in which case it may record that some of these have been lifted.
     agrees_with_ledger: bool,
 }
 
@@ -107,7 +107,8 @@ fn succeeded_or_log(ledger_read: Result<()>) -> bool {
 /// Records a change, unless the call is a repeat: the same decision again, or a release with nothing to lift.
 async fn record(tx: &mut PgConnection, mut entry: Entry, change: Change<'_>, before: &InForce) -> Result<()> {
     match change {
-        // If the ledger was not read, it may have lifted the earlier hold. The repeat is then recorded as a new one.
+        // A repeat is skipped only if the ledger was read. Otherwise the earlier hold may have been lifted, so a new
+        // one is recorded.
         Change::Add if before.agrees_with_ledger && is_repeat(&before.all, &entry.decision) => return Ok(()),
         Change::Add => {}
         Change::Lift(None) if before.all.is_empty() => return Ok(()),

@@ -37,7 +37,8 @@ pub async fn record(tx: &mut PgConnection, request: Uuid, names: &[String], deci
 }
 
 /// Finds the rules under which a purge has saved keys, and that the `new` plan has dropped or changed. The rows that
-/// had those keys are gone, so what they named may never be removed. Returns the name by which each is waived.
+/// held those keys are gone, so the data that the keys name might never be removed. Returns the name that `--waive`
+/// takes for each rule.
 pub async fn abandoned_rules(
     deployment: &Deployment,
     subject: &Subject,

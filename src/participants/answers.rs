@@ -15,16 +15,17 @@ pub enum Next {
     /// Run another batch from this cursor.
     More(Value),
     /// Work in parallel. Each cursor in `lanes` gets a lane of its own, which runs until it answers `Done`. The first
-    /// lane waits for all of them, and then goes on from `then`. Only the first lane may split.
+    /// lane waits for all of them, and then continues from the cursor `then`. Only the first lane may split.
     Split { lanes: Vec<Value>, then: Value },
     /// End this lane of a split with its work unfinished. Once the other lanes have ended, the first lane goes on from
     /// this cursor instead of `then`, so the cursor must cover all that is left of the pass.
     RestartAt(Value),
-    /// The pass is complete, or this lane's share of it.
+    /// The participant's removal is complete or, in a parallel lane, that lane's share of it.
     Done,
     /// The tenant has nothing to do with this participant.
     NotApplicable,
-    /// The batch met this fault, but what it had removed by then counts. A cursor replaces the lane's for the retry.
+    /// The batch failed with this fault, but what it had removed by then still counts. If a cursor is given, the retry
+    /// starts from it.
     Stopped(Fault, Option<Value>),
 }
 
@@ -33,7 +34,8 @@ pub struct Batch {
     pub removed: Removed,
     /// How many rows or objects this batch alone has removed. It feeds the metrics and the rate that `status` shows.
     pub size: u64,
-    /// Whether the batch got any nearer to the end. `idle_batches` in a row that did not will fail the job.
+    /// Whether the batch got any nearer to the end. The job fails after `idle_batches` batches in a row without
+    /// progress.
     pub progressed: bool,
     pub next: Next,
     pub rest: Option<Rest>,
@@ -61,7 +63,7 @@ pub struct Rest {
 pub struct Inventory {
     /// What is yet to be removed. A purge completes only when this is empty for every participant.
     pub left: Counts,
-    /// What the tenant's rows referred to or named, and what stays because others use it too.
+    /// What the tenant's rows referred to or named, but that stays because other tenants use it too.
     pub spared: Counts,
     /// True when some of the tenant's data could only be found by saved keys, and those are gone.
     pub is_incomplete: bool,
@@ -77,7 +79,7 @@ pub struct Preview {
     /// For each resource, a phrase that says how it is removed. Empty if the participant has only one way.
     pub strategies: BTreeMap<String, String>,
     pub counts: Counts,
-    /// What the tenant refers to or names, and what stays because others use it too.
+    /// What the tenant's rows refer to or name, but that stays because other tenants use it too.
     pub stays: Counts,
     pub retained: Vec<Kept>,
     pub owners: Vec<Ownership>,
@@ -91,11 +93,11 @@ pub struct Kept {
     /// How many object keys these rows name.
     pub objects: u64,
     pub why: String,
-    #[serde(rename = "seconds", serialize_with = "seconds")]
+    #[serde(rename = "seconds", serialize_with = "serialize_as_seconds")]
     pub period: Duration,
 }
 
-fn seconds<S: serde::Serializer>(period: &Duration, out: S) -> Result<S::Ok, S::Error> {
+fn serialize_as_seconds<S: serde::Serializer>(period: &Duration, out: S) -> Result<S::Ok, S::Error> {
     out.serialize_u64(period.as_secs())
 }
 
@@ -142,14 +144,15 @@ pub struct Finding {
     pub error: bool,
     pub kind: FindingKind,
     pub message: String,
-    /// A statement that puts it right.
+    /// A statement that fixes the problem.
     pub fix: Option<String>,
     /// The table that lacks an index, if this finding is the advice to add one.
     pub unindexed_table: Option<String>,
 }
 
 impl Finding {
-    /// Turns a manifest that is blocked into a finding. A store that is out of reach stays an error of the command.
+    /// Turns a blocked fault from `manifest` into a finding. Any other fault, such as an unreachable store, is returned
+    /// as an error.
     pub(super) fn about(manifest: Result<Manifest>) -> Result<Vec<Self>> {
         match manifest {
             Err(fault) if fault.kind == FaultKind::Blocked => {

@@ -61,7 +61,7 @@ impl Participants {
         Ok((participants, tenants))
     }
 
-    /// Builds the participants, once their databases are `located` and one of those is the control database.
+    /// Builds the participants. One of the `located` databases must be the control database.
     pub async fn assemble(
         sections: &Sections,
         located: Vec<LocatedDatabase<'_>>,
@@ -72,7 +72,8 @@ impl Participants {
         for LocatedDatabase { name, config, database, is_control, .. } in located.into_iter().rev() {
             databases.push((name, Arc::new(Postgres::new(config.clone(), database, is_control, &context))));
         }
-        let (name, postgres) = databases.iter().find(|(_, postgres)| postgres.is_control).expect("the caller checks");
+        let (name, postgres) =
+            databases.iter().find(|(_, postgres)| postgres.is_control).expect("one database is the control database");
         let tenant_database = TenantDatabase::new(name, postgres.clone());
         let assembly = Assembly { context, ledger, sections, databases };
         let mut all = Vec::new();
@@ -113,8 +114,9 @@ impl Participants {
         self.iter().any(|(_, participant)| participant.may_retain())
     }
 
-    /// Says what a purge would do in each participant, and writes nothing. A participant that cannot count has an empty
-    /// preview if one of the preflight's `blockers` says why.
+    /// Says what a purge would do in each participant, and writes nothing. If a participant's preview fails and
+    /// `blockers` has a blocker for that participant, it gets an empty preview, because the blocker already reports the
+    /// problem.
     pub async fn previews(&self, subject: &Subject, blockers: &[Blocker]) -> Result<Vec<(&String, Preview)>> {
         let mut previews = Vec::new();
         for (name, participant) in self {
@@ -157,13 +159,14 @@ pub async fn locate<'a>(sections: &'a Sections, control: &Database) -> Result<Ve
         if all.iter().any(|other| other.database.address == *address) {
             return Err(Fault::blocked(format!("two participants name {address}; one covers a whole database")));
         }
-        let position = sections.position(name).expect("the name is a section's");
+        let position = sections.position(name).expect("the name came from `sections`");
         all.push(LocatedDatabase { name, position, config, is_control: *address == control.address, database });
     }
     if all.iter().any(|located| located.is_control) {
         return Ok(all);
     }
-    // No address matches, so the servers must say. We ask as few as we can, so that an outage stops nothing else.
+    // No address matches that of the control database, so we ask the servers whether they are the same database. We
+    // stop at the first match, so that an outage of a database that we need not ask stops no command.
     for located in all.iter_mut().rev() {
         located.database.probe().await?;
         located.is_control = located.database.is_same_as(control).await?;

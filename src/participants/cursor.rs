@@ -1,4 +1,4 @@
-//! Cursors: a participant's notes of how far its pass has got, which are stored between one batch and the next.
+//! Cursors: a participant's records of how far its pass has got, which are stored between one batch and the next.
 //!
 //! A purge may be under way during an upgrade, so one release reads what another has written. A cursor that is read
 //! with the wrong meaning could skip data. Each is therefore stored with a version, and one of any other version is
@@ -14,12 +14,13 @@ pub trait VersionedCursor: Default + Serialize + DeserializeOwned {
     const VERSION: u32;
 }
 
-/// The fields are nested, so that a release from before cursors had versions finds none that it knows.
+/// Serializes a cursor with its version. The fields are nested under `fields`, so that an older release, whose cursors
+/// have no version, finds no field that it knows.
 pub fn write_cursor<C: VersionedCursor>(cursor: &C) -> Value {
     json!({ "version": C::VERSION, "fields": cursor })
 }
 
-/// Returns the start of a pass if there is no stored cursor, or if it is of another version.
+/// Reads a stored cursor. Returns the start of a pass if there is none, or if it is of another version.
 pub fn read_cursor<C: VersionedCursor>(stored: Option<&Value>) -> C {
     let Some(stored) = stored else { return C::default() };
     try_read_cursor(stored).unwrap_or_else(|| {
@@ -28,7 +29,7 @@ pub fn read_cursor<C: VersionedCursor>(stored: Option<&Value>) -> C {
     })
 }
 
-/// Returns nothing if the stored cursor is of another version, or has none.
+/// Reads a stored cursor. Returns `None` if it has another version or no version, or if its fields do not parse.
 pub fn try_read_cursor<C: VersionedCursor>(stored: &Value) -> Option<C> {
     if stored["version"] != C::VERSION {
         return None;

@@ -78,10 +78,10 @@ pub trait Participant: Any + Send + Sync {
         Ok(())
     }
 
-    /// Finds all that would stop this tenant's purge part-way, or leave its data behind. It must write nothing.
+    /// Finds everything that would stop this tenant's purge part-way, or leave its data behind. It must write nothing.
     ///
     /// It is called only after `manifest` has succeeded. The `leaving` tenants are purged before this one, so their
-    /// data is no blocker.
+    /// data does not block it.
     async fn blockers(&self, _subject: &Subject, _leaving: &[TenantKey]) -> Result<Vec<Blocker>> {
         Ok(Vec::new())
     }
@@ -91,15 +91,16 @@ pub trait Participant: Any + Send + Sync {
         Ok(())
     }
 
-    /// Whether this release can read the stored cursor of a lane of a split; see `try_read_cursor`.
+    /// Whether this release can read the stored cursor of a parallel lane; see `try_read_cursor`.
     ///
-    /// Only a participant that answers [`Next::Split`] needs to implement it. If it cannot, the workflow ends that
-    /// lane without calling `remove`, and has the first lane start the pass again.
+    /// Only a participant that answers [`Next::Split`] needs to implement this. If it returns false, the workflow ends
+    /// that lane without calling `remove`, and the first lane starts the participant's removal again.
     fn can_resume(&self, _cursor: &Value) -> bool {
         true
     }
 
-    /// Runs beside `remove` for as long as a worker handles this participant's batches, and is started again if it fails.
+    /// A background task that runs for as long as a worker handles this participant's batches. It is restarted if it
+    /// fails.
     async fn run_in_background(&self) -> Result<()> {
         std::future::pending().await
     }
@@ -112,9 +113,9 @@ pub trait Participant: Any + Send + Sync {
 
     /// Whether this store holds rows, which may name objects in other participants.
     ///
-    /// Such a store is counted again before the next participant starts, so that no object is removed while a late
-    /// row names it. Any other store is assumed to spare objects for as long as another tenant has a row, so two
-    /// purges that complete at the same time count it again.
+    /// Such a store is counted again before the next participant starts, so that no object is removed while a late row
+    /// names it. Any other store is assumed to spare objects for as long as another tenant has a row. So if it has
+    /// spared something while another purge completed, it is verified again.
     fn holds_rows(&self) -> bool {
         false
     }
@@ -164,7 +165,7 @@ pub trait Bookkeeping: Send + Sync {
     /// Returns the database in which `migrate` installs the local schema, and in which `adopt` records the identity.
     fn database(&self) -> &Database;
 
-    /// Fails unless `migrate` has run in this store, and the store is no copy.
+    /// Fails unless `migrate` has run in this store, and the store is not a copy.
     async fn require_ready(&self) -> Result<()>;
 
     /// Hands the saved keys of an `earlier` request to the subject's request, which purges the same tenant again.
@@ -174,13 +175,15 @@ pub trait Bookkeeping: Send + Sync {
     /// A retry is refused unless an operator waives each of these names.
     async fn abandoned_rules(&self, subject: &Subject, old: &Plan, new: &Plan) -> Result<Vec<String>>;
 
-    /// Whether this store has the count of a participant with the `other` rules, as it does after a rename.
+    /// Whether this store's tally already includes what a participant with the `other` rules has removed, as it does
+    /// when the participant has only been renamed.
     fn has_the_count_of(&self, other: &Value) -> bool;
 
     /// Closes the authority of a request that has ended, and drops its records. The saved keys must stay while
     /// `request.keys_until` is set, because recounts need them; this is called again when that has passed.
     async fn clean_up(&self, request: &Request) -> Result<()>;
 
-    /// Accepts writes for a tenant key again, because a living tenant now has the key that the `ended` requests purged.
+    /// Accepts writes for a tenant key again, because the key that the `ended` requests purged now belongs to a live
+    /// tenant.
     async fn open_fences(&self, tenant: &str, ended: &[Uuid]) -> Result<()>;
 }

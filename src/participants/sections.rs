@@ -65,7 +65,8 @@ impl Sections {
             }
             sections.0.push((raw.name.clone(), section));
         }
-        // In reverse, so that a rule with a misspelt store is reported before the store that no rule names.
+        // The sections are checked in reverse. If a rule misspells its store's name, the error is then about that rule,
+        // and not about the store that no rule names.
         for (raw, (_, section)) in raw_sections.iter().zip(&sections.0).rev() {
             section.check(raw, &sections)?;
         }

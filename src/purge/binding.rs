@@ -19,13 +19,13 @@ use crate::store::tenant_table::TenantTable;
 use crate::store::{entries, events, jobs, settings};
 
 /// Returns the table and key column that the database is bound to, if they are not those of `tenants`.
-async fn other_column(tenants: &TenantTable, tx: &mut PgConnection) -> Result<Option<String>> {
+async fn conflicting_binding(tenants: &TenantTable, tx: &mut PgConnection) -> Result<Option<String>> {
     Ok(settings::tenant_column(tx).await?.filter(|bound| *bound != tenants.column()))
 }
 
 /// Fails if the database is bound to another table or key column than `tenants`.
 pub async fn require(control: &ControlDatabase, tenants: &TenantTable, tx: &mut PgConnection) -> Result<()> {
-    let Some(bound) = other_column(tenants, tx).await? else { return Ok(()) };
+    let Some(bound) = conflicting_binding(tenants, tx).await? else { return Ok(()) };
     Err(Fault::blocked(format!(
         "the tenants of {} are {bound}, and this configuration's are {}. A database has one [tenants] table, \
          so use the configuration that has that one. If it was renamed, or is the wrong one, run \
@@ -35,8 +35,8 @@ pub async fn require(control: &ControlDatabase, tenants: &TenantTable, tx: &mut 
     )))
 }
 
-/// Fails while a purge from another tenant table is under way. A release that had no binding allowed that, and only
-/// that release can finish the purge, so this is checked before an upgrade.
+/// Fails while a purge of a tenant from another tenant table is under way. Earlier releases allowed several tenant
+/// tables in one database, and only they can finish such a purge, so this is checked before an upgrade.
 pub async fn require_no_other_purges(control: &ControlDatabase, tenants: &TenantTable) -> Result<()> {
     let under_way = jobs::tenant_tables_under_way(&mut *control.begin_unchecked().await?).await?;
     match under_way.iter().find(|(_, table)| canonical_table_name(table) != tenants.config.table) {
@@ -51,7 +51,7 @@ pub async fn require_no_other_purges(control: &ControlDatabase, tenants: &Tenant
 /// A deletion in the ledger.
 pub struct RecordedDeletion<'h> {
     pub entry: &'h Entry,
-    /// The request behind it, unless a restore has taken that away.
+    /// The request that made the deletion, or `None` if a restore has removed it from the database.
     pub request: Option<Request>,
 }
 
@@ -80,22 +80,23 @@ fn request_ids(entries: &[&Entry]) -> Vec<Uuid> {
 
 /// Binds the database to this configuration's tenant table and key column.
 ///
-/// If those are the earlier ones under new names, all records are carried over. Otherwise the recorded tenant keys now
-/// name other tenants, so this fails while any request, hold or deletion is in force.
+/// If the bound table or column has only been renamed, all records are carried over. Otherwise the recorded tenant keys
+/// would name unrelated tenants, so this fails while any request, hold or deletion is in force.
 pub async fn rebind(deployment: &Deployment, decision: &Decision) -> Result<()> {
     let tenants = &deployment.tenants;
     let mut tx = deployment.control.begin_checked().await?;
     settings::lock(&mut tx).await?;
-    let Some(earlier) = other_column(tenants, &mut tx).await? else { return Ok(()) };
+    let Some(earlier) = conflicting_binding(tenants, &mut tx).await? else { return Ok(()) };
     let own = tenants.column();
     let own_key_column = (tenants.oid(&mut tx).await?, tenants.config.key.clone());
-    if settings::key_column_now(&mut tx).await? == Some(own_key_column) {
+    let is_rename = settings::key_column_now(&mut tx).await? == Some(own_key_column);
+    if is_rename {
         requests::rename_tenant_column(&mut tx, &earlier, &own).await?;
     } else {
         let obstacles = decisions_about_other_tables(tenants, &mut tx).await?;
         if !obstacles.is_empty() {
             return Err(Fault::blocked(format!(
-                "{own} is not {earlier} under a new name, so these would be taken for other tenants': {}. With the \
+                "{own} is not {earlier} under a new name, so these would apply to the wrong tenants: {}. With the \
                  earlier configuration, finish or `cancel` each request, `release` each hold, and `ledger revoke` each \
                  deletion. Or start afresh: drop the schema tenant_purge, and use another `deployment` and ledger",
                 list(obstacles)
@@ -113,7 +114,7 @@ async fn decisions_about_other_tables(tenants: &TenantTable, tx: &mut PgConnecti
     let is_own = |request: &Request| request.tenant_column == Some(tenants.column());
     let mut all = Vec::new();
     for open in requests::recent(tx, 0).await? {
-        // A request that is bound to no table waits for an operator in any case.
+        // A request that records no tenant table is no obstacle, because it cannot start until an operator confirms it.
         if open.tenant_column.is_some() && !is_own(&open) {
             all.push(format!("the request for {}", open.tenant));
         }

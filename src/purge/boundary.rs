@@ -24,7 +24,7 @@ use crate::store::requests::{self, Request};
 use crate::store::{entries, events, standings};
 
 const CONCURRENT_REQUESTS: usize = 4;
-/// How long a request waits after anything but a failed preflight.
+/// How long until a due request is checked again, if anything other than a failed preflight has kept it from starting.
 const RECHECK_DELAY: Duration = Duration::from_secs(5);
 /// How long a request waits after its first failed preflight. The delay doubles with each failure, because a preflight
 /// may read all of a large tenant.
@@ -43,13 +43,14 @@ impl<E: Into<Fault>> From<E> for Wait {
     }
 }
 
-/// Starts the due requests among `only`, or among all. Returns whether any were due.
+/// Starts the requests that are due, limited to those in `only` if it is given. Returns whether any were due.
 pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
     let due = requests::due(&mut *deployment.control.begin_checked().await?, only).await?;
     if due.is_empty() {
         return Ok(false);
     }
-    // The stores are asked only when a request gets as far as its preflight. Held requests come up every few seconds.
+    // The preflight contacts every store, so it is started only once a request needs it. A held request is checked
+    // again every few seconds, and never gets that far.
     let preflight = OnceCell::new();
     let crossings: Vec<_> = due
         .iter()
@@ -62,13 +63,14 @@ pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result
 /// Starts a due request that has just passed its preflight under this `plan`, or records why it waits.
 pub async fn cross_checked(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
     let crossing = async {
-        read_ledger(deployment, request).await?;
+        import_from_ledger(deployment, request).await?;
         Ok(cross(deployment, request, plan).await?)
     };
     cross_or_wait(deployment, request, crossing).await
 }
 
-/// Whatever stops one request is recorded as its reason to wait, so that it holds up no other request.
+/// Runs `crossing`. If it fails, the error is recorded as the request's reason to wait and is not returned, so that one
+/// request cannot hold up the others.
 #[tracing::instrument(name = "boundary", level = "warn", skip_all, fields(request = %request.id))]
 async fn cross_or_wait(
     deployment: &Deployment,
@@ -86,7 +88,7 @@ async fn check_and_cross<'a>(
     request: &Request,
     preflight: &OnceCell<Preflight<'a>>,
 ) -> Result<(), Wait> {
-    read_ledger(deployment, request).await?;
+    import_from_ledger(deployment, request).await?;
     // The cheap checks come first. `cross` repeats them, because no lock may be held during the preflight.
     let Some((mut tx, request)) = lock_if_it_may_start(deployment, request).await? else { return Ok(()) };
     require_within_rate_limit(deployment.limits(), &mut tx, 1).await?;
@@ -101,12 +103,13 @@ async fn check_and_cross<'a>(
     Ok(cross(deployment, &request, &preflight.plan).await?)
 }
 
-/// The ledger may know of a cancel, a hold or a pause that a restore has taken away.
-async fn read_ledger(deployment: &Deployment, request: &Request) -> Result<()> {
+/// Imports any cancellation, hold or pause that the ledger has and that a restore has removed from the database.
+async fn import_from_ledger(deployment: &Deployment, request: &Request) -> Result<()> {
     decisions::catch_up(deployment, &request.tenant).await?;
     decisions::catch_up_on_pauses(deployment).await
 }
 
+/// Stores why a due request has not started, and when to check it again.
 async fn record_wait(deployment: &Deployment, request: &Request, wait: Wait) -> Result<()> {
     let (fault, blockers, recheck) = match wait {
         Wait::Other(fault) => (fault, Vec::new(), RECHECK_DELAY),
@@ -119,9 +122,11 @@ async fn record_wait(deployment: &Deployment, request: &Request, wait: Wait) -> 
     let Some(earlier) = requests::set_waiting(&mut tx, request.id, &fault.summary, &blockers, recheck).await? else {
         return Ok(());
     };
-    // Only a new reason is announced. The counts in a reason change all the time while the tenant is in use.
+    // Only a new reason is announced. Digits are ignored in the comparison, because the row counts in a reason keep
+    // changing while the tenant is in use.
     let without_counts = |why: &str| why.replace(|c: char| c.is_ascii_digit(), "");
-    if earlier.as_deref().map(without_counts) != Some(without_counts(&fault.summary)) {
+    let is_new_reason = earlier.as_deref().map(without_counts) != Some(without_counts(&fault.summary));
+    if is_new_reason {
         tracing::warn!(tenant = request.tenant, why = fault.to_string(), "a due request waits");
         deployment.receivers.announce_wait(&mut tx, request, &fault.summary, &blockers).await?;
         decisions::record_request(deployment.name(), &mut tx, request).await?;
@@ -132,11 +137,11 @@ async fn record_wait(deployment: &Deployment, request: &Request, wait: Wait) -> 
 }
 
 /// Locks the tenant and reads its request again. Fails if a hold, a pause or `refuse_if` keeps the request from
-/// starting. Returns nothing if it has started, has been cancelled, or waits for an operator.
+/// starting. Returns `None` if it has started, has been cancelled, or waits for an operator.
 async fn lock_if_it_may_start(deployment: &Deployment, seen: &Request) -> Result<Option<(Transaction, Request)>> {
     let tenants = &deployment.tenants;
     let mut tx = deployment.control.begin_checked().await?;
-    // A row that the application keeps locked must not keep the watcher from other tenants.
+    // If the application keeps this tenant's row locked, the watcher must give up and go on to other tenants.
     crate::database::run(&mut tx, "SET LOCAL lock_timeout = '5s'").await?;
     standings::lock(&mut tx, &seen.tenant).await?;
     // A request is never postponed, so one that was due and is still scheduled is still due.
@@ -161,21 +166,23 @@ async fn lock_if_it_may_start(deployment: &Deployment, seen: &Request) -> Result
     Ok(Some((tx, request)))
 }
 
-/// Fails if `purges_per_hour` does not allow so many `more` purges to start.
-async fn require_within_rate_limit(limits: &Limits, tx: &mut PgConnection, more: u32) -> Result<()> {
-    let most = limits.purges_per_hour.get();
-    if requests::started_in_the_last_hour(tx).await? + more > most {
+/// Fails if starting `additional` more purges would exceed `purges_per_hour`.
+async fn require_within_rate_limit(limits: &Limits, tx: &mut PgConnection, additional: u32) -> Result<()> {
+    let limit = limits.purges_per_hour.get();
+    if requests::started_in_the_last_hour(tx).await? + additional > limit {
         return Err(Fault::blocked(format!(
-            "the rate limit is reached: {most} purges have started in the last hour (`purges_per_hour`)"
+            "the rate limit is reached: {limit} purges have started in the last hour (`purges_per_hour`)"
         )));
     }
     Ok(())
 }
 
+/// Commits the boundary for a request that has passed its preflight, after checking again that it may start.
 async fn cross(deployment: &Deployment, seen: &Request, plan: &Plan) -> Result<()> {
     let Some((mut tx, request)) = lock_if_it_may_start(deployment, seen).await? else { return Ok(()) };
     start(deployment, &mut tx, &request, plan).await?;
-    // The rate limit is checked last, because all watchers share its lock. It counts this request by now.
+    // The rate limit is checked last, because the check takes a lock that all watchers share. `start` has already added
+    // this request to the count, hence the 0.
     require_within_rate_limit(deployment.limits(), &mut tx, 0).await?;
     events::add(&mut tx, request.id, EventKind::Boundary, "the tenant is deleting; there is no way back").await?;
     tx.commit().await?;

@@ -1,4 +1,4 @@
-//! The failure worker: stores each dead letter, and fails the request behind it.
+//! The failure worker: stores each dead letter, and marks the request of a failed job as failed.
 
 use super::Deployment;
 use crate::domain::event::EventKind;
@@ -25,7 +25,8 @@ pub async fn handle(deployment: &Deployment, body: &[u8]) -> Result<()> {
     }
     let (kind, failure) = match message {
         Ok(message) => {
-            let summary = "a message came here though its job has not failed; nothing was changed";
+            let summary =
+                "a message reached the dead-letter queue although its job has not failed; nothing was changed";
             (DeadLetterKind::Stray, Failure::new(summary, Some(message.step), 0))
         }
         Err(why) => {

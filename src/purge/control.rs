@@ -43,8 +43,8 @@ impl ControlDatabase {
         self.begin_checked_as(StartRole::Default, Commit::Synchronous).await
     }
 
-    /// Begins a checked transaction with asynchronous commit, for writes that are simply made again if a crash of the
-    /// server loses them.
+    /// Begins a transaction like `begin_checked`, but with asynchronous commit. Use it for writes that are simply
+    /// repeated if a server crash loses them.
     pub async fn begin_checked_asynchronous(&self) -> Result<Transaction> {
         self.begin_checked_as(StartRole::Default, Commit::Asynchronous).await
     }
@@ -61,7 +61,7 @@ impl ControlDatabase {
         self.database.begin().await
     }
 
-    /// Fails unless `migrate` has run here, and this is no copy.
+    /// Fails unless `migrate` has run here, and this database is not a copy.
     pub async fn require_ready(&self) -> Result<()> {
         schema::require(&self.database, Part::Control).await?;
         schema::require(&self.database, Part::Local).await?;
@@ -72,7 +72,7 @@ impl ControlDatabase {
         schema::version(&self.database, Part::Control).await
     }
 
-    /// Finds out whether the control schema is there. Fails if it is of an earlier release.
+    /// Returns whether the control schema is installed. Fails if it is from an earlier release and needs `migrate`.
     pub async fn schema(&self) -> Result<ControlSchema> {
         match self.schema_version().await? {
             Version::Missing => Ok(ControlSchema::Missing),
@@ -86,7 +86,7 @@ impl ControlDatabase {
     }
 }
 
-/// Whether the control schema is there. It is missing before the first `migrate`, and after a restore to before that.
+/// Whether the control schema is installed. It is missing before the first `migrate`, and in a backup from before then.
 /// Commands that only read must work even then, so these methods read a missing schema as an empty one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ControlSchema {
@@ -104,7 +104,7 @@ impl ControlSchema {
     }
 
     /// Adds the database's entries for a tenant to those read from the ledger. Each may have some that the other lacks:
-    /// a restore takes entries from the database, and new ones reach the ledger only when they are delivered.
+    /// a restore removes entries from the database, and new ones reach the ledger only when they are delivered.
     pub async fn merged_history(self, tx: &mut PgConnection, tenant: &str, from_ledger: History) -> Result<History> {
         let mut merged = from_ledger;
         merged.0.extend(self.history(tx, tenant).await?.0);

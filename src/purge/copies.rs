@@ -1,4 +1,4 @@
-//! Keeps a copy of the control database away from its original's stores.
+//! Stops a copy of the control database, such as staging, from acting on the original's stores.
 //!
 //! A bucket or a service has no mark that says which deployment it belongs to. So the copy compares its own
 //! configuration with the plans that it has inherited from the original.
@@ -21,7 +21,7 @@ pub fn plan_with_receivers(plan: &Plan, receivers: &Receivers) -> Plan {
     plan
 }
 
-/// Fails if one of the `original` plans has any of this deployment's participants or receivers, and names them.
+/// Fails if this deployment shares a participant or a receiver with any of the `original` plans. The error names them.
 pub fn require_own_stores(deployment: &Deployment, original: &[Plan]) -> Result<()> {
     let mut shared: Vec<String> = Vec::new();
     for (name, participant) in &deployment.participants {

@@ -1,4 +1,4 @@
-//! Decisions that must outlive a restore: how they get into the ledger, and how they are read back from it.
+//! Writes to the ledger the decisions that must survive a restore, and reads them back from it.
 
 use std::collections::HashSet;
 
@@ -19,7 +19,7 @@ use crate::store::pending_deliveries::{self, Payload};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, lanes, settings, standings};
 
-/// Makes a ledger entry that is about no request. `at` must come from the database's clock.
+/// Makes a ledger entry that belongs to no request, such as a hold. `at` must come from the database's clock.
 pub fn entry(
     deployment: &str,
     kind: EntryKind,
@@ -79,7 +79,7 @@ pub async fn record(tx: &mut PgConnection, entry: Entry) -> Result<()> {
 
 /// Records the ledger entry of a scheduled request, unless that has been done.
 pub async fn record_request(deployment: &str, tx: &mut PgConnection, request: &Request) -> Result<()> {
-    // After a restore, the watcher makes a request that follows another purge again by itself.
+    // A request that follows another purge needs no entry. If a restore loses it, the watcher creates it again.
     if request.follows.is_some() {
         return Ok(());
     }
@@ -87,7 +87,8 @@ pub async fn record_request(deployment: &str, tx: &mut PgConnection, request: &R
     record(tx, Entry { due_at: Some(request.due_at), ..entry }).await
 }
 
-/// Cancels a request without a ledger entry. The caller holds the tenant's lock, and has checked that it may.
+/// Cancels a request, and writes no ledger entry. The caller holds the tenant's lock, and has checked that the request
+/// may be cancelled.
 pub async fn cancel(
     deployment: &Deployment,
     tx: &mut PgConnection,
@@ -107,7 +108,8 @@ pub async fn cancel(
     Ok(cancelled)
 }
 
-/// Cancels a request, and records that for the ledger. The caller holds the tenant's lock, and has checked that it may.
+/// Cancels a request, and queues the ledger entry for that. The caller holds the tenant's lock, and has checked that
+/// the request may be cancelled.
 pub async fn cancel_and_record(
     deployment: &Deployment,
     tx: &mut PgConnection,
@@ -120,8 +122,8 @@ pub async fn cancel_and_record(
     Ok(cancelled)
 }
 
-/// Cancels an open request if the `history` has its cancel or its revocation. Returns whether it did. The caller holds
-/// the tenant's lock.
+/// Cancels an open request if the `history` shows that it was cancelled or revoked. Returns whether it did. The caller
+/// holds the tenant's lock.
 pub async fn cancel_if_withdrawn(
     deployment: &Deployment,
     tx: &mut PgConnection,
@@ -141,12 +143,12 @@ pub async fn cancel_if_withdrawn(
     Ok(true)
 }
 
-/// Reads a tenant's entries from the ledger, and imports those that a restore has taken from the database.
+/// Reads a tenant's entries from the ledger, and imports those that a restore has removed from the database.
 pub async fn catch_up(deployment: &Deployment, tenant: &str) -> Result<()> {
     import(deployment, tenant, &deployment.ledger.history(tenant).await?.0).await
 }
 
-/// Reads the pauses and resumptions from the ledger, and imports those that a restore has taken from the database.
+/// Reads the pauses and resumptions from the ledger, and imports those that a restore has removed from the database.
 pub async fn catch_up_on_pauses(deployment: &Deployment) -> Result<()> {
     let paths = deployment.ledger.list(entry::PAUSES).await?;
     if paths.is_empty() {
@@ -158,7 +160,8 @@ pub async fn catch_up_on_pauses(deployment: &Deployment) -> Result<()> {
     import(deployment, entry::ALL_TENANTS, &try_join_all(reads).await?).await
 }
 
-/// Stores a tenant's entries that were `found` in the ledger, and cancels its request if they withdraw that.
+/// Stores a tenant's entries that were `found` in the ledger. If one of them cancels or revokes the tenant's open
+/// request, that request is cancelled.
 pub async fn import(deployment: &Deployment, tenant: &str, found: &[Entry]) -> Result<()> {
     if found.is_empty() {
         return Ok(());
@@ -178,7 +181,7 @@ pub async fn import(deployment: &Deployment, tenant: &str, found: &[Entry]) -> R
     Ok(())
 }
 
-/// Adds the event for an entry that is about no request, such as a hold or a pause.
+/// Adds the event for an entry that belongs to no request, such as a hold or a pause.
 pub async fn add_event_for(tx: &mut PgConnection, entry: &Entry) -> Result<()> {
     let tenant = if entry.is_about_a_pause() { None } else { Some(entry.tenant.as_str()) };
     events::add_decision(tx, tenant, None, entry.kind.into(), &entry.decision).await

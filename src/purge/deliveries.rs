@@ -26,7 +26,8 @@ const LEASE: Duration = Duration::from_secs(15);
 /// The kind and the message of an event about an attempt.
 type AttemptEvent = (EventKind, String);
 
-/// Attempts the due deliveries of the requests in `only`, or of all. Returns whether any were due.
+/// Attempts the deliveries that are due, limited to the requests in `only` if it is given. Returns whether any were
+/// due.
 pub async fn deliver_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
     let mut tx = deployment.control.begin_checked_asynchronous().await?;
     let due = pending_deliveries::claim(&mut tx, only, LEASE).await?;
@@ -71,7 +72,8 @@ async fn attempt(deployment: &Deployment, pending: &PendingDelivery) -> Result<(
     Ok(())
 }
 
-/// Returns an event unless the previous attempt failed in the same way.
+/// Schedules the next attempt of a failed delivery. Returns an event to record, unless the previous attempt failed in
+/// the same way.
 async fn postpone(
     tx: &mut PgConnection,
     pending: &PendingDelivery,
@@ -87,7 +89,7 @@ async fn postpone(
     Ok(Some((EventKind::Owed, format!("{}: {}", pending.payload, fault.summary))))
 }
 
-/// Queues the ledger entry and the notice for a request or a cancel that was made through a SQL function.
+/// Queues the ledger entry and the notice for a request or a cancellation that was made through a SQL function.
 async fn queue_for_sql_decision(
     deployment: &Deployment,
     tx: &mut PgConnection,
@@ -99,6 +101,7 @@ async fn queue_for_sql_decision(
             if request.state == State::Scheduled {
                 decisions::record_request(deployment.name(), tx, &request).await?;
             }
+            // The request may have advanced since it was made, but this notice must describe it as it was then.
             let as_requested = Request { state: State::Scheduled, totals: Totals::default(), failure: None, ..request };
             deployment.receivers.announce(tx, &as_requested).await
         }

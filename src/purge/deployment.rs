@@ -27,15 +27,15 @@ pub struct Deployment {
     pub ledger: Ledger,
     pub receivers: Receivers,
     pub signer: Option<Signer>,
-    /// The plan that this configuration gives, without manifests.
+    /// The plan built from this process's configuration. It has no manifests; see `full_plan`.
     pub own_plan: Plan,
     pub stored_plans: PlanCache,
     pub wakeups: Wakeups,
 }
 
 impl Deployment {
-    /// Reads the configuration file and connects. Refuses a configuration that has another tenant table than the
-    /// database is bound to, and one that would let a copy act on its original's stores.
+    /// Reads the configuration file and connects. Fails if the database is bound to a different tenant table, or if it
+    /// is a copy and the configuration names any of the original's stores.
     pub async fn open(path: &Path) -> Result<Self> {
         let deployment = Self::open_for_rebinding(path).await?;
         let Self { control, tenants, .. } = &deployment;
@@ -85,7 +85,8 @@ impl Deployment {
         &self.config.limits
     }
 
-    /// Returns today's plan, with every manifest. Fails if a store is out of reach or the rules do not fit it.
+    /// Returns `own_plan` with each participant's live manifest. Fails if a store is unreachable or the rules do not
+    /// fit it.
     pub async fn full_plan(&self) -> Result<Plan> {
         let mut plan = self.own_plan.clone();
         for planned in &mut plan.participants {
@@ -95,8 +96,8 @@ impl Deployment {
         Ok(plan)
     }
 
-    /// Stores what the SQL functions need of this configuration. Also stores the addresses of its stores, so that a
-    /// copy of the database knows which are its original's.
+    /// Stores the settings that the SQL functions need in the control database. Also stores the addresses of the
+    /// participants and receivers, so that a later copy of the database can recognise the original's stores.
     pub async fn publish(&self) -> Result<()> {
         let mut tx = self.control.begin_checked().await?;
         binding::require(&self.control, &self.tenants, &mut tx).await?;

@@ -1,8 +1,8 @@
 //! The last step: a verification, and straight after it one transaction that removes the tenant's row and completes
 //! the request.
 //!
-//! A verification holds only for the moment at which it was made. So the transaction never waits for long, and after
-//! any wait or transient fault the step begins again with a new verification.
+//! A verification goes stale, because the application may write at any time. So the transaction never waits for long,
+//! and after any wait or transient fault the step begins again with a new verification.
 
 use std::time::{Duration, Instant};
 
@@ -31,10 +31,11 @@ use crate::store::requests::{self, Request};
 use crate::store::{entries, events, recounts, settings, sparing_purges, standings};
 
 const SHORT_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '250ms'";
-/// The longest time between the last count and the first removal. More passes if a worker freezes or has to wait for a
-/// connection.
-const LONGEST_GAP: Duration = Duration::from_secs(5);
+/// The longest time allowed between the last count and the removal of the last rows. It can be exceeded if a worker
+/// freezes or has to wait for a connection.
+const MAX_VERIFICATION_AGE: Duration = Duration::from_secs(5);
 
+/// Runs the step `verify` or `finalize`: counts the tenant's data, and completes the request if nothing is left.
 pub async fn verify_and_complete(
     deployment: &Deployment,
     authority: &Authority,
@@ -55,7 +56,8 @@ pub async fn verify_and_complete(
     let outcome = match completion.run(authority).await {
         Ok(outcome) => outcome,
         Err(fault) if lane.step == Step::Finalize => return Err(fault),
-        // In both cases the job moves on to `finalize`, so that `status` shows which half of the step is at fault.
+        // In the next two cases the job moves from `verify` to `finalize`, so that `status` shows that the finalization
+        // failed and not the verification.
         Err(fault) if fault.kind == FaultKind::Blocked => Outcome::FinalizationBlocked(fault),
         Err(fault) => {
             tracing::info!(fault = fault.to_string(), "cannot complete; will verify again");
@@ -65,7 +67,8 @@ pub async fn verify_and_complete(
     Ok(StepResult { removed, ..outcome.into() })
 }
 
-/// Counts the completed purges that have spared something, unless no two purges can leave anything to each other.
+/// Returns how many completed purges have spared something; see `must_verify_again`. Returns `None` if, in this
+/// deployment, two purges can never spare the same row or object for each other.
 async fn count_sparing_purges(deployment: &Deployment) -> Result<Option<i64>> {
     let tenant_database = &deployment.participants.tenant_database;
     // A bucket spares whatever is under the prefix of a tenant that still has a row.
@@ -86,7 +89,7 @@ struct Completion<'a> {
     sparing_purges_before: Option<i64>,
 }
 
-/// What the removal of the last rows has come to.
+/// The result of removing the tenant's own row and its pinned rows.
 struct LastRemoval {
     /// All that the request has removed from the tenant database.
     tally: Counts,
@@ -117,12 +120,12 @@ impl Completion<'_> {
         }
         let (mut job, _) = lock_own_lane(&mut tx, self.lane).await?.ok_or_else(Fault::superseded)?;
         let authority = Authority::check(&mut tx, tenants, &job).await?;
-        if counted_at.elapsed() > LONGEST_GAP {
+        if counted_at.elapsed() > MAX_VERIFICATION_AGE {
             return Err(Fault::transient("too much time has passed since the verification"));
         }
         let removal = match finalization.run(&mut tx, &authority).await.within(name)? {
             Finalized::Removed { row_stays: true, .. } if retained.is_empty() => {
-                return Err(Fault::transient("a row that is to be retained came late"));
+                return Err(Fault::transient("a row that must be retained was written after the verification"));
             }
             Finalized::Removed { tally, row_stays } => LastRemoval { tally, row_stays, retained },
             Finalized::LateObjects { table } => {
@@ -146,9 +149,13 @@ impl Completion<'_> {
         Ok(Outcome::Recorded)
     }
 
-    /// Two purges may each spare what the other's last rows refer to or name, and then neither would remove it. So such
-    /// completions take turns, by the lock on a counter, and the later one looks again. Its own transaction does that
-    /// for the tenant database. For any other participant it takes another verification.
+    /// Whether another purge has completed since the verification, so that what this purge has spared may no longer be
+    /// shared.
+    ///
+    /// Two concurrent purges may each spare a row or an object because the other's tenant still uses it, and then
+    /// neither would remove it. So purges that have spared something complete one at a time, by locking a counter, and
+    /// the later one checks again. In the tenant database, the finalization itself makes that check. Any other
+    /// participant needs a new verification.
     async fn must_verify_again(&self, tx: &mut PgConnection) -> Result<bool> {
         let spared = &self.verification.spared;
         let Some(before) = self.sparing_purges_before.filter(|_| !spared.is_empty()) else { return Ok(false) };
@@ -176,7 +183,7 @@ impl Completion<'_> {
             requests::record_removed(tx, request.id, participant, removed).await?;
         }
         requests::record_removed(tx, request.id, tenant_database, &Removed::SoFar(removal.tally)).await?;
-        // A tenant whose row stays remains `deleting` in this table, which keeps the fences closed.
+        // A tenant whose row stays keeps the standing `deleting`, so that the fences go on refusing its writes.
         if !removal.row_stays {
             standings::remove(tx, &request.tenant).await?;
         }

@@ -9,7 +9,7 @@ use crate::domain::request::{Standing, State};
 use crate::domain::tenant::TenantKey;
 use crate::store::tenant_table::TenantTable;
 
-/// Returns the standing of whoever has this tenant key, or nothing if it names no tenant.
+/// Returns the standing of the tenant that has this tenant key, or `None` if the key names no tenant.
 pub async fn standing(
     tenants: &TenantTable,
     tx: &mut PgConnection,

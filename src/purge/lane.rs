@@ -16,8 +16,8 @@ use crate::store::authority::Authority;
 use crate::store::lanes::{self, Lane};
 use crate::store::{entries, jobs};
 
-/// Returns false for a message that is late, repeated or forged. An error means that the control database could not
-/// record anything, and calling again is safe.
+/// Runs the step that a message names, and records the result. Returns false if the message is late, repeated or
+/// forged. An error means that the control database could not record anything, and calling again is safe.
 pub async fn handle(deployment: &Deployment, message: &Message) -> Result<bool> {
     let Some((lane, context)) = take(deployment, message).await? else { return Ok(false) };
     run_and_record(deployment, &lane, context).await?;
@@ -62,7 +62,7 @@ async fn take(deployment: &Deployment, message: &Message) -> Result<Option<(Lane
     let Some(mut lane) = lanes::take(&mut tx, message, lease).await? else { return Ok(None) };
     let context = read_context(deployment, &mut tx, &lane).await;
     if !context.as_ref().is_ok_and(|context| context.authority.is_ok()) {
-        // The error may have aborted the transaction, and the attempt must count all the same.
+        // The error may have aborted the transaction, and the attempt must still be counted.
         tx.rollback().await?;
         tx = deployment.control.begin_checked_asynchronous().await?;
         let Some(taken_again) = lanes::take(&mut tx, message, lease).await? else { return Ok(None) };
@@ -102,8 +102,8 @@ async fn run_step(deployment: &Deployment, lane: &Lane, context: Result<JobConte
     }
 }
 
-/// Renews the lane's lease for ever. If the renewals fail, the reconciler gives the lane to another worker, and this
-/// one can no longer advance it.
+/// Keeps renewing the lane's lease, and never returns. If the renewals fail, the reconciler gives the lane to another
+/// worker, and this worker can no longer advance it.
 async fn keep_lease(control: &ControlDatabase, lane: &Lane, lease: Duration) {
     loop {
         tokio::time::sleep(lease / 4).await;

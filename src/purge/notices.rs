@@ -1,4 +1,4 @@
-//! What the application is told: notices of what happens to a request, and the flush of its caches.
+//! Queues what is sent to the application: notices about a request, and the cache flush.
 //!
 //! Each is queued in the caller's transaction, and `deliveries` sends it after the commit.
 
@@ -18,7 +18,7 @@ use crate::store::pending_deliveries::{self, Payload};
 use crate::store::requests::{self, Request};
 use crate::webhook::Endpoint;
 
-/// A call must end before the lease of its pending delivery does.
+/// The timeout of a webhook call. It must be shorter than the lease of a pending delivery.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where `[notices]` and `[flush]` are sent.
@@ -87,8 +87,8 @@ impl Receivers {
         self.queue_notice(tx, "tenant.restored", tenant, None, json!({})).await
     }
 
-    /// Submits the flush of cached access decisions, if one is configured. The purge does not wait for it. Returns
-    /// whether that has queued a delivery.
+    /// Submits the flush of cached access decisions, if one is configured. The purge does not wait for it. Returns true
+    /// if a delivery was queued, which a flush by `NOTIFY` does not need.
     pub async fn submit_flush(&self, tx: &mut PgConnection, request: Uuid) -> Result<bool> {
         if self.flush.is_none() && self.flush_channel.is_none() {
             return Ok(false);
@@ -105,7 +105,7 @@ impl Receivers {
         Ok(self.flush.is_some())
     }
 
-    /// Does nothing unless `[notices]` is configured.
+    /// Queues a notice, if `[notices]` is configured.
     async fn queue_notice(
         &self,
         tx: &mut PgConnection,

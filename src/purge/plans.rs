@@ -1,4 +1,4 @@
-//! The plans that a process knows: the one that its own configuration gives, and those of the jobs that it works on.
+//! Builds the plan for this process's configuration, and caches the stored plans of the jobs that it works on.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,9 +13,9 @@ use crate::ledger::Ledger;
 use crate::participants::{Participant, Participants};
 use crate::store::jobs;
 
-const CACHED_PLANS: usize = 16;
+const MAX_CACHED_PLANS: usize = 16;
 
-/// Returns the plan that a configuration gives, without manifests.
+/// Builds a configuration's plan, without manifests.
 pub fn from_configuration(config: &Config, tenants: &Tenants, ledger: &Ledger, participants: &Participants) -> Plan {
     let mut sections = BTreeMap::from([("tenants".into(), json!(tenants)), ("ledger".into(), json!(ledger.url))]);
     // The plan says that there is a receiver but not where, so that a receiver may move while a purge runs.
@@ -35,7 +35,7 @@ pub fn from_configuration(config: &Config, tenants: &Tenants, ledger: &Ledger, p
     Plan { sections, participants }
 }
 
-/// Reads a participant's manifest for someone who is waiting, and so fails at once if the store is out of reach.
+/// Reads a participant's manifest, and fails at once if the store is unreachable. Use it where a person is waiting.
 pub async fn probe_and_read_manifest(participant: &dyn Participant) -> Result<Manifest> {
     participant.probe().await?;
     participant.manifest().await
@@ -53,7 +53,7 @@ impl PlanCache {
         }
         let plan = Arc::new(jobs::plan(connection, digest).await?);
         let mut cached = lock();
-        if cached.len() >= CACHED_PLANS {
+        if cached.len() >= MAX_CACHED_PLANS {
             cached.clear();
         }
         cached.insert(digest.to_owned(), plan.clone());

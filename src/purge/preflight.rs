@@ -14,15 +14,17 @@ use crate::domain::text::argument;
 use crate::participants::{Participant, Participants};
 use crate::store::requests::Request;
 
-/// How often a participant is asked for its blockers. A store that has just answered may still throttle a call.
+/// How many times a participant is asked for its blockers, if the faults are transient. Even a store that has just
+/// answered the probe may throttle the next call.
 const ATTEMPTS: u32 = 4;
-/// The delay before the second attempt. `retry_delay` would not do: it may be minutes, and a person may be waiting.
+/// The delay before the second attempt. The setting `retry_delay` is not used, because it may be minutes and a person
+/// may be waiting.
 const FIRST_DELAY: Duration = Duration::from_millis(200);
 
 /// The part of the preflight that is the same for every tenant: whether each store answers, and the rules fit it.
 pub struct Preflight<'a> {
     deployment: &'a Deployment,
-    /// Today's plan. It has the manifest of each participant that has given one.
+    /// The current configuration's plan, with the manifest of each participant that has answered.
     pub plan: Plan,
     /// One blocker for each participant that cannot be used for any tenant.
     unusable: Vec<Blocker>,
@@ -73,7 +75,8 @@ impl<'a> Preflight<'a> {
             }
             match found {
                 Ok(found) => all.extend(found),
-                // A bucket asks the databases too, and would repeat what is wrong with one of them.
+                // A bucket's check also queries the databases, so its fault may repeat a blocker that is already
+                // listed.
                 Err(fault) if all.iter().any(|known| fault.summary.ends_with(&known.summary)) => {}
                 Err(fault) => all.push(blocker_from_fault(name, fault)),
             }
@@ -87,8 +90,8 @@ impl<'a> Preflight<'a> {
     }
 }
 
-/// Runs the preflight inside a job, after its plan check. A transient fault is returned as such, and not as a blocker,
-/// so that the step is tried again.
+/// Runs the preflight inside a job, after its plan check, and fails if there is a blocker. A transient fault stays
+/// transient instead of becoming a blocker, so that the step is retried.
 pub async fn require_passed(participants: &Participants, request: &Request, subject: &Subject) -> Result<()> {
     let mut all = Vec::new();
     for (name, participant) in participants {

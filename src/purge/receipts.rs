@@ -9,7 +9,7 @@ use crate::receipt::{self, Receipt, Signature, Store};
 use crate::store::jobs::Job;
 use crate::store::requests::Request;
 
-/// Returns the receipt, signed if there is a signing key. `last` is the verification that found nothing.
+/// Returns the receipt, signed if there is a signing key. `last` is the final verification, which found nothing.
 pub fn issue(deployment: &Deployment, request: &Request, job: &Job, plan: &Plan, last: &Verification) -> Value {
     let store = |planned: &Planned| Store {
         participant: planned.name.clone(),

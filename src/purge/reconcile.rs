@@ -16,12 +16,12 @@ use crate::store::jobs::{self, Job};
 use crate::store::lanes::{self, LaneState};
 use crate::store::{events, outbox};
 
-/// Revives one job's overdue lanes. If there are none, fails the requests whose dead letter was lost. Returns whether
-/// there may be more to do.
+/// Queues one job's overdue lanes again. If no job has any, fails the requests whose dead letter was lost. Returns
+/// whether there may be more to do.
 pub async fn once(deployment: &Deployment) -> Result<bool> {
     let mut tx = deployment.control.begin_checked().await?;
     if let Some(job) = jobs::lock_overdue(&mut tx).await? {
-        revive_overdue_lanes(&mut tx, deployment.limits(), &job).await?;
+        requeue_overdue_lanes(&mut tx, deployment.limits(), &job).await?;
         tx.commit().await?;
         deployment.wakeups.message_queued.notify_one();
         return Ok(true);
@@ -35,10 +35,10 @@ pub async fn once(deployment: &Deployment) -> Result<bool> {
 }
 
 #[tracing::instrument(name = "reconcile", level = "warn", skip_all, fields(request = %job.request_id, job = %job.id))]
-async fn revive_overdue_lanes(tx: &mut PgConnection, limits: &Limits, job: &Job) -> Result<()> {
+async fn requeue_overdue_lanes(tx: &mut PgConnection, limits: &Limits, job: &Job) -> Result<()> {
     for mut lane in lanes::lock_overdue(tx, job.id).await? {
         let why = if lane.state == LaneState::Taken {
-            "its worker has gone quiet"
+            "its worker has stopped renewing the lease"
         } else {
             lane.progress.revivals += 1;
             "no worker has taken its message"

@@ -14,12 +14,13 @@ use crate::store::pending_deliveries::{self, Payload};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, recounts, standings};
 
-/// A recount that fails, or whose worker dies, is due again after this.
+/// How long a claimed recount is hidden from other workers. If it fails or its worker dies, it is then due again.
 const LEASE: Duration = Duration::from_secs(300);
 
 /// Describes a purged tenant to the participants. `completed` is its last purge, if the database knows that.
 pub fn subject(key: &TenantKey, completed: Option<&Request>) -> Subject {
-    // Retention is judged as of the completion, because records that have expired since get a purge of their own.
+    // Retention periods are measured up to the purge's completion, not up to now. Records that have expired since are
+    // not late writes, and get a purge of their own.
     let served = completed.and_then(|request| Some(request.served_by(request.finished_at?))).unwrap_or_default();
     let request = completed.filter(|request| request.keys_until.is_some()).map(|request| request.id);
     Subject { request, served, was_purged: true, is_recount: true, ..Subject::of(key.clone()) }
@@ -55,7 +56,8 @@ async fn recount(deployment: &Deployment, request: &Request) -> Result<()> {
     let Deployment { control, tenants, participants, .. } = deployment;
     let tenant = &request.tenant;
     let key = tenants.parse(tenant)?;
-    // If the tenant key has a row that the purge did not leave, whatever we counted would be that row's tenant's.
+    // A row that the purge did not leave belongs to a new or a restored tenant. That tenant's data must not be counted
+    // as late writes.
     let has_row = tenants.find(&mut *control.begin_checked().await?, &key).await?.is_some();
     if has_row && !request.keeps_row() {
         return reused_keys::examine(deployment, tenant).await;

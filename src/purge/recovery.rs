@@ -1,8 +1,9 @@
-//! Scheduled requests after a restore: those that it took away, and those that it put back to before their start.
+//! Repairs the scheduled requests after a restore. A request may have been lost, because it was made after the backup.
+//! Or it may have been rewound to `scheduled`, because its purge started after the backup.
 //!
-//! Neither kind may start by itself unless that is certainly what was decided. A request that was taken away may have
-//! been cancelled in the moments that the restore has lost. One that was put back may be for a tenant that was restored
-//! on purpose.
+//! Such a request starts without an operator only if it is certainly still wanted. A lost request may have been
+//! cancelled just before the restore, and the cancellation lost too. A rewound request may be for a tenant that was
+//! restored on purpose.
 
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use crate::domain::request::{Decision, Standing, State};
 use crate::store::requests::{self, Request};
 use crate::store::{entries, events, settings, standings};
 
-const LONGEST_LEDGER_WAIT: Duration = Duration::from_secs(5);
+const LEDGER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Makes a tenant's request agree with the ledger. Fails if any of the tenant's entries cannot be read.
 pub async fn sync_with_ledger(deployment: &Deployment, tenant: &str) -> Result<()> {
@@ -40,22 +41,24 @@ pub async fn sync_with_ledger(deployment: &Deployment, tenant: &str) -> Result<(
     Ok(())
 }
 
-/// Tries `sync_with_ledger` briefly, before a decision that must take effect even while the ledger is out of reach.
+/// Runs `sync_with_ledger` with a short timeout, and only logs a failure. Use it before a decision that must take
+/// effect even while the ledger is unreachable.
 pub async fn try_sync_with_ledger(deployment: &Deployment, tenant: &str) {
-    match tokio::time::timeout(LONGEST_LEDGER_WAIT, sync_with_ledger(deployment, tenant)).await {
+    match tokio::time::timeout(LEDGER_TIMEOUT, sync_with_ledger(deployment, tenant)).await {
         Ok(Ok(())) => {}
         Ok(Err(fault)) => tracing::info!(fault = fault.to_string(), "cannot read the ledger"),
         Err(_) => tracing::info!("the ledger has not answered in time"),
     }
 }
 
-/// Returns the entry of a scheduled request that the database no longer has. `latest` is the last that it does have.
+/// Returns the ledger entry of a scheduled request that the database has lost. `latest` is the tenant's latest request
+/// in the database.
 pub fn lost_request<'a>(history: &'a History, latest: Option<&Request>) -> Option<&'a Entry> {
     let is_over = |latest: &Request| !latest.state.is_open() || history.withdrawal(latest.id).is_some();
     history.scheduled().filter(|entry| latest.is_none_or(|latest| is_over(latest) && latest.requested_at < entry.at))
 }
 
-/// Makes a lost request again from its ledger entry. Returns false if another tenant has the tenant key by now.
+/// Recreates a lost request from its ledger entry. Returns false if another tenant has the tenant key by now.
 async fn recover(deployment: &Deployment, tx: &mut PgConnection, entry: &Entry) -> Result<bool> {
     let Deployment { tenants, receivers, .. } = deployment;
     let key = tenants.parse(&entry.tenant)?;
@@ -84,7 +87,8 @@ async fn recover(deployment: &Deployment, tx: &mut PgConnection, entry: &Entry) 
     Ok(true)
 }
 
-/// Makes a scheduled request wait for an operator if the ledger knows that it has run. Returns whether it did.
+/// Makes a scheduled request wait for an operator if the ledger shows that its purge has started before. Returns
+/// whether it did.
 pub async fn stop_if_started_before(
     receivers: &Receivers,
     tx: &mut PgConnection,
@@ -92,7 +96,8 @@ pub async fn stop_if_started_before(
     history: &History,
 ) -> Result<bool> {
     let would_start = request.state == State::Scheduled && request.unconfirmed.is_none();
-    // A request that follows another purge has been confirmed, or is for a tenant that is deleted in any case.
+    // `follows` is set if an operator has confirmed the request, or if its tenant is already deleted. Neither case
+    // needs a confirmation.
     let must_stop = would_start && request.follows.is_none() && history.has_started(request.id);
     if must_stop {
         ask_for_confirmation(receivers, tx, request, "its purge had started before the database was restored").await?;
@@ -124,7 +129,8 @@ pub async fn confirm(
     decision: &Decision,
 ) -> Result<()> {
     requests::confirm(tx, &deployment.tenants, request.id).await?;
-    // A request that has run before follows itself, which keeps `stop_if_started_before` from stopping it again.
+    // If the request has started before, its `follows` is set to its own id. That keeps `stop_if_started_before` from
+    // stopping it again.
     if entries::history(tx, &request.tenant).await?.has_started(request.id) {
         requests::set_follows(tx, request.id, request.id).await?;
     }

@@ -1,4 +1,4 @@
-//! Notices that the control database has been restored, by comparing it with the ledger, and repairs what it has lost.
+//! Detects a restore of the control database by comparing it with the ledger, and repairs what the database has lost.
 
 use std::time::Instant;
 
@@ -39,8 +39,8 @@ impl Watch {
     }
 }
 
-/// Imports the ledger's entries that could stop a purge under way. A restore may have brought the purge back, and taken
-/// away a pause, its hold or its revocation. An unreadable entry is logged, so that it holds up no other tenant.
+/// Imports the ledger entries that could stop a purge under way. A restore may have brought the purge back, and lost a
+/// later pause, hold or revocation. An unreadable entry is only logged, so that it holds up no other tenant.
 pub async fn catch_up_on_running(deployment: &Deployment) -> Result<()> {
     if let Err(fault) = decisions::catch_up_on_pauses(deployment).await {
         tracing::warn!(fault = fault.to_string(), "cannot read the ledger's pauses");
@@ -54,11 +54,13 @@ pub async fn catch_up_on_running(deployment: &Deployment) -> Result<()> {
     Ok(())
 }
 
-/// Copies the entries that the database or the ledger lacks from the other, and then repairs the requests.
+/// Copies missing entries from the ledger to the database and from the database to the ledger, and then repairs the
+/// requests.
 #[tracing::instrument(name = "ledger_check", level = "warn", skip_all)]
 async fn compare_with_ledger(deployment: &Deployment) -> Result<()> {
     let Deployment { control, ledger, .. } = deployment;
-    // The database is read first, so that an entry which is written meanwhile is not taken for one the ledger has lost.
+    // The database is read first. Otherwise an entry written between the two reads would seem to be missing from the
+    // ledger.
     let mut only_in_database = entries::paths(&mut *control.begin_checked().await?).await?;
     let mut only_in_ledger = ledger.list_all().await?;
     only_in_ledger.retain(|path| !only_in_database.remove(path));

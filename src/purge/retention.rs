@@ -26,7 +26,7 @@ pub async fn count(participants: &Participants, subject: &Subject) -> Result<Vec
     Ok(all)
 }
 
-/// Gives each count the date at which its period ends. Returns nothing if no record is retained.
+/// Adds to each count the date on which its retention period ends. Returns `None` if no record is retained.
 pub fn with_end_dates(counts: Vec<(String, Kept)>, since: DateTime<Utc>, row_stays: bool) -> Option<Retention> {
     if counts.is_empty() {
         return None;
@@ -70,7 +70,8 @@ pub async fn expire(deployment: &Deployment, tenant: &str) -> Result<Option<Requ
     Ok(request)
 }
 
-/// Requests another purge of a tenant that is deleted already, in the watcher's name. The caller holds its lock.
+/// Requests another purge of a tenant that is already deleted, with the watcher as the requester. The caller holds the
+/// tenant's lock.
 pub async fn request_follow_up(
     tenants: &TenantTable,
     tx: &mut PgConnection,
@@ -91,12 +92,14 @@ pub async fn request_follow_up(
     requests::get(tx, request.id).await
 }
 
-/// The parent can only go with the tenant's row. So a purge that had to leave the row leaves the parent to the next.
+/// Whether the purge that follows `earlier` must remove the tenant's parent. The parent can only be removed together
+/// with the tenant's row, so a purge that had to keep the row has kept the parent too.
 pub fn follow_up_takes_parent(earlier: &Request) -> bool {
     earlier.with_parent && earlier.keeps_row()
 }
 
-/// Stops a tenant's retained records from expiring, because its deletion is revoked. The caller holds its lock.
+/// Stops a tenant's retained records from expiring, because its deletion is revoked. The caller holds the tenant's
+/// lock.
 pub async fn revoke(deployment: &Deployment, tx: &mut PgConnection, tenant: &str, decision: &Decision) -> Result<()> {
     let Some(latest) = requests::latest(tx, tenant).await? else { return Ok(()) };
     if latest.state.is_open() && latest.follows.is_some() {

@@ -1,7 +1,7 @@
-//! Watches for a deleted tenant's key that has a row again.
+//! Detects that the tenant table again has a row with the key of a deleted tenant.
 //!
-//! The row is either a restored tenant, who must be reported, or a new one, who must be let in. A restore of the
-//! application's tables alone leaves no other sign.
+//! The row is either a restored tenant, which must be reported, or a new one, which must be let in. If only the
+//! application's tables are restored, this row is the only sign of the restore.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -20,8 +20,9 @@ use crate::store::requests::{self, Request};
 use crate::store::tenant_table::TenantTable;
 use crate::store::{entries, events};
 
-const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+const MIN_SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What the watcher remembers between its searches for reused tenant keys.
 #[derive(Default)]
 pub struct Scan {
     /// Each tenant key that has been examined, with the version that its row had then.
@@ -31,14 +32,14 @@ pub struct Scan {
 
 impl Scan {
     /// Examines the deleted tenant keys whose row is new or has changed. The search gets slower as deletions add up, so
-    /// it is spaced to take at most a hundredth of the time.
+    /// the interval between searches is at least 100 times as long as the last one took.
     pub async fn examine_changed(&mut self, deployment: &Deployment) -> Result<()> {
         let started = Instant::now();
         if self.next_at.is_some_and(|at| started < at) {
             return Ok(());
         }
         let in_use = deployment.tenants.deleted_keys_in_use(&mut *deployment.control.begin_checked().await?).await?;
-        self.next_at = Some(started + SHORTEST_INTERVAL.max(100 * started.elapsed()));
+        self.next_at = Some(started + MIN_SCAN_INTERVAL.max(100 * started.elapsed()));
         let mut examined = HashSet::new();
         for row in in_use {
             let (tenant, _version) = &row;
@@ -77,7 +78,8 @@ async fn examine_or_log(deployment: &Deployment, tenant: &str) -> bool {
     examined.is_ok()
 }
 
-/// Records whether a deleted tenant is back, and tells the application once. For a living tenant, opens the fences.
+/// Records whether a deleted tenant is back, and notifies the application when it first is. If the row instead belongs
+/// to an active or scheduled tenant, opens the fences for that tenant.
 pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
     let tenants = &deployment.tenants;
     let Ok(key) = tenants.parse(tenant) else { return Ok(()) };
@@ -87,7 +89,7 @@ pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
     let latest = requests::latest(&mut tx, tenant).await?;
     let standing =
         gate::standing(tenants, &mut tx, &key, &history, ControlSchema::Installed).await?.filter(|_| has_row);
-    let is_living = matches!(standing, Some(Standing::Active | Standing::Scheduled));
+    let is_live = matches!(standing, Some(Standing::Active | Standing::Scheduled));
     let sign_of_restore = match (standing, &latest) {
         (Some(Standing::Deleted), _) if !requests::keeps_row(&mut tx, tenant).await? => {
             Some("the tenant was deleted, and its row is back")
@@ -95,7 +97,7 @@ pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
         (Some(Standing::Deleted), Some(last)) if has_more_than_retained(deployment, &mut tx, &key, last).await? => {
             Some("the tenant was stripped down to its retained records, and more of it is back")
         }
-        (_, Some(last)) if is_living && may_be_restored(tenants, &mut tx, last, &history).await? => {
+        (_, Some(last)) if is_live && may_be_restored(tenants, &mut tx, last, &history).await? => {
             Some("the tenant table has been restored, and no fingerprint tells whether this is the deleted tenant")
         }
         _ => None,
@@ -108,7 +110,7 @@ pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
         deployment.receivers.announce_restored(&mut tx, tenant).await?;
     }
     tx.commit().await?;
-    if is_living && sign_of_restore.is_none() {
+    if is_live && sign_of_restore.is_none() {
         open_fences(&deployment.participants, tenant, &history).await?;
     }
     Ok(())
@@ -138,7 +140,9 @@ async fn has_more_than_retained(
     Ok(!inventory.left.is_empty())
 }
 
-/// Without a fingerprint, a row is taken for a new tenant's unless its table has been replaced since the `last` purge.
+/// Whether a row that has no fingerprint to compare may be the deleted tenant, restored. It is assumed to be a new
+/// tenant's, unless the tenant table has been replaced (has a new oid) since the `last` purge. A new tenant is recorded
+/// as such, so that a later restore of the table does not raise the doubt again.
 async fn may_be_restored(
     tenants: &TenantTable,
     tx: &mut PgConnection,
@@ -154,7 +158,8 @@ async fn may_be_restored(
     Ok(false)
 }
 
-/// The tenant database is left out, because its fences see the new row for themselves.
+/// Lets the other databases accept writes for this tenant key again. The tenant database needs no call, because its
+/// fences can see the new row.
 async fn open_fences(participants: &Participants, tenant: &str, history: &History) -> Result<()> {
     let requests = history.0.iter().filter_map(|entry| entry.request);
     let ended: Vec<Uuid> = requests.filter(|request| history.has_started(*request)).collect();

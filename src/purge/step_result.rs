@@ -1,4 +1,4 @@
-//! What the work on one message has come to. A step returns it, and `transition` records it.
+//! The result of handling one message. A step returns it, and `transition` records it.
 
 use std::time::Duration;
 
@@ -21,7 +21,8 @@ pub struct StepResult {
 pub enum Outcome {
     /// The lane has another batch to run.
     More(NextBatch),
-    /// The first lane waits at the cursor `then`, and each of the other cursors gets a new lane.
+    /// The work is divided: each cursor in `lanes` gets a new lane. The first lane is parked until they have all ended,
+    /// and then continues from the cursor `then`.
     Split { lanes: Vec<Value>, then: Value },
     /// One lane of a split has ended.
     Joined(FirstLane),
@@ -29,9 +30,9 @@ pub enum Outcome {
     Ended(Ending),
     Failed {
         fault: Fault,
-        /// Progress resets the count of attempts.
+        /// Whether the step made progress before the fault, which resets the count of attempts.
         progressed: bool,
-        /// Replaces the lane's cursor.
+        /// If set, replaces the lane's cursor for the retry.
         cursor: Option<Value>,
     },
     /// The verification found nothing, and then the last transaction met a fault that needs an operator.
@@ -54,7 +55,7 @@ pub struct NextBatch {
     pub pace: Pace,
 }
 
-/// Where the first lane goes on once all lanes of its split have ended.
+/// Where the first lane continues once all lanes of its split have ended.
 pub enum FirstLane {
     /// At the cursor with which it was parked.
     Continues,
@@ -86,12 +87,12 @@ impl StepResult {
     /// with an asynchronous commit, which a crash of the server can lose.
     pub fn is_repeatable(&self) -> bool {
         let has_only_running_totals = self.removed.iter().all(|(_, removed)| matches!(removed, Removed::SoFar(_)));
-        has_only_running_totals
-            && match &self.outcome {
-                Outcome::More(_) | Outcome::Split { .. } | Outcome::Joined(_) => true,
-                Outcome::Ended(Ending::Prepared | Ending::Removed) => true,
-                Outcome::Ended(Ending::Verified { left }) => left.is_empty(),
-                _ => false,
-            }
+        let is_outcome_repeatable = match &self.outcome {
+            Outcome::More(_) | Outcome::Split { .. } | Outcome::Joined(_) => true,
+            Outcome::Ended(Ending::Prepared | Ending::Removed) => true,
+            Outcome::Ended(Ending::Verified { left }) => left.is_empty(),
+            _ => false,
+        };
+        has_only_running_totals && is_outcome_repeatable
     }
 }

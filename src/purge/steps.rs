@@ -18,7 +18,8 @@ pub fn planned_manifest<'a>(plan: &'a Plan, participant: &str) -> Result<&'a Man
     manifest.ok_or_else(|| Fault::blocked(format!("the plan has no manifest for {participant}")))
 }
 
-/// Compares the plan with each live manifest. Returns the plan, with any manifest that it lacked filled in.
+/// Fails if a participant's live manifest differs from the one in the plan. Returns the plan, with any manifest that it
+/// lacked filled in.
 pub async fn check_plan(participants: &Participants, plan: &Plan) -> Result<Plan> {
     let mut checked = plan.clone();
     for planned in &mut checked.participants {
@@ -38,7 +39,7 @@ pub async fn save_ids(participants: &Participants, authority: &Authority) -> Res
     Ok(())
 }
 
-/// Does all that must precede the first removal.
+/// Runs the step `prepare`, which does everything that must precede the first removal.
 pub async fn prepare(deployment: &Deployment, authority: &Authority, plan: &Plan, lane: &Lane) -> Result<StepResult> {
     let participants = &deployment.participants;
     let request = authority.request();
@@ -75,7 +76,8 @@ pub async fn remove(
     let participant = participants.get(name)?;
     let cursor = lane.progress.cursor.as_ref();
     let is_first_lane = lane.lane == 0;
-    // Only its cursor says which share of the pass a lane of a split has, so the first lane must cover it again.
+    // Only a parallel lane's cursor says which share of the work that lane has. If the cursor cannot be read, the first
+    // lane must start the participant's removal again, so that the share is not skipped.
     if !is_first_lane && !cursor.is_some_and(|cursor| participant.can_resume(cursor)) {
         tracing::info!("the cursor was stored by another release, so this lane ends and the pass starts again");
         return Ok(Outcome::Joined(FirstLane::StartsAgain).into());
@@ -107,7 +109,7 @@ pub async fn remove(
         }
         Next::Done | Next::NotApplicable if !is_first_lane => Outcome::Joined(FirstLane::Continues),
         Next::NotApplicable => Outcome::Ended(Ending::NotApplicable),
-        Next::Done => match end_pass(participant, authority, plan, name).await {
+        Next::Done => match end_removal(participant, authority, plan, name).await {
             Ok(ending) => Outcome::Ended(ending),
             Err(fault) => fault.within(name).into(),
         },
@@ -115,7 +117,8 @@ pub async fn remove(
     Ok(StepResult { removed: vec![(name.to_owned(), batch.removed)], ..outcome.into() })
 }
 
-/// Returns the rows or objects a second of a batch that `took` so long, including its message's time in the queue.
+/// Returns how many rows or objects a batch has removed per second. The time that its message spent in the queue is
+/// added to `took`.
 fn rate(lane: &Lane, removed: u64, took: Duration) -> f64 {
     // A batch that only waited says nothing of the rate.
     if removed == 0 {
@@ -125,11 +128,12 @@ fn rate(lane: &Lane, removed: u64, took: Duration) -> f64 {
     removed as f64 / (queued.as_seconds_f64() + took.as_secs_f64())
 }
 
-/// Counts a store of rows before the next participant starts. A row that was written after the pass had gone by may
-/// name an object that a later participant would remove.
-async fn end_pass(participant: &dyn Participant, authority: &Authority, plan: &Plan, name: &str) -> Result<Ending> {
+/// Decides how a participant's removal ends. A database is counted again before the next participant starts, because a
+/// row that was written after its table's pass may name an object that a later participant would remove.
+async fn end_removal(participant: &dyn Participant, authority: &Authority, plan: &Plan, name: &str) -> Result<Ending> {
     let is_last = plan.order().last() == Some(&name);
-    if is_last || !participant.holds_rows() || participant.inventory(&authority.subject()).await?.left.is_empty() {
+    let needs_count = !is_last && participant.holds_rows();
+    if !needs_count || participant.inventory(&authority.subject()).await?.left.is_empty() {
         Ok(Ending::Removed)
     } else {
         Ok(Ending::RowsRemain)

@@ -22,8 +22,9 @@ use crate::store::jobs::{self, Job, JobState};
 use crate::store::lanes::{self, Lane, LaneState, Progress};
 use crate::store::{events, outbox, requests};
 
-/// How often a held or paused job looks whether it may go on.
+/// How often a held or paused job checks whether it may continue.
 const SUSPENDED_DELAY: Duration = Duration::from_secs(1);
+/// How long a message waits after a worker with a different configuration has handed it back.
 const HAND_BACK_DELAY: Duration = Duration::from_millis(500);
 
 /// Makes a job for a request, and queues its first message. The `finished` participants are skipped in the first round.
@@ -42,13 +43,14 @@ pub async fn start_job(
 
 /// Stores a lane as queued, and puts its next message in the outbox.
 pub(super) async fn queue_lane(tx: &mut PgConnection, limits: &Limits, lane: &Lane, delay: Duration) -> Result<()> {
-    // The time doubles with each revival, so that a long queue is not taken for a lost message again and again.
+    // The timeout doubles each time that the reconciler has queued the lane again, so that a message in a long queue is
+    // not repeatedly mistaken for a lost one.
     let lost_after = limits.lost_after * 2u32.pow(lane.progress.revivals.min(8));
     let queued = lanes::queue(tx, lane, delay, lost_after).await?;
     outbox::put(tx, &Queue::of(&lane.step), &queued).await
 }
 
-/// Locks the lane's job, and returns it with all its lanes. Returns nothing if this worker has lost the lane.
+/// Locks the lane's job, and returns it with all its lanes. Returns `None` if this worker has lost the lane.
 pub(super) async fn lock_own_lane(tx: &mut PgConnection, lane: &Lane) -> Result<Option<(Job, Vec<Lane>)>> {
     let Some(job) = jobs::lock_running(tx, lane.job_id).await? else { return Ok(None) };
     let all = lanes::of_jobs(tx, &[job.id]).await?;
@@ -56,6 +58,8 @@ pub(super) async fn lock_own_lane(tx: &mut PgConnection, lane: &Lane) -> Result<
     Ok(all.iter().any(is_own).then_some((job, all)))
 }
 
+/// Records a step's result, and queues whatever comes next. If this worker has lost the lane, only the counts of what
+/// it removed are recorded.
 pub(super) async fn record(deployment: &Deployment, lane: &Lane, result: StepResult) -> Result<()> {
     let wait = match &result.outcome {
         Outcome::Recorded => return Ok(()),
@@ -103,9 +107,10 @@ async fn add_ending_event(tx: &mut PgConnection, job: &Job, step: &Step, ending:
         }
         Ending::Removed => (EventKind::Removed, format!("{step} is done")),
         Ending::NotApplicable => (EventKind::Removed, format!("{step} does not apply to this tenant")),
-        Ending::RowsRemain => {
-            (EventKind::Removed, format!("{step} is done, but new rows have come; what they may name stays for now"))
-        }
+        Ending::RowsRemain => (
+            EventKind::Removed,
+            format!("{step} is done, but new rows have appeared; the later participants wait until they are gone"),
+        ),
         Ending::Verified { left } if left.is_empty() => {
             (EventKind::Verified, format!("round {round}: nothing is left"))
         }
@@ -115,8 +120,8 @@ async fn add_ending_event(tx: &mut PgConnection, job: &Job, step: &Step, ending:
     events::add(tx, job.request_id, kind, &message).await
 }
 
-/// Adds the event for a verification that has found nothing, once finalization has been attempted. A lane at `finalize`
-/// adds none, because its job got that event when it left `verify`.
+/// Adds the `verified` event for the clean verification that preceded a finalization. A lane at `finalize` adds none,
+/// because its job got that event when it left `verify`.
 pub(super) async fn add_verified_event(tx: &mut PgConnection, job: &Job, lane: &Lane) -> Result<()> {
     if lane.step != Step::Verify {
         return Ok(());
@@ -179,19 +184,20 @@ impl Transition<'_> {
         Ok(())
     }
 
-    /// Ends one lane of a split. The last to end, which the job's lock decides, queues the parked first lane again.
+    /// Ends one lane of a split. The last lane to end queues the parked first lane again. The job's lock ensures that
+    /// exactly one lane sees itself as the last.
     async fn join(&mut self, first_lane: FirstLane) -> Result<()> {
         lanes::end(self.tx, self.job.id, Some(self.lane.lane)).await?;
-        let moved = match first_lane {
+        let restarted = match first_lane {
             FirstLane::Continues => None,
             FirstLane::RestartsAt(cursor) => Some(self.lane_at(0, Some(cursor))),
             FirstLane::StartsAgain => Some(self.lane_at(0, None)),
         };
         if let [parked, _this_lane] = self.all_lanes.as_slice() {
-            let first = moved.unwrap_or_else(|| parked.clone());
+            let first = restarted.unwrap_or_else(|| parked.clone());
             self.queue(&first, Duration::ZERO).await?;
-        } else if let Some(moved) = moved {
-            lanes::park(self.tx, &moved).await?;
+        } else if let Some(restarted) = restarted {
+            lanes::park(self.tx, &restarted).await?;
         }
         Ok(())
     }
@@ -247,7 +253,8 @@ impl Transition<'_> {
         self.queue_again(attempts, progress, backoff.max(fault.retry_after.unwrap_or_default())).await
     }
 
-    /// Fails a job at `finalize` straight from `verify`. Another verification would only meet the same fault.
+    /// Fails a job whose finalization was blocked during `verify`, and records the failure under the step `finalize`.
+    /// That step is not run, because it would meet the same fault.
     async fn fail_finalization(&mut self, fault: Fault) -> Result<()> {
         tracing::warn!(fault = fault.to_string(), "finalization is blocked");
         add_verified_event(self.tx, &self.job, self.lane).await?;
@@ -255,15 +262,15 @@ impl Transition<'_> {
         self.fail(JobState::Blocked, Failure::new(fault.summary, Some(Step::Finalize), 1)).await
     }
 
-    /// Queues the message again without spending an attempt, because during a rollout another worker has the right
-    /// configuration. Fails the job if none has taken it within `rollout`.
+    /// Queues the message again without spending an attempt, because during a rollout another worker may have the
+    /// plan's configuration. Fails the job if no such worker has taken the message within the limit `rollout`.
     async fn hand_back(&mut self, difference: &str) -> Result<()> {
         let lane = self.lane;
         let attempts = lane.attempts - 1;
         let why = format!("the worker's configuration differs from the job's plan in {difference}");
         let since = lane.progress.handed_back_since.unwrap_or(lane.taken_at);
         if (lane.taken_at - since).to_std().unwrap_or_default() >= self.deployment.limits().rollout {
-            let summary = format!("{why}, and no other worker took it. A retry takes today's plan");
+            let summary = format!("{why}, and no other worker took it. A retry uses the current configuration");
             return self.fail(JobState::Blocked, self.failure(summary, attempts)).await;
         }
         if lane.progress.handed_back_since.is_none() {
@@ -293,8 +300,8 @@ impl Transition<'_> {
         Lane::new(self.job.id, number, self.lane.step.clone(), cursor)
     }
 
-    /// Returns the lane's progress for another go at the same work. A worker has taken its message, which ends any run
-    /// of revivals and hand-backs.
+    /// Returns the progress to store when the same work is queued again. A worker has taken the lane's message, so the
+    /// count of revivals and the time of the first hand-back are reset.
     fn kept_progress(&self) -> Progress {
         Progress { revivals: 0, handed_back_since: None, ..self.lane.progress.clone() }
     }

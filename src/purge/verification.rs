@@ -1,4 +1,4 @@
-//! Counts all that the participants still hold of a tenant.
+//! Counts all of a tenant's data that the participants still hold.
 
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::fault::{Result, Within};

@@ -36,7 +36,7 @@ impl Wakeups {
         });
     }
 
-    /// Passes the notifications of other processes on to this one's loops. Returns only with an error.
+    /// Passes the notifications from other processes on to this process's loops. It runs until an error occurs.
     pub async fn listen(&self, control: &ControlDatabase) -> Result<bool> {
         let Some(mut listener) = control.database.listen(CHANNEL).await? else { return std::future::pending().await };
         loop {

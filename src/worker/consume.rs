@@ -19,15 +19,14 @@ pub async fn run(worker: Arc<Worker>, queue: Queue) {
         let fault = match worker.broker.subscribe(&queue).await {
             Ok(deliveries) => {
                 failures = 0;
-                let each = |delivery| async {
+                let handle_in_task = |delivery| async {
                     // Each message gets a task of its own, so that the CPU work of one batch holds up no other.
-                    if let Err(panic) =
-                        tokio::spawn(handle_and_acknowledge(worker.clone(), queue.clone(), delivery)).await
-                    {
+                    let task = tokio::spawn(handle_and_acknowledge(worker.clone(), queue.clone(), delivery));
+                    if let Err(panic) = task.await {
                         std::panic::resume_unwind(panic.into_panic());
                     }
                 };
-                deliveries.take_until(worker.stop.cancelled()).for_each_concurrent(concurrency, each).await;
+                deliveries.take_until(worker.stop.cancelled()).for_each_concurrent(concurrency, handle_in_task).await;
                 Fault::transient(format!("lost the subscription to {queue}"))
             }
             Err(fault) => fault,

@@ -1,5 +1,5 @@
-//! A worker's duties beside its queues. Each is a loop around a function that does one pass, and that returns whether
-//! there may be more to do at once.
+//! The loops that a worker runs besides its queue consumers. Each duty repeats a function that does one pass and
+//! returns whether there may be more to do at once.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +30,7 @@ pub enum Duty {
     Deliver,
     /// Receives the notifications of other processes.
     Listen,
-    /// Runs the background task of the participant at this position.
+    /// Runs the background task of the participant with this index in `Participants`.
     Background(usize),
 }
 
@@ -50,7 +50,7 @@ impl Duty {
 pub fn of(worker: &Worker) -> Vec<Duty> {
     let roles = &worker.roles;
     let is_server = worker.only.is_none();
-    // Every process relays and reconciles, so that any one that is left can carry on alone.
+    // Every process relays and reconciles, so that this work continues for as long as any process is running.
     let mut duties = vec![Duty::Relay, Duty::Reconcile];
     if roles.watches {
         duties.push(Duty::StartDueRequests);
@@ -64,9 +64,9 @@ pub fn of(worker: &Worker) -> Vec<Duty> {
     if is_server {
         duties.push(Duty::Listen);
     }
-    for (at, (name, _)) in worker.deployment.participants.iter().enumerate() {
+    for (index, (name, _)) in worker.deployment.participants.iter().enumerate() {
         if roles.queues.contains(&Queue::Participant(name.clone())) {
-            duties.push(Duty::Background(at));
+            duties.push(Duty::Background(index));
         }
     }
     duties
@@ -103,8 +103,9 @@ async fn pass(worker: &Worker, duty: Duty, ledger_watch: &mut restores::Watch) -
         Duty::ExpireRetention => retention::expire_one(deployment).await,
         Duty::Deliver => deliveries::deliver_due(deployment, only).await,
         Duty::Listen => until_stopped(worker, deployment.wakeups.listen(&deployment.control)).await,
-        Duty::Background(at) => {
-            let (_, participant) = deployment.participants.iter().nth(at).expect("`of` has counted them");
+        Duty::Background(index) => {
+            let (_, participant) =
+                deployment.participants.iter().nth(index).expect("`of` took the index from this list");
             until_stopped(worker, async { participant.run_in_background().await.map(|()| false) }).await
         }
     }

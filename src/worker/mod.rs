@@ -22,8 +22,8 @@ use crate::domain::fault::{Fault, Result};
 use crate::purge::{Deployment, reconcile, restores};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
-/// How long a worker that is stopping waits for its batches. Supervisors usually allow 30 seconds before they kill.
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// How long a worker that is stopping waits for its batches. Supervisors usually allow 30 seconds before SIGKILL.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Worker {
@@ -54,7 +54,7 @@ impl Worker {
         self.broker.is_shared()
     }
 
-    /// Starts the loops, for the requests in `only` or for all.
+    /// Starts the loops. If `only` is given, they work only on those requests.
     pub async fn start(mut self, only: Option<Vec<Uuid>>) -> Result<Running> {
         self.only = only;
         if !self.broker.is_shared() || self.only.is_some() {
@@ -81,13 +81,13 @@ impl Worker {
     async fn back_off(&self, failures: &mut u32, fault: &Fault) {
         *failures += 1;
         tracing::warn!(fault = fault.to_string(), failures, "will try again");
-        let delay = delay::after(*failures, FIRST_BACKOFF).min(LONGEST_BACKOFF);
+        let delay = delay::after(*failures, FIRST_BACKOFF).min(MAX_BACKOFF);
         self.stop.run_until_cancelled(tokio::time::sleep(delay)).await;
     }
 }
 
 impl Running {
-    /// Returns only if a loop has panicked.
+    /// Waits until a loop panics, and returns the fault to report.
     pub async fn crashed(&mut self) -> Fault {
         self.loops.join_next().await;
         Fault::blocked("a worker stopped unexpectedly; this is a bug, and running the command again is safe")

@@ -37,6 +37,7 @@ impl FromStr for Role {
 }
 
 pub struct Roles {
+    /// Whether this process has the role `watcher`.
     pub watches: bool,
     pub serves_api: bool,
     /// The queues that this process consumes.
@@ -60,8 +61,9 @@ impl Roles {
             }
         }
         let has = |role| roles.is_empty() || roles.contains(&role);
-        let each = participants.into_iter().map(|name| Queue::Participant(name.to_owned()));
-        let all_queues: Vec<Queue> = [Queue::DeadLetter, Queue::Verifier].into_iter().chain(each).collect();
+        let participant_queues = participants.into_iter().map(|name| Queue::Participant(name.to_owned()));
+        let all_queues: Vec<Queue> =
+            [Queue::DeadLetter, Queue::Verifier].into_iter().chain(participant_queues).collect();
         let consumes = |queue: &&Queue| match queue {
             Queue::Verifier => has(Role::Verifier),
             Queue::DeadLetter => has(Role::Failure),
@@ -75,7 +77,8 @@ impl Roles {
         })
     }
 
-    /// Whether this process needs the ledger, as the watcher and the verifier do. Those also make the deliveries.
+    /// Whether this process needs the ledger, as the watcher and the verifier do. Those two roles also send the pending
+    /// deliveries.
     pub fn uses_ledger(&self) -> bool {
         self.watches || self.queues.contains(&Queue::Verifier)
     }

@@ -18,17 +18,17 @@ use crate::store::tenant_table::Tenant;
 use crate::store::{entries, events, standings};
 
 /// What the ledger and the control database have under one tenant key.
-struct Facts {
+struct TenantRecords {
     history: History,
     latest: Option<Request>,
     row: Option<Tenant>,
     /// True when a purge has left the tenant's row, stripped, for retained records.
     was_stripped: bool,
-    /// Each deletion that stands, with how its fingerprint compares with the row.
+    /// Each deletion that has not been revoked, with how its fingerprint compares with the row.
     deletions: Vec<(FingerprintMatch, Entry)>,
 }
 
-impl Facts {
+impl TenantRecords {
     async fn read(
         deployment: &Deployment,
         schema: ControlSchema,
@@ -65,53 +65,54 @@ impl Reapplication<'_> {
     pub(super) async fn examine(&self, from_ledger: History, folder: &Folder, report: &mut Report) -> Result<Outcome> {
         let deployment = self.deployment;
         let key = deployment.tenants.parse(&report.tenant)?;
-        let facts = Facts::read(deployment, self.schema, &report.tenant, &key, from_ledger).await?;
-        let of_this_row = facts.last_deletion(FingerprintMatch::Same);
-        if of_this_row.is_none()
-            && let Some(unstarted) = Unstarted::find(&facts.history, facts.latest.as_ref())
+        let records = TenantRecords::read(deployment, self.schema, &report.tenant, &key, from_ledger).await?;
+        let deletion_of_this_row = records.last_deletion(FingerprintMatch::Same);
+        if deletion_of_this_row.is_none()
+            && let Some(unstarted) = Unstarted::find(&records.history, records.latest.as_ref())
         {
             return unstarted.examine(deployment, &key, self.decision.as_ref(), folder, report).await;
         }
-        if facts.deletions.is_empty() {
-            if facts.history.0.iter().any(|entry| entry.kind == EntryKind::Revoked) {
+        if records.deletions.is_empty() {
+            if records.history.0.iter().any(|entry| entry.kind == EntryKind::Revoked) {
                 report.detail = Some("its deletion was revoked".to_owned());
             }
             return Ok(Outcome::NoEntry);
         }
-        let certain = of_this_row.or(facts.last_deletion(FingerprintMatch::NoRow));
-        let Some(deletion) = certain.or(facts.last_deletion(FingerprintMatch::Unclear)) else {
+        let certain_deletion = deletion_of_this_row.or(records.last_deletion(FingerprintMatch::NoRow));
+        let Some(deletion) = certain_deletion.or(records.last_deletion(FingerprintMatch::Unclear)) else {
             return Ok(Outcome::DifferentTenant);
         };
-        if let Some(executing) = facts.latest_if(State::Executing) {
+        if let Some(executing) = records.latest_if(State::Executing) {
             report.request = Some(executing.id);
             return Ok(Outcome::AlreadyDeleting);
         }
-        if facts.latest_if(State::Failed).is_some() {
+        if records.latest_if(State::Failed).is_some() {
             report.detail = Some("its purge has failed, and needs `retry`".to_owned());
             return Ok(Outcome::AlreadyDeleting);
         }
-        // Where no fingerprint identifies the row, the operator must name it, unless our own purge has left it there.
-        let is_vouched_for = folder.is_named || facts.was_stripped;
-        if certain.is_none() && !is_vouched_for {
+        // If no fingerprint identifies the row, it counts as the deleted tenant's only if the operator has named it
+        // with `--tenant`, or if an earlier purge has left it there for retained records.
+        let is_identified_otherwise = folder.is_named || records.was_stripped;
+        if certain_deletion.is_none() && !is_identified_otherwise {
             let advice = "no fingerprint tells whether this is the deleted tenant or a new one; if it is the former, \
                           name it with --tenant";
             report.detail = Some(advice.to_owned());
             return Ok(Outcome::Ambiguous);
         }
-        if self.is_still_deleted(&key, &facts, deletion, report).await? {
+        if self.is_still_deleted(&key, &records, deletion, report).await? {
             return Ok(Outcome::StillDeleted);
         }
-        if let Some(held) = facts.history.suspended() {
+        if let Some(held) = records.history.suspended() {
             report.detail = Some(held);
             return Ok(Outcome::Held);
         }
         let Some(decision) = &self.decision else { return Ok(Outcome::Back) };
-        decisions::import(deployment, &report.tenant, &facts.history.0).await?;
+        decisions::import(deployment, &report.tenant, &records.history.0).await?;
         // A new tenant may take the key at any moment. So the new request matches only the row that was identified
         // here, or else no row at all.
-        let fingerprint = match &facts.row {
-            Some(_) if of_this_row.is_some() => deletion.fingerprint.clone(),
-            Some(row) if is_vouched_for && certain.is_none() => row.fingerprint.clone(),
+        let fingerprint = match &records.row {
+            Some(_) if deletion_of_this_row.is_some() => deletion.fingerprint.clone(),
+            Some(row) if is_identified_otherwise && certain_deletion.is_none() => row.fingerprint.clone(),
             _ => deletion.fingerprint.matching_no_row(),
         };
         report.request = Some(self.start(&key, &fingerprint, deletion, decision).await?);
@@ -123,15 +124,15 @@ impl Reapplication<'_> {
     async fn is_still_deleted(
         &self,
         key: &TenantKey,
-        facts: &Facts,
+        records: &TenantRecords,
         deletion: &Entry,
         report: &mut Report,
     ) -> Result<bool> {
         let participants = &self.deployment.participants;
-        let served = retention::time_retained(&facts.history, &deletion.fingerprint);
-        let subject = Subject { served, ..recount::subject(key, facts.latest_if(State::Completed)) };
-        let is_row_gone = facts.row.is_none()
-            || (facts.was_stripped && participants.tenant_database.has_stripped_row(&subject).await?);
+        let served = retention::time_retained(&records.history, &deletion.fingerprint);
+        let subject = Subject { served, ..recount::subject(key, records.latest_if(State::Completed)) };
+        let is_row_gone = records.row.is_none()
+            || (records.was_stripped && participants.tenant_database.has_stripped_row(&subject).await?);
         if !is_row_gone {
             return Ok(false);
         }
@@ -141,7 +142,7 @@ impl Reapplication<'_> {
             return Ok(false);
         }
         // An unconfirmed request waits for this command, even if it has nothing left to remove.
-        if facts.latest_if(State::Scheduled).is_some_and(|request| request.unconfirmed.is_some()) {
+        if records.latest_if(State::Scheduled).is_some_and(|request| request.unconfirmed.is_some()) {
             return Ok(false);
         }
         report.detail = counted.describe_uncounted();
@@ -149,8 +150,8 @@ impl Reapplication<'_> {
         Ok(true)
     }
 
-    /// Crosses the boundary again. No grace period, `refuse_if` or rate limit applies, because the original purge has
-    /// passed all of those.
+    /// Starts the tenant's purge again, and returns the request's id. No grace period, `refuse_if` or rate limit
+    /// applies, because the original purge has passed all of those.
     async fn start(
         &self,
         key: &TenantKey,
@@ -165,9 +166,9 @@ impl Reapplication<'_> {
         standings::lock(&mut tx, &tenant).await?;
         let history = entries::history(&mut tx, &tenant).await?;
         let is_revoked = deletion.request.is_some()
-            && history.deletions().iter().all(|standing| standing.request != deletion.request);
+            && history.deletions().iter().all(|in_force| in_force.request != deletion.request);
         if is_revoked || !history.holds().is_empty() {
-            return Err(Fault::blocked("it has just been held, or its deletion revoked"));
+            return Err(Fault::blocked("the tenant has just been held, or its deletion revoked"));
         }
         let terms = Terms { with_parent: deletion.with_parent && tenants.config.parent.is_some(), ..Terms::default() };
         let request = match requests::latest(&mut tx, &tenant).await?.filter(|request| request.state.is_open()) {

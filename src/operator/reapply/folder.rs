@@ -38,10 +38,12 @@ impl Folder {
             .filter(|paths| is_in_doubt(paths, &confirmed))
             .map(|paths| Folder { key: None, is_named: false, paths: paths.to_vec() })
             .collect();
-        // An earlier release wrote no entry for a scheduled request.
+        // An unconfirmed request may have no file in the ledger, because earlier releases wrote no entry for a
+        // scheduled request.
         for request in unconfirmed {
             let folder = entry::folder_of(&request.tenant);
-            if folders.iter().all(|known| !known.paths.iter().any(|path| path.starts_with(&folder))) {
+            let is_listed = folders.iter().any(|known| known.paths.iter().any(|path| path.starts_with(&folder)));
+            if !is_listed {
                 let paths = all.iter().filter(|path| path.starts_with(&folder)).cloned().collect();
                 folders.push(Folder { key: Some(request.tenant), is_named: false, paths });
             }
@@ -50,7 +52,7 @@ impl Folder {
         Ok(folders)
     }
 
-    /// Returns the text by which folders are sorted, which is also the cursor of a page.
+    /// Returns the folder's sort key, which is also the cursor for paging.
     pub(super) fn position(&self) -> String {
         self.paths.last().cloned().or(self.key.as_deref().map(entry::folder_of)).unwrap_or_default()
     }
@@ -60,8 +62,8 @@ fn parent_of(path: &str) -> Option<&str> {
     path.rsplit_once('/').map(|(parent, _)| parent)
 }
 
-/// Whether one tenant's files tell of a deletion, or of a request that is neither cancelled nor among those that the
-/// database has as `confirmed`.
+/// Whether one tenant's file names show a deletion, or a request that has not been cancelled and whose id is not in
+/// `confirmed`.
 fn is_in_doubt(paths: &[String], confirmed: &HashSet<Uuid>) -> bool {
     let stem = |path: &'_ String, kind: EntryKind| path.strip_suffix(&format!(".{kind}.json")).map(str::to_owned);
     paths.iter().any(|path| match stem(path, EntryKind::Requested) {
@@ -70,8 +72,9 @@ fn is_in_doubt(paths: &[String], confirmed: &HashSet<Uuid>) -> bool {
             let is_cancelled = paths.iter().any(|other| stem(other, EntryKind::Cancelled).as_ref() == Some(&request));
             !is_cancelled && id.is_none_or(|id| !confirmed.contains(&id))
         }
-        None => [EntryKind::Cancelled, EntryKind::Held, EntryKind::Released]
-            .into_iter()
-            .all(|kind| stem(path, kind).is_none()),
+        None => {
+            let unrelated_to_deletion = [EntryKind::Cancelled, EntryKind::Held, EntryKind::Released];
+            unrelated_to_deletion.into_iter().all(|kind| stem(path, kind).is_none())
+        }
     })
 }

@@ -76,8 +76,11 @@ pub struct Reapplication<'a> {
 }
 
 impl<'a> Reapplication<'a> {
-    /// Lists the ledger, or the folders of the `named` tenants, and fails if it cannot. With a `decision`, also
-    /// migrates, and moves the tenant key's sequence past all keys in the ledger, because a restore rewinds it.
+    /// Chooses the tenants to examine: the `named` ones, or else all that the ledger's listing puts in doubt. Fails if
+    /// the ledger cannot be listed.
+    ///
+    /// With a `decision`, this also runs `migrate`, and moves the tenant key's sequence past all keys in the ledger,
+    /// because a restore rewinds that sequence.
     pub async fn prepare(deployment: &'a Deployment, named: &[String], decision: Option<Decision>) -> Result<Self> {
         let Deployment { control, tenants, ledger, .. } = deployment;
         let all = if named.is_empty() || decision.is_some() { ledger.list(TENANTS).await? } else { Vec::new() };
@@ -112,7 +115,7 @@ impl<'a> Reapplication<'a> {
     /// Examines each tenant, and with a decision purges those that are back. A fault goes into that tenant's report,
     /// and stops no other.
     pub fn reports(&self) -> impl Stream<Item = Report> {
-        stream::iter(0..self.folders.len()).map(|at| self.report(&self.folders[at])).buffered(CONCURRENT_TENANTS)
+        stream::iter(0..self.folders.len()).map(|index| self.report(&self.folders[index])).buffered(CONCURRENT_TENANTS)
     }
 
     async fn report(&self, folder: &Folder) -> Report {

@@ -21,7 +21,7 @@ pub struct Unstarted<'a> {
     due_at: DateTime<Utc>,
     /// True when the request is known to be about this tenant table.
     is_bound: bool,
-    /// True when only the ledger has the request, and a watcher is yet to put it back.
+    /// True when only the ledger has the request, and no watcher has recovered it yet.
     is_lost: bool,
     /// Why the request is in doubt, for the report.
     doubt: &'a str,
@@ -69,14 +69,14 @@ impl<'a> Unstarted<'a> {
         if row_match == FingerprintMatch::Different {
             return Ok(Outcome::DifferentTenant);
         }
-        let is_recognised = row_match != FingerprintMatch::Unclear && !self.fingerprint.columns.is_empty();
-        let is_certain = is_recognised && self.is_bound;
+        let has_conclusive_fingerprint = row_match != FingerprintMatch::Unclear && !self.fingerprint.columns.is_empty();
+        let is_certain = has_conclusive_fingerprint && self.is_bound;
         if !is_certain && !folder.is_named {
             report.detail = Some(format!("{detail}; if it is about this tenant, name that with --tenant"));
             return Ok(Outcome::Ambiguous);
         }
         let Some(decision) = decision else {
-            if self.is_lost && is_recognised && !is_due {
+            if self.is_lost && has_conclusive_fingerprint && !is_due {
                 report.detail = Some(format!("{detail}; a watcher puts it back, and `cancel` stops it"));
                 return Ok(Outcome::Scheduled);
             }
