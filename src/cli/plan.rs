@@ -12,6 +12,9 @@ use crate::participants::{Kept, Preview};
 use crate::purge::Deployment;
 use crate::purge::preflight::{Preflight, waived_by};
 
+/// The width of the column of counts in the list.
+const COUNT_WIDTH: usize = 13;
+
 /// Show what a purge would remove, in which order, and what would block it. Writes nothing
 #[derive(clap::Args)]
 pub struct Args {
@@ -85,7 +88,10 @@ fn participant_lines(name: &str, preview: &Preview) -> Vec<String> {
             Some(strategy) => format!("{resource:name_width$}  {strategy}"),
             None => resource.clone(),
         };
-        lines.push(format!("{count:>13}  {described}{}", spared_remark(preview.stays.get(resource))));
+        lines.push(format!("{count:>COUNT_WIDTH$}  {described}"));
+        if let Some(remark) = spared_remark(preview.stays.get(resource)) {
+            lines.push(format!("{:COUNT_WIDTH$}    {remark}", ""));
+        }
     }
     for Kept { resource, rows, why, period, .. } in &preview.retained {
         let period = humantime::format_duration(*period);
@@ -94,12 +100,12 @@ fn participant_lines(name: &str, preview: &Preview) -> Vec<String> {
     lines
 }
 
-/// Explains why a count leaves out `spared` rows or objects that the tenant uses.
-fn spared_remark(spared: u64) -> String {
+/// Explains why a count leaves out `spared` rows or objects that the tenant uses. Returns `None` if there are none.
+fn spared_remark(spared: u64) -> Option<String> {
     match spared {
-        0 => String::new(),
-        1 => " (not counting 1 that stays, because others use it too)".to_owned(),
-        _ => format!(" (not counting {} that stay, because others use them too)", HumanCount(spared)),
+        0 => None,
+        1 => Some("(not counting 1 that stays, because others use it too)".to_owned()),
+        _ => Some(format!("(not counting {} that stay, because others use them too)", HumanCount(spared))),
     }
 }
 

@@ -95,14 +95,18 @@ async fn plan_says_what_it_leaves_out_of_a_count() {
         "memberships = { column = 'workspace_id' }\nusers = { referenced_by = 'memberships' }\n",
     )
     .await;
-    let assert_line = async |start: &str, remark: &str| {
+    let assert_remark_below = async |count_and_table: &str, remark: &str| {
         let run = world.run_as_text(&["plan", "1"]).await;
-        assert!(lines(&run).iter().any(|line| line.trim().starts_with(start) && line.contains(remark)), "{run:?}");
+        let lines = lines(&run);
+        let position = lines.iter().position(|line| line.trim().starts_with(count_and_table));
+        let position = position.unwrap_or_else(|| panic!("expected `{count_and_table}`: {run:?}"));
+        let indent = " ".repeat(lines[position].find("users").unwrap() + 2);
+        assert_eq!(lines[position + 1], format!("{indent}{remark}"), "{run:?}");
     };
-    assert_line("0  users", "(not counting 3 that stay, because others use them too)").await;
+    assert_remark_below("0  users", "(not counting 3 that stay, because others use them too)").await;
 
     world.db.run("DELETE FROM memberships WHERE workspace_id = 2 AND user_id > 101").await;
-    assert_line("2  users", "(not counting 1 that stays, because others use it too)").await;
+    assert_remark_below("2  users", "(not counting 1 that stays, because others use it too)").await;
 }
 
 #[tokio::test]
