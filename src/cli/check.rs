@@ -69,8 +69,8 @@ fn merge_index_advice(findings: Vec<Finding>) -> Vec<Finding> {
         findings.into_iter().partition(|finding| finding.unindexed_table.is_some());
     if advice.len() > 1 {
         let tables: BTreeSet<&str> = advice.iter().filter_map(|finding| finding.unindexed_table.as_deref()).collect();
-        let tables = Vec::from_iter(tables).join(", ");
-        let message = format!("indexes are missing, so a purge scans these tables in full: {tables}");
+        let table_list = Vec::from_iter(tables).join(", ");
+        let message = format!("indexes are missing, so a purge scans these tables in full: {table_list}");
         let statements: Vec<&str> = advice.iter().filter_map(|finding| finding.fix.as_deref()).collect();
         let fix = Some(statements.join("\n"));
         advice = vec![Finding { message, fix, ..advice.swap_remove(0) }];

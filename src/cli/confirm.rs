@@ -19,14 +19,14 @@ pub fn ask_for_label(key: &TenantKey, label: &str, consequence: &str) -> Result<
     eprint!("Type its label to confirm: ");
     let mut typed = String::new();
     tokio::task::block_in_place(|| std::io::stdin().read_line(&mut typed))?;
-    // In these cases no terminal has echoed a line break after the prompt.
+    // At the end of input, or with piped input, no terminal has echoed a line break, so end the prompt's line here.
     if typed.is_empty() || !std::io::stdin().is_terminal() {
         eprintln!();
     }
     if typed.is_empty() {
         bail!("nothing was typed, so {consequence}; --yes skips the question");
     }
-    // The user can only type the label as it was shown.
+    // Compare with the label as it was shown, with its control characters escaped, since that is what the user copies.
     if typed.trim() != printable(label) {
         bail!("that is not the label of tenant {key}, so {consequence}");
     }

@@ -28,8 +28,8 @@ impl Reason {
 /// Warns if a decision about this tenant is in the database, but could not be written to the ledger yet.
 pub async fn warn_if_not_in_ledger(deployment: &Deployment, tenant: &str) -> Result<()> {
     let pending = pending_deliveries::of_tenants(&mut *deployment.control.begin_unchecked().await?, &[tenant]).await?;
-    let mut for_ledger = pending.iter().filter(|pending| pending.payload.is_for_the_ledger());
-    if let Some(fault) = for_ledger.find_map(|pending| pending.last_fault.as_ref()) {
+    let mut for_ledger = pending.iter().filter(|delivery| delivery.payload.is_for_the_ledger());
+    if let Some(fault) = for_ledger.find_map(|delivery| delivery.last_fault.as_ref()) {
         note(format!(
             "The decision is in effect, but a restore could still undo it until `serve` has written it to the \
              ledger: {fault}"

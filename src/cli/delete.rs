@@ -55,11 +55,11 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     let decision = args.reason.decision(&deployment).await?;
     install::upgrade_if_older(&deployment).await?;
     let tenants = look_up(&deployment, &args.tenants).await?;
-    let starting: Vec<&KnownTenant> = tenants.iter().filter(|tenant| tenant.has_purge_to_start()).collect();
+    let to_start: Vec<&KnownTenant> = tenants.iter().filter(|tenant| tenant.has_purge_to_start()).collect();
     let start_preflight =
-        async { Ok(if starting.is_empty() { None } else { Some(Preflight::start(&deployment).await) }) };
+        async { Ok(if to_start.is_empty() { None } else { Some(Preflight::start(&deployment).await) }) };
     let (preflight, worker) = tokio::try_join!(start_preflight, follow::connect_worker(&deployment))?;
-    let keys: Vec<&TenantKey> = starting.iter().map(|tenant| &tenant.key).collect();
+    let keys: Vec<&TenantKey> = to_start.iter().map(|tenant| &tenant.key).collect();
     if let Some(obstacle) = request::obstacle(&deployment, &keys).await? {
         note(format!("error: {obstacle}; nothing was requested"));
         return Ok(Exit::Failure);
@@ -69,18 +69,20 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
         Ok(groups) => groups,
         Err(blocked) => return Ok(report_blocked(&blocked, out)),
     };
+    // This refuses a copied database or another deployment's ledger, before the user is asked to confirm.
     install::inspect(&deployment).await?;
     if !args.yes {
-        for row in starting.iter().filter_map(|tenant| tenant.row.as_ref()) {
+        for row in to_start.iter().filter_map(|tenant| tenant.row.as_ref()) {
             confirm_purge(row, "starting now")?;
         }
     }
     install::migrate(&deployment).await?;
     drop_expired_saved_keys(&deployment).await?;
 
-    let mut exit = follow::run_until_settled(worker, &deployment, deletion.start(&groups[0]).await?, out).await?;
+    let first_requests = deletion.start(&groups[0]).await?;
+    let mut exit = follow::run_until_settled(worker, &deployment, first_requests, out).await?;
     for group in &groups[1..] {
-        // This group passed the preflight only on the assumption that the earlier ones would be gone by now.
+        // This group's first preflight assumed that the earlier groups were gone, so repeat it without assuming that.
         let (_, mut blocked) = deletion.check(group, &[]).await;
         if exit == Exit::Failure && blocked.is_empty() {
             // The earlier purges removed this group's blockers, but then failed or were interrupted. Start no more.
@@ -88,7 +90,8 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
         }
         exit = if blocked.is_empty() {
             let worker = follow::connect_worker(&deployment).await?;
-            follow::run_until_settled(worker, &deployment, deletion.start(group).await?, out).await?
+            let requests = deletion.start(group).await?;
+            follow::run_until_settled(worker, &deployment, requests, out).await?
         } else {
             report_blocked(&blocked, out)
         };
@@ -96,7 +99,8 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     Ok(exit)
 }
 
-/// Looks up each distinct tenant. A scheduled request is first compared with the ledger, as a watcher would.
+/// Looks up each distinct tenant. A scheduled request is first synchronised with the ledger, which may have entries
+/// that a restore has removed from the database.
 async fn look_up(deployment: &Deployment, typed_keys: &[String]) -> Result<Vec<KnownTenant>> {
     let mut tenants = KnownTenant::all(deployment, typed_keys).await?;
     let mut seen = HashSet::new();
@@ -114,8 +118,8 @@ async fn look_up(deployment: &Deployment, typed_keys: &[String]) -> Result<Vec<K
     Ok(tenants)
 }
 
-/// Drops the saved keys of earlier purges once they have expired. A watcher does that too, but a deployment that only
-/// uses `delete` runs none.
+/// Drops the saved keys of earlier purges once they have expired. That is usually a watcher's job, but a deployment
+/// that only uses `delete` has no watcher running between purges.
 async fn drop_expired_saved_keys(deployment: &Deployment) -> Result<()> {
     let mut tx = deployment.control.begin_checked().await?;
     let expired = recount::expire_saved_keys(&mut tx).await?;
@@ -152,8 +156,9 @@ struct Deletion<'a> {
 }
 
 impl Deletion<'_> {
-    /// Sorts the tenants into groups that are purged one after the other. There is more than one group only if a
-    /// tenant's rows refer to another's: they block that tenant's purge until they are removed.
+    /// Sorts the tenants into groups that are purged one after the other. If tenant A's rows refer to tenant B's, they
+    /// block B's purge until they are removed, so A goes into an earlier group than B. Otherwise there is one group.
+    /// Fails with the tenants that are blocked in any order.
     async fn order_into_groups<'t>(
         &self,
         tenants: &'t [KnownTenant],
@@ -188,9 +193,9 @@ impl Deletion<'_> {
             waived.extend(tenant.open_request().map(waived_by).unwrap_or_default());
             (tenant, preflight.blockers(&tenant.subject(self.args.with_parent), purged_earlier, &waived).await)
         };
-        let all: Blocked =
+        let checked: Vec<(&KnownTenant, Vec<Blocker>)> =
             stream::iter(tenants).map(|tenant| check_one(tenant)).buffered(CONCURRENT_TENANTS).collect().await;
-        let (passed, blocked): (Blocked, Blocked) = all.into_iter().partition(|(_, blockers)| blockers.is_empty());
+        let (passed, blocked): (Vec<_>, Vec<_>) = checked.into_iter().partition(|(_, blockers)| blockers.is_empty());
         (passed.into_iter().map(|(tenant, _)| tenant).collect(), blocked)
     }
 
@@ -199,6 +204,8 @@ impl Deletion<'_> {
         stream::iter(tenants).map(|tenant| self.start_one(tenant)).buffered(CONCURRENT_TENANTS).try_collect().await
     }
 
+    /// Requests the tenant's purge with no grace period, or makes its scheduled request due now. If there is nothing to
+    /// start, it only returns the id of the tenant's latest request.
     async fn start_one(&self, tenant: &KnownTenant) -> fault::Result<Uuid> {
         let Self { args, deployment, decision, preflight } = self;
         let unknown = || deployment.tenants.unknown_tenant(&tenant.key);
@@ -218,14 +225,15 @@ impl Deletion<'_> {
                 return latest.map(|request| request.id).ok_or_else(unknown);
             }
         }
-        let (tx, request) = match (&tenant.row, follow_up.as_ref().or(tenant.request.as_ref())) {
+        let existing_request = follow_up.as_ref().or(tenant.request.as_ref());
+        let (tx, request) = match (&tenant.row, existing_request) {
             (Some(row), _) => request::schedule(deployment, row, decision, terms, &waived).await?,
             (None, Some(open)) => request::bring_forward_without_a_row(deployment, open, decision, &waived).await?,
             (None, None) => return Err(unknown()),
         };
         tx.commit().await?;
-        // Without --yes, the prompt may have waited for hours since the preflight. The boundary is then left to this
-        // process's watcher, which repeats the preflight first.
+        // With --yes, the preflight has only just run, so the purge starts here. Without it, the prompt may have waited
+        // for hours, so this process's watcher starts the purge instead, after repeating the preflight.
         if args.yes {
             boundary::cross_checked(deployment, &request, &preflight.plan).await?;
         }

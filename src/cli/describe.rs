@@ -83,15 +83,16 @@ fn obstacles(status: &Status) -> Vec<String> {
     lines
 }
 
+/// Suggests the command to run next, after a few words that say what it is for.
 fn next_command(status: &Status) -> Option<String> {
     let command = status.next.as_ref()?;
-    let purpose = match status.state {
+    let lead_in = match status.state {
         _ if status.unconfirmed => "to let it run",
         State::Scheduled => "to stop it",
         State::Executing => "to continue",
         _ => "after fixing the cause",
     };
-    Some(format!("  {purpose}: {command}"))
+    Some(format!("  {lead_in}: {command}"))
 }
 
 /// Gives each resource a line, with the numbers aligned on the right.

@@ -14,7 +14,7 @@ use crate::store::schema::{self, Part};
 /// Inspect the dead-letter queue, which has failed jobs and unreadable messages
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List dead letters, the newest first. They stay on the list
+    /// List dead letters, the newest first. Listing does not remove them
     List {
         /// Show at most this many
         #[arg(long, default_value_t = 100, value_name = "COUNT")]
@@ -61,12 +61,12 @@ pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Resu
 }
 
 fn print(letter: &DeadLetter, out: Output) {
-    let purpose =
+    let lead_in =
         if letter.open { "after fixing the cause" } else { "no action is needed; to remove it from the list" };
     let lines = [
         format!("{}  {}  {}", letter.id, time(&letter.at), letter.headline()),
         format!("  why: {}", letter.failure.summary),
-        format!("  {purpose}: {}", letter.next),
+        format!("  {lead_in}: {}", letter.next),
     ];
     out.print(letter, lines);
 }

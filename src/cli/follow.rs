@@ -19,7 +19,8 @@ use crate::purge::Deployment;
 use crate::store::{pending_deliveries, requests};
 use crate::worker::{Roles, Worker};
 
-/// With up to this many purges left, their statuses are cheap enough to read again whenever one may have ended.
+/// While at most this many purges are unsettled, their statuses are also read after each delivery attempt, and not
+/// only at each poll. With more purges, that would cost too much.
 const MAX_PURGES_TO_READ_EAGERLY: usize = 8;
 /// How long the progress bar may spend on counting what there is to remove.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -104,14 +105,16 @@ async fn wait_until_settled(deployment: &Deployment, ids: &[Uuid], bar: &Progres
         if unsettled.len() > MAX_PURGES_TO_READ_EAGERLY {
             tokio::time::sleep(interval).await;
         } else if !unsettled.is_empty() {
-            // A purge ends with a delivery, so an attempt at one in this process cuts the wait short.
+            // A purge that has ended settles once its deliveries have been attempted, so stop waiting as soon as this
+            // process attempts one.
             tokio::time::timeout(interval, deployment.wakeups.delivery_attempted.notified()).await.ok();
         }
     }
 }
 
-/// Chooses the wait between two polls. Reading should take a twentieth of the time at most, and a purge that ends in
-/// another process should be noticed within an eighth of the time that it has run.
+/// Chooses the wait between two polls: 20 times as long as the last read took, so that polling adds little load, or an
+/// eighth of the time since the start if that is longer, so that a short purge's end is noticed promptly. The result is
+/// between 20 and 500 ms.
 fn poll_interval(last_read: Duration, since_start: Duration) -> Duration {
     (last_read * 20).max(since_start / 8).clamp(Duration::from_millis(20), Duration::from_millis(500))
 }
@@ -120,14 +123,14 @@ fn total_removed(statuses: &[Status]) -> u64 {
     statuses.iter().map(|status| status.removed.sum()).sum()
 }
 
-/// Says how many of all `tenants` have settled, and what the first of the `running` purges is doing.
-fn progress_message(running: &[Status], tenants: usize) -> String {
+/// Says how many of the `total` purges have settled, and what the first of the `running` ones is doing.
+fn progress_message(running: &[Status], total: usize) -> String {
     let activity = match running.first() {
         Some(Status { waiting: Some(why), .. }) => why.clone(),
         Some(Status { step: Some(step), .. }) => step.to_string(),
         _ => String::new(),
     };
-    if tenants > 1 { format!("{} of {tenants} tenants, {activity}", tenants - running.len()) } else { activity }
+    if total > 1 { format!("{} of {total} tenants, {activity}", total - running.len()) } else { activity }
 }
 
 /// Makes a progress bar, or a spinner if the total cannot be counted quickly. Without a terminal it counts nothing.

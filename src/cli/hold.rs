@@ -40,13 +40,13 @@ async fn run(args: Args, change: Change<'_>, deployment: &Deployment, out: Outpu
     let known = KnownTenant::of(deployment, &args.tenant).await?;
     let decision = args.reason.decision(deployment).await?;
     let outcome = suspensions::change_hold(deployment, &known, change, &decision).await?;
-    let state = match change {
+    let hold_state = match change {
         _ if !outcome.held => "released",
         Change::Add => "held: no more of its data is removed until `release`",
         Change::Lift(_) => "still held",
     };
-    let purge = outcome.state.map(|state| format!(" Its purge is {state}.")).unwrap_or_default();
-    let mut lines = vec![format!("Tenant {} is {state}.{purge}", outcome.tenant)];
+    let purge_sentence = outcome.state.map(|state| format!(" Its purge is {state}.")).unwrap_or_default();
+    let mut lines = vec![format!("Tenant {} is {hold_state}.{purge_sentence}", outcome.tenant)];
     lines.extend(outcome.holds.iter().map(|hold| format!("  held {hold}")));
     out.print(&outcome, lines);
     warn_if_not_in_ledger(deployment, &outcome.tenant).await?;

@@ -38,7 +38,7 @@ pub struct Args {
     update: bool,
 }
 
-/// Spells the `--tenant-table` argument as the configuration spells a table's name.
+/// Converts the `--tenant-table` argument to the form in which the configuration names a table.
 fn table_name(typed: &str) -> Result<String, std::convert::Infallible> {
     Ok(canonical_table_name(typed))
 }
@@ -99,8 +99,8 @@ async fn draft_update(args: &Args, source: Source, control: &Database) -> Result
         bail!("the file's tenant table is {}; leave out --tenant-table", config.tenants.table);
     }
     let mut databases = locate(&sections, control).await?;
-    // The control database comes first. Its foreign keys show what tenant columns are called, and the other
-    // databases can have no foreign key to the tenant table.
+    // The control database comes first, because only it can have foreign keys to the tenant table. They show what the
+    // tenant columns are called, and those names are then looked for in the other databases.
     databases.sort_by_key(|located| !located.is_control);
     let mut known_columns = args.tenant_column.clone();
     let mut draft = Draft { source, additions: Vec::new(), tenant_columns: BTreeSet::new() };
@@ -125,10 +125,10 @@ async fn draft_update(args: &Args, source: Source, control: &Database) -> Result
 /// broker need different names, and databases on two servers often have the same name.
 async fn deployment_name(control: &Database) -> Result<String> {
     let sql = "SELECT current_database()::text, system_identifier::text FROM pg_control_system()";
-    let (name, server): (String, String) = sqlx::query_as(sql).fetch_one(&mut *control.begin().await?).await?;
+    let (name, system_id): (String, String) = sqlx::query_as(sql).fetch_one(&mut *control.begin().await?).await?;
     let sanitized: String =
         name.chars().take(50).map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).collect();
-    Ok(format!("{sanitized}-{}", &digest(server + &name)[..4]))
+    Ok(format!("{sanitized}-{}", &digest(system_id + &name)[..4]))
 }
 
 /// Writes the file. An existing one is replaced atomically, and keeps its permissions.

@@ -77,19 +77,20 @@ pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Resu
     }
 }
 
-/// Prints the entries at `paths`, in which each tenant's entries are adjacent. Exits with 1 if any cannot be read.
+/// Prints the entries at `paths`, each tenant's oldest first. The paths must be grouped by tenant. Exits with 1 if an
+/// entry cannot be read.
 async fn list(deployment: &Deployment, paths: Vec<String>, out: Output) -> Result<Exit> {
     let read = async |path: String| (deployment.ledger.read(&path).await, path);
     let mut reads = std::pin::pin!(stream::iter(paths).map(read).buffered(CONCURRENT_READS));
     let mut all_readable = true;
-    let mut of_one_tenant: Vec<Entry> = Vec::new();
+    let mut tenant_entries: Vec<Entry> = Vec::new();
     while let Some((result, path)) = reads.next().await {
         match result {
             Ok(entry) => {
-                if of_one_tenant.last().is_some_and(|last| last.tenant != entry.tenant) {
-                    print_oldest_first(std::mem::take(&mut of_one_tenant), out);
+                if tenant_entries.last().is_some_and(|last| last.tenant != entry.tenant) {
+                    print_oldest_first(std::mem::take(&mut tenant_entries), out);
                 }
-                of_one_tenant.push(entry);
+                tenant_entries.push(entry);
             }
             Err(fault) => {
                 all_readable = false;
@@ -98,7 +99,7 @@ async fn list(deployment: &Deployment, paths: Vec<String>, out: Output) -> Resul
             }
         }
     }
-    print_oldest_first(of_one_tenant, out);
+    print_oldest_first(tenant_entries, out);
     Ok(Exit::success_if(all_readable))
 }
 

@@ -13,7 +13,7 @@ use crate::operator::status::Status;
 pub enum Output {
     Text,
     Json,
-    /// Text on standard error, for a command whose standard output is taken by another kind of result.
+    /// Text on standard error. `reapply` prints statuses this way, because its standard output is for its reports.
     TextOnStderr,
 }
 
@@ -53,7 +53,7 @@ pub fn printable(line: &str) -> String {
 
 fn mask_credentials(word: &str) -> String {
     if let Some((scheme, rest)) = word.split_once("://")
-        // Error messages show this placeholder as an example of a URL.
+        // Error messages show `user:password@` in an example URL, which must stay readable.
         && !rest.starts_with("user:password@")
         && let Some(at) = rest.rfind('@')
     {

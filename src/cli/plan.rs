@@ -30,16 +30,16 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
-    let lookup = KnownTenant::of(deployment, &args.tenant).await?;
-    // This fails if a store cannot be reached, or if the rules do not fit it.
+    let known = KnownTenant::of(deployment, &args.tenant).await?;
+    // The plan is not used here. Making it fails early if a participant is unreachable, or its rules do not fit it.
     deployment.full_plan().await?;
-    let subject = lookup.subject(args.with_parent);
-    let waived = lookup.open_request().map(waived_by).unwrap_or_default();
+    let subject = known.subject(args.with_parent);
+    let waived = known.open_request().map(waived_by).unwrap_or_default();
     let blockers = Preflight::start(deployment).await.blockers(&subject, &[], &waived).await;
     let previews = deployment.participants.previews(&subject, &blockers).await?;
-    let refusal = deployment.tenants.refusal(&mut *deployment.control.begin_unchecked().await?, &lookup.key).await?;
+    let refusal = deployment.tenants.refusal(&mut *deployment.control.begin_unchecked().await?, &known.key).await?;
     let exit = Exit::success_if(refusal.is_none() && blockers.is_empty());
-    let tenant = lookup.key.to_string();
+    let tenant = known.key.to_string();
     if args.graph {
         let diagram = mermaid(&previews);
         if out == Output::Json {
@@ -50,7 +50,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exi
         return Ok(exit);
     }
 
-    let label = lookup.row.map(|row| row.label);
+    let label = known.row.map(|row| row.label);
     let mut lines = vec![match &label {
         Some(label) => format!("tenant {tenant}, \"{label}\""),
         None => format!("tenant {tenant}"),

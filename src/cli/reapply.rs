@@ -59,7 +59,7 @@ pub async fn run(args: Args, deployment: Arc<Deployment>, out: Output) -> Result
     Ok(Exit::success_if(!needs_operator))
 }
 
-/// What the reports about all tenants add up to.
+/// What `run` needs to know from the reports about all tenants.
 #[derive(Default)]
 struct Summary {
     /// The requests that now purge the tenants that were back.
@@ -69,15 +69,15 @@ struct Summary {
 
 /// Checks each tenant, which with `--apply` also starts its purge, and prints the report about it.
 async fn print_reports(reapplication: &Reapplication<'_>, args: &Args, out: Output) -> Summary {
-    let tenants = reapplication.folders.len();
-    let bar = ProgressBar::new(tenants as u64);
+    let tenant_count = reapplication.folders.len();
+    let bar = ProgressBar::new(tenant_count as u64);
     let mut progress_reported_at = Instant::now();
     let mut summary = Summary::default();
     let mut unlisted = 0;
     let mut uncounted = BTreeSet::new();
     let mut reports = std::pin::pin!(reapplication.reports());
     while let Some(report) = reports.next().await {
-        // Nearly all tenants in the ledger are still deleted, so the text lists one only if it was named.
+        // Nearly all tenants in the ledger are still deleted, so the text lists those only if `--tenant` names them.
         let is_unlisted = report.outcome == Outcome::StillDeleted && args.tenant.is_empty();
         if is_unlisted {
             unlisted += 1;
@@ -91,12 +91,12 @@ async fn print_reports(reapplication: &Reapplication<'_>, args: &Args, out: Outp
         uncounted.extend(report.uncounted);
         bar.inc(1);
         if !std::io::stderr().is_terminal() && progress_reported_at.elapsed() > PROGRESS_INTERVAL {
-            note(format!("{} of {tenants} tenants checked", bar.position()));
+            note(format!("{} of {tenant_count} tenants checked", bar.position()));
             progress_reported_at = Instant::now();
         }
     }
     bar.finish_and_clear();
-    note(format!("Tenants checked: {tenants}. Still deleted, and not listed: {unlisted}."));
+    note(format!("Tenants checked: {tenant_count}. Still deleted, and not listed: {unlisted}."));
     if !uncounted.is_empty() {
         note(format!(
             "For some tenants, these participants could not be fully checked, because the saved keys are gone: {}.",

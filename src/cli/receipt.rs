@@ -82,8 +82,8 @@ struct Verified {
     problems: Vec<&'static str>,
 }
 
-/// Verifies a file of receipts. They may follow one another, as this command prints them, or be in an array, as the
-/// API returns them.
+/// Verifies a file of receipts. They may be consecutive JSON documents, as this command prints them, or one JSON array,
+/// as the API returns them.
 fn verify(file: &Path, key: &PublicKey) -> Result<Verified> {
     let mut text = read(file)?;
     if let Ok(array) = serde_json::from_str::<Vec<&RawValue>>(&text) {
@@ -96,8 +96,9 @@ fn verify(file: &Path, key: &PublicKey) -> Result<Verified> {
     if documents.is_empty() {
         bail!("{} is empty", file.display());
     }
-    // A `Value` keeps only the last of two fields with the same name, so a forger could add a first one for a person
-    // to read. Parsing the text straight into a `Receipt` refuses such a duplicate.
+    // A `Value` keeps only the last of two fields with the same name. A forger could therefore put a false field before
+    // the signed one: the signature would still verify, and a person might read the false value. Parsing the text
+    // directly into a `Receipt` refuses such a duplicate.
     let mut strictly_parsed = Deserializer::from_str(&text).into_iter::<Receipt>();
     let mut verified = Verified::default();
     for document in &documents {
@@ -117,7 +118,8 @@ fn verify(file: &Path, key: &PublicKey) -> Result<Verified> {
 }
 
 /// Prints the verdict on each receipt. With `--html`, it prints the page only if every receipt is valid.
-fn report(Verified { valid, problems }: &Verified, args: &Args, out: Output) -> Exit {
+fn report(verified: &Verified, args: &Args, out: Output) -> Exit {
+    let Verified { valid, problems } = verified;
     for why in problems {
         out.print(&json!({ "valid": false, "why": why }), [format!("NOT valid: {why}")]);
     }

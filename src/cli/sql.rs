@@ -28,9 +28,11 @@ pub struct Target {
 
 pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Result<Exit> {
     let (Command::Guards(Target { participant }) | Command::Fence(Target { participant })) = &command;
-    let names = || deployment.participants.of_kind::<Postgres>().map(|(name, _)| name.as_str());
-    if let Some(name) = participant.as_ref().filter(|name| names().all(|known| known != *name)) {
-        bail!("there is no PostgreSQL participant `{name}`{}", nearest(name, names()));
+    let postgres_names = || deployment.participants.of_kind::<Postgres>().map(|(name, _)| name.as_str());
+    if let Some(name) = participant
+        && !postgres_names().any(|known| known == name)
+    {
+        bail!("there is no PostgreSQL participant `{name}`{}", nearest(name, postgres_names()));
     }
     let mut scripts = Vec::new();
     for (name, postgres) in deployment.participants.of_kind::<Postgres>() {
@@ -39,6 +41,7 @@ pub async fn run(command: Command, deployment: &Deployment, out: Output) -> Resu
         }
         let script = match command {
             Command::Guards(_) => postgres.guards().await?,
+            // Text output is one script for one database, which by default is the control database.
             Command::Fence(_) if participant.is_some() || postgres.is_control || out == Output::Json => {
                 postgres.fence().await?
             }

@@ -39,7 +39,8 @@ pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exi
     if args.watch { watch(deployment, statuses, out).await } else { Ok(Exit::Success) }
 }
 
-/// Prints the tenant's latest purge. Returns its stored status, or nothing if no purge has been requested.
+/// Prints the tenant's latest purge, with its blockers as they are now. Returns the status as it is stored, which is
+/// what `watch` compares later reads with, or an empty list if no purge has been requested.
 async fn show_tenant(deployment: &Deployment, tenant: &str, out: Output) -> Result<Vec<Status>> {
     let known = KnownTenant::of(deployment, tenant).await?;
     let Some(request) = known.request else {

@@ -56,8 +56,8 @@ pub async fn serve_metrics(deployment: App, address: Option<SocketAddr>) -> Resu
 /// recorded. A slower preflight continues in the background, and its blockers appear in the status later.
 async fn preflight_briefly(deployment: &App, request: Request) -> Result<Request> {
     let id = request.id;
-    let for_task = deployment.clone();
-    let preflight = tokio::spawn(async move { preflight_early(&for_task, &request).await });
+    let task_deployment = deployment.clone();
+    let preflight = tokio::spawn(async move { preflight_early(&task_deployment, &request).await });
     tokio::time::timeout(PREFLIGHT_WAIT, preflight).await.ok();
     requests::get(&mut *deployment.control.begin_checked().await?, id).await
 }

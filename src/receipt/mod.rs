@@ -47,7 +47,7 @@ pub struct Receipt {
     #[serde(default)]
     pub saved_keys_until: Option<DateTime<Utc>>,
     pub waived: Vec<Waiver>,
-    /// The data that the configuration declares to be beyond a purge's reach, and what happens to each instead.
+    /// Each kind of data that the configuration says a purge does not remove, with what happens to it instead.
     pub not_covered: BTreeMap<String, String>,
     pub signature: Signature,
 }
@@ -60,7 +60,7 @@ pub struct Store {
     pub kind: String,
     /// How many tables, or kinds of resource, were counted.
     pub counted: usize,
-    /// How many of the tenant's rows or objects were found in them, not counting retained ones.
+    /// How many of the tenant's rows or objects were found in the participant, not counting retained ones.
     pub left: u64,
     /// True if the count is incomplete: some data could only be found by an earlier purge's saved keys, which are gone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -10,8 +10,8 @@ use crate::domain::text::time;
 
 pub const STYLE: &str = include_str!("page.css");
 
-/// Renders the receipts as one document. `style` is an element that includes [`STYLE`] or links to it: a saved file
-/// must include it, and the console's content security policy allows only a link.
+/// Renders the receipts as one document. `style` is the element that provides [`STYLE`]. A saved file needs it inline,
+/// in a `<style>`. The console needs a `<link>`, because its content security policy forbids inline styles.
 pub fn page(receipts: &[Receipt], style: Markup) -> Markup {
     html! {
         (DOCTYPE)

@@ -30,8 +30,8 @@ pub struct Signer(SigningKey);
 /// The key with which anyone can verify a deployment's receipts.
 pub struct PublicKey(VerifyingKey);
 
-/// Decodes a key to DER. It accepts PEM as OpenSSL writes it, or only the base64 inside that, which fits on one line
-/// of an environment file. Any other text gives no bytes, which the caller's parser refuses.
+/// Decodes a key to DER. It accepts PEM as OpenSSL writes it, or just the PEM's base64 body, which fits on one line of
+/// an environment file. Text that is not base64 gives an empty result, which the caller's parser then refuses.
 fn decode_key(text: &str) -> Vec<u8> {
     let body = text.split("-----").nth(2).unwrap_or(text);
     STANDARD.decode(body.split_whitespace().collect::<String>()).unwrap_or_default()

@@ -35,7 +35,7 @@ pub struct Reason {
 #[serde(deny_unknown_fields)]
 pub struct NewRequest {
     reason: String,
-    /// The grace period, such as `30d`. One that is shorter than the configured period also needs the scope `operate`.
+    /// The grace period, such as `30d`. A period shorter than the configured one also needs the scope `operate`.
     after: Option<String>,
     /// Also remove the tenant's `parent`, such as its customer, if no other tenant shares it.
     #[serde(default)]
@@ -154,7 +154,7 @@ pub async fn release(
 #[serde(deny_unknown_fields)]
 pub struct Retry {
     reason: String,
-    /// What to waive: participants that are no longer in the configuration, and blockers by their `waiver` field.
+    /// What to waive: the names of participants that are no longer in the configuration, and blockers' `waiver` values.
     #[serde(default)]
     waive: Vec<String>,
 }

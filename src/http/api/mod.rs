@@ -1,6 +1,7 @@
 //! The HTTP API: its routes, its authentication and its paging. The handlers are in `read` and `decide`.
 //!
-//! The OpenAPI document is generated from the handlers, so the doc comments on them and on their types are public.
+//! The OpenAPI document is generated from the handlers, so API users read the doc comments on the handlers and on
+//! their types.
 
 mod decide;
 mod read;
@@ -80,12 +81,14 @@ impl<const SCOPE: usize> FromRequestParts<App> for Caller<SCOPE> {
     async fn from_request_parts(parts: &mut Parts, deployment: &App) -> Result<Self, Problem> {
         let unauthorized =
             || Problem::new(StatusCode::UNAUTHORIZED, "this needs a valid token, as `Authorization: Bearer TOKEN`");
-        let given = parts.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let (_, secret) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unauthorized)?;
-        let found =
-            async { tokens::find(&mut *deployment.control.begin_checked().await?, &digest(secret.trim())).await };
+        let authorization = parts.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let secret = match authorization.and_then(|value| value.split_once(' ')) {
+            Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => secret.trim(),
+            _ => return Err(unauthorized()),
+        };
+        let lookup = async { tokens::find(&mut *deployment.control.begin_checked().await?, &digest(secret)).await };
         // The caller is not authenticated yet, so the error must not describe the database.
-        let found = found
+        let found = lookup
             .await
             .map_err(|_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "tokens cannot be checked at present"))?;
         let token = found.ok_or_else(unauthorized)?;
@@ -141,7 +144,7 @@ impl Paging {
         self.cursor.as_deref().unwrap_or_default()
     }
 
-    /// Makes a page of `items`. `last` is the cursor of the last one, and is returned only if the page is full.
+    /// Makes a page of `items`. `last` is the last item's cursor, which becomes the page's `next` if the page is full.
     fn page<T>(&self, items: Vec<T>, last: Option<impl ToString>) -> Json<Page<T>> {
         let is_full = items.len() as i64 == self.limit();
         let next = if is_full { last.map(|cursor| cursor.to_string()) } else { None };

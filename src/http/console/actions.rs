@@ -47,7 +47,7 @@ pub struct Fields {
 impl Fields {
     /// Fails if the operator confirmed the action against a state other than the target's current one.
     fn require_unchanged(&self, current: &Target) -> Result<(), Problem> {
-        if self.action.is_always_safe() || self.seen == current.state {
+        if self.action.is_safe_on_a_stale_page() || self.seen == current.state {
             return Ok(());
         }
         let why = "Something has changed since this form was shown, so nothing was done. Reload the page.";
@@ -131,7 +131,7 @@ async fn act_on_tenant(app: &App, fields: &Fields, decision: &Decision) -> Resul
     Ok(())
 }
 
-/// Purges a tenant again that a restore has brought back. Fails if that neither starts nor schedules a purge.
+/// Repeats the purge of a tenant that a restore has brought back. Fails if no purge is started or scheduled.
 async fn reapply(app: &App, tenant: &str, decision: &Decision) -> fault::Result<()> {
     let reapplication = Reapplication::prepare(app, &[tenant.to_owned()], Some(decision.clone())).await?;
     let mut reports: Vec<Report> = reapplication.reports().collect().await;

@@ -6,7 +6,7 @@ const REFRESH_INTERVAL_MS = 1500;
 
 /** @returns {Promise<void>} */
 async function refresh() {
-  // A redirect means that the session has ended. The header lets the server skip slow queries.
+  // A redirect means that the session has ended, so it is an error. `x-refresh` tells the server to skip slow queries.
   const response = await fetch(location.href, { redirect: "error", headers: { "x-refresh": "1" } });
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");

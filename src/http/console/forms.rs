@@ -42,7 +42,7 @@ impl Action {
     }
 
     /// Whether the action is safe even if the state has changed since its form was shown.
-    pub fn is_always_safe(self) -> bool {
+    pub fn is_safe_on_a_stale_page(self) -> bool {
         matches!(self, Self::Hold | Self::Pause | Self::Discard)
     }
 
@@ -133,14 +133,16 @@ pub struct Target {
     pub key: String,
     /// What the operator types to confirm a destructive action.
     pub label: String,
-    /// A digest of the state that the page shows. The form sends it back, and is refused if the state has changed.
+    /// A digest of the state that the page shows. The form sends it back as `seen`, and is refused if the state has
+    /// changed since.
     pub state: String,
     /// Sentences that say what revoking the tenant's deletion would do.
     pub revoke_effects: Vec<String>,
 }
 
 impl Target {
-    /// A tenant as a target. Its state covers its row, its request, and every hold, release and revocation.
+    /// Makes the target for a tenant's forms. Its state covers the row's fingerprint, the latest request, and every
+    /// hold, release and revocation.
     pub async fn tenant(tx: &mut PgConnection, known: &KnownTenant) -> Result<Self> {
         let key = known.key.to_string();
         let fingerprint = known.row.as_ref().map(|row| &row.fingerprint);
@@ -153,7 +155,7 @@ impl Target {
         Ok(Self { key, label: known.label(), state, revoke_effects: Vec::new() })
     }
 
-    /// The whole deployment as a target. Its state is the pauses that are in force.
+    /// Makes the target for the forms that pause and resume. Its state covers the pauses that are in force.
     pub fn deployment(pauses: &[Suspension]) -> Self {
         Self { state: digest(json!(pauses).to_string()), ..Self::default() }
     }
@@ -170,8 +172,8 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// Makes a choice of each hold or pause.
-    pub fn among(suspensions: &[Suspension]) -> Vec<Self> {
+    /// Returns one choice for each hold or pause.
+    pub fn from_suspensions(suspensions: &[Suspension]) -> Vec<Self> {
         let choice = |suspension: &Suspension| Self { id: suspension.id.clone(), description: suspension.to_string() };
         suspensions.iter().map(choice).collect()
     }

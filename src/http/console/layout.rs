@@ -68,7 +68,8 @@ pub fn time(at: &DateTime<Utc>) -> Markup {
     html! { time datetime=(at.to_rfc3339()) { (text::time(at)) } }
 }
 
-/// Links to the next page of a list if this one, which shows `shown` items down to the number `last`, is full.
+/// Renders a link to the next page of a list, or nothing if this page is not full. `shown` is how many items this page
+/// has, and `last` is the number of its oldest item.
 pub fn link_to_older(path: &str, shown: usize, last: Option<i64>) -> Markup {
     match last {
         Some(last) if shown as i64 >= PAGE_SIZE => html! { p { a href={ (path) "?before=" (last) } { "Older" } } },

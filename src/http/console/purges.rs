@@ -20,11 +20,11 @@ use crate::store::requests::{self, Request};
 pub(super) async fn page(session: Session, State(app): State<App>, Query(paging): Query<Paging>) -> Page {
     let mut tx = app.control.begin_checked().await?;
     let newest = requests::page(&mut tx, paging.before(), PAGE_SIZE).await?;
-    let older = link_to_older("/", newest.len(), newest.last().map(|request| request.number));
+    let older_link = link_to_older("/", newest.len(), newest.last().map(|request| request.number));
     // The first page begins with the purges that have started and not completed, however old they are.
     let mut shown = if paging.before.is_none() { requests::under_way(&mut tx, PAGE_SIZE).await? } else { Vec::new() };
-    let shown_first: Vec<_> = shown.iter().map(|request| request.id).collect();
-    shown.extend(newest.into_iter().filter(|request| !shown_first.contains(&request.id)));
+    let under_way_ids: Vec<_> = shown.iter().map(|request| request.id).collect();
+    shown.extend(newest.into_iter().filter(|request| !under_way_ids.contains(&request.id)));
     let mut labels = Vec::new();
     for request in &shown {
         labels.push(label(&app, &mut tx, request).await?);
@@ -62,18 +62,18 @@ pub(super) async fn page(session: Session, State(app): State<App>, Query(paging)
                         }
                     }
                 }
-                (older)
+                (older_link)
             }
         }
         #actions.actions data-state=(target.state) {
             (Action::Pause.form(&session, &target, &[]))
-            @if !pauses.is_empty() { (Action::Resume.form(&session, &target, &Choice::among(&pauses))) }
+            @if !pauses.is_empty() { (Action::Resume.form(&session, &target, &Choice::from_suspensions(&pauses))) }
         }
     };
     Ok(layout::page(&session, "Purges", body))
 }
 
-/// Reads the label of a request's tenant, if it says more than the key does. A closed request gets none, because a
+/// Reads the label of a request's tenant, unless it is the same as the key. A closed request gets no label, because a
 /// row with its key may be another tenant's by now.
 async fn label(app: &App, tx: &mut PgConnection, request: &Request) -> Result<Option<String>> {
     if !request.state.is_open() {

@@ -31,18 +31,17 @@ impl FromRequestParts<App> for Session {
     type Rejection = Response;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Response> {
-        let sign_in = || Redirect::to("/sign-in").into_response();
-        let secret = CookieJar::from_headers(&parts.headers)
-            .get(COOKIE)
-            .map(|cookie| cookie.value().to_owned())
-            .ok_or_else(sign_in)?;
-        let found = async { tokens::of_session(&mut *app.control.begin_checked().await?, &digest(&secret)).await };
-        let token = found.await.map_err(|_| unavailable().into_response())?.ok_or_else(sign_in)?;
+        let to_sign_in = || Redirect::to("/sign-in").into_response();
+        let cookies = CookieJar::from_headers(&parts.headers);
+        let secret = cookies.get(COOKIE).ok_or_else(to_sign_in)?.value().to_owned();
+        let lookup = async { tokens::of_session(&mut *app.control.begin_checked().await?, &digest(&secret)).await };
+        let found = lookup.await.map_err(|_| unavailable().into_response())?;
+        let token = found.ok_or_else(to_sign_in)?;
         Ok(Self { token, deployment: app.name().to_owned(), secret })
     }
 }
 
-/// The error for a caller who is not authenticated yet, and so must not be given the database's own error.
+/// The page for a database error before the caller is authenticated. It leaves out the error's details on purpose.
 fn unavailable() -> ErrorPage {
     let why = "The database cannot be reached, or is a copy that has not been adopted.";
     Problem::new(StatusCode::SERVICE_UNAVAILABLE, why).into()
@@ -65,7 +64,7 @@ impl Session {
     }
 
     pub(super) fn verify_csrf(&self, given: &str) -> Result<(), ErrorPage> {
-        // Comparing hashes keeps the time that the comparison takes from revealing the token.
+        // Hashes are compared, so that the comparison's timing reveals nothing about the token.
         if digest(given) == digest(self.csrf_token()) { Ok(()) } else { Err(forged_form()) }
     }
 }
@@ -102,7 +101,7 @@ pub(super) async fn sign_in(
     jar: CookieJar,
     Form(fields): Form<Fields>,
 ) -> Result<Response, ErrorPage> {
-    // There is no session yet, and so no CSRF token. The browser's header says which site sent the form.
+    // There is no session yet, and so no CSRF token. Instead, `Sec-Fetch-Site` says whether another site sent the form.
     if headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin") {
         return Err(forged_form());
     }

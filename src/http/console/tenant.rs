@@ -47,7 +47,8 @@ impl TenantView {
         let mut tx = app.control.begin_checked().await?;
         let history = entries::history(&mut tx, &key).await?;
         let standing = gate::standing(&app.tenants, &mut tx, &known.key, &history, ControlSchema::Installed).await?;
-        // The watcher may not have noticed the row yet. A row that stays for retained records does not count.
+        // The second condition covers a restored row that the watcher has not noticed yet. A row that the purge left
+        // in place for retained records is not a restored one.
         let is_restored = entries::is_restored(&mut tx, &key).await?
             || (standing == Some(Standing::Deleted) && has_row && !requests::keeps_row(&mut tx, &key).await?);
         let timeline = events::page(&mut tx, Some(&key), i64::MAX, EVENTS_SHOWN).await?;
@@ -92,7 +93,7 @@ impl TenantView {
     /// What the action's form lets the operator choose among.
     fn choices(&self, action: Action) -> Vec<Choice> {
         match action {
-            Action::Release => Choice::among(&self.holds),
+            Action::Release => Choice::from_suspensions(&self.holds),
             Action::Waive => {
                 let waivers = self.blockers().iter().filter_map(|blocker| blocker.waiver.as_ref());
                 waivers.map(|name| Choice { id: name.clone(), description: name.clone() }).collect()
@@ -176,11 +177,11 @@ fn purge_card(status: &Status, steps: &[Step], holds: &[Suspension]) -> Markup {
 fn step_list(status: &Status, steps: &[Step]) -> Markup {
     let failed_step = status.failure.as_ref().and_then(|failure| failure.step.as_ref());
     let current_step = status.step.as_ref().or(failed_step);
-    let current = steps.iter().position(|step| Some(step) == current_step);
-    let class_and_caption = |position: usize| match (status.state, current) {
+    let current_position = steps.iter().position(|step| Some(step) == current_step);
+    let class_and_caption = |position: usize| match (status.state, current_position) {
         (RequestState::Completed, _) => ("completed", "done"),
         (_, Some(current)) if position < current => ("completed", "done"),
-        _ if Some(position) != current => ("", "not started"),
+        _ if Some(position) != current_position => ("", "not started"),
         (RequestState::Failed, _) => ("failed", "failed"),
         _ if status.waiting.is_some() => ("executing", "waiting"),
         _ => ("executing", "running"),

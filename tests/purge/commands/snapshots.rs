@@ -97,7 +97,7 @@ impl<'a> Transcript<'a> {
         self.text += &format!("(exit code {})\n\n", run.code);
     }
 
-    /// Leaves out the log and reports of progress, which depend on timing.
+    /// Adds a run's output, without the log lines and progress reports, which depend on timing.
     fn add_text(&mut self, run: &Run) {
         self.text += &run.stdout;
         for line in run.stderr.lines() {
@@ -107,7 +107,7 @@ impl<'a> Transcript<'a> {
         }
     }
 
-    /// Indents each line of JSON, so that a difference points at one field.
+    /// Adds a run's JSON, pretty-printed so that a diff points at one field.
     fn add_json(&mut self, run: &Run) {
         for value in run.lines() {
             self.text += &format!("{value:#}\n");

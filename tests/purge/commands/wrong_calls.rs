@@ -24,7 +24,7 @@ async fn one_wrong_tenant_in_a_list_stops_the_whole_command() {
 #[tokio::test]
 async fn a_wrong_configuration_is_refused_by_name() {
     let mut world = crm(Queue::InProcess).await;
-    let right = world.config.tables.clone();
+    let valid_rules = world.config.tables.clone();
     for (from, to, words) in [
         ("visits = { column = 'workspace_id' }", "", "visits has no rule"),
         ("visits = { column = 'workspace_id'", "visits = { column = 'workspaceid'", "did you mean `workspace_id`?"),
@@ -39,10 +39,10 @@ async fn a_wrong_configuration_is_refused_by_name() {
             "lead in a circle",
         ),
     ] {
-        world.config.tables = right.replace(from, to);
+        world.config.tables = valid_rules.replace(from, to);
         world.is_blocked_first(words).await;
     }
-    world.config.tables = right.replace("visits = { column", "visits = { colum");
+    world.config.tables = valid_rules.replace("visits = { column", "visits = { colum");
     world.refuses("unknown setting `colum`; did you mean `column`?").await;
 }
 
@@ -111,7 +111,7 @@ async fn queues_are_declared_from_a_file_beside_the_configuration() {
     let connection = lapin::Connection::connect(&server("AMQP_URL"), Default::default()).await.unwrap();
     let name = format!("{}.checks", world.config.deployment);
     let durable = lapin::options::QueueDeclareOptions { durable: true, ..Default::default() };
-    // Declaring a classic queue fails only if a quorum queue already has the name.
+    // This shows that the purge declared a quorum queue with the new name: only then does declaring a classic one fail.
     let as_classic =
         connection.create_channel().await.unwrap().queue_declare(name.into(), durable, Default::default()).await;
     assert!(as_classic.unwrap_err().to_string().contains("inequivalent arg"));

@@ -16,12 +16,13 @@ pub struct Api {
 }
 
 impl Api {
-    /// Makes a client for the server that printed `serving` when it became ready.
+    /// Makes a client for a running `serve`. `serving` is the JSON with its addresses, which `Process::ready` returns.
     pub fn new(serving: &Value, token: &str) -> Self {
         Self { url: serving["api"].as_str().unwrap().to_owned(), token: Some(token.to_owned()) }
     }
 
-    /// Sends a request, and returns the response's status and JSON. A null body, in either direction, means no JSON.
+    /// Sends a request, and returns the response's status and JSON. A null `body` sends an empty one, and a response
+    /// that is not JSON is returned as null.
     pub async fn call(&self, method: Method, path: &str, body: &Value) -> (u16, Value) {
         let mut request =
             HTTP.request(method, format!("{}{path}", self.url)).header("content-type", "application/json");

@@ -36,7 +36,7 @@ impl Browser {
 
         let binary =
             std::env::split_paths(&server("PATH")).map(|folder| folder.join("chromium")).find(|path| path.exists());
-        // The browser visits only our own pages, and can resolve no name.
+        // These flags keep the browser off the network: it makes no background requests, and can resolve no host name.
         let flags = "headless disable-gpu disable-quic no-first-run disable-background-networking \
                      disable-component-update disable-sync disable-dev-shm-usage no-proxy-server";
         let mut args: Vec<String> = flags.split_whitespace().map(|flag| format!("--{flag}")).collect();
@@ -74,13 +74,15 @@ impl Browser {
 
     /// Waits until an element that matches `selector` contains `text`.
     pub async fn shows(&self, selector: &str, text: &str) {
-        let test = format!(
+        let condition = format!(
             "[...document.querySelectorAll({})].some(e => e.innerText.includes({}))",
             json!(selector),
             json!(text)
         );
-        eventually(&format!("`{text}` in {selector}"), async || (self.evaluate(&test).await == true).then_some(()))
-            .await;
+        eventually(&format!("`{text}` in {selector}"), async || {
+            (self.evaluate(&condition).await == true).then_some(())
+        })
+        .await;
     }
 
     /// Focuses the element that matches `selector`, and then presses each of `keys`.

@@ -7,8 +7,8 @@ use futures_util::StreamExt;
 
 use super::server;
 
-/// Returns characters for an object key that XML cannot represent. Returns none if the S3 server is moto, which
-/// replaces MinIO on some machines and cannot store them.
+/// Returns control characters that XML cannot represent, for a test to put in an object key. Returns an empty string if
+/// the S3 server is moto, which replaces MinIO on some machines and cannot store them.
 pub fn control_characters() -> &'static str {
     if server("SERVERS") == "conda" { "\u{7}\r\n" } else { "" }
 }
@@ -78,8 +78,8 @@ impl Bucket {
         futures_util::stream::iter(keys).for_each_concurrent(8, put).await;
     }
 
-    /// Lists every version, delete marker and unfinished upload, sorted. Object keys of the first two are
-    /// percent-encoded.
+    /// Lists every version, delete marker and unfinished upload, sorted. The object keys of versions and delete markers
+    /// are percent-encoded.
     pub async fn contents(&self) -> Vec<String> {
         let mut all = Vec::new();
         let first_page = self.client.list_object_versions().bucket(&self.name).encoding_type(EncodingType::Url);

@@ -36,7 +36,7 @@ const HARNESS: &str = "
     CREATE FUNCTION harness.wait() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS
     $$ BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN OLD; END $$;";
 
-/// Runs SQL in the server's default database, which is where databases are created and dropped from.
+/// Runs SQL, such as `CREATE DATABASE`, in the server's default database rather than in a test's own.
 async fn run_on_server(sql: String) {
     let mut connection = PgConnection::connect(&server("DATABASE_URL")).await.unwrap();
     sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut connection).await.unwrap();
@@ -61,10 +61,12 @@ impl Database {
         Self { name, pool, neighbour: Dump::new(), both_tenants: Dump::new() }
     }
 
-    /// Copies the database under a new name. PostgreSQL requires that no other client is connected to it.
+    /// Copies the database under a new name. PostgreSQL copies only a database that has no connections, so this
+    /// replaces the pool with one that has not connected yet.
     pub async fn copy(&mut self) -> Self {
         let options = (*self.pool.connect_options()).clone();
-        std::mem::replace(&mut self.pool, PgPoolOptions::new().connect_lazy_with(options)).close().await;
+        let old_pool = std::mem::replace(&mut self.pool, PgPoolOptions::new().connect_lazy_with(options));
+        old_pool.close().await;
         let mut copy = Self::create(&self.name).await;
         copy.neighbour = self.neighbour.clone();
         copy.both_tenants = self.both_tenants.clone();
@@ -93,23 +95,24 @@ impl Database {
         .await;
     }
 
-    /// Runs `rows` without checking foreign keys, so that they may be in any order and refer to each other.
+    /// Runs the SQL in `rows` without checking foreign keys, so that it can insert rows in any order, and in cycles.
     async fn add_rows(&self, rows: &str) {
         self.run(&format!("BEGIN; SET LOCAL session_replication_role = replica; {rows}; COMMIT")).await;
     }
 
     /// Runs SQL that changes rows other than tenant 1's. Later assertions expect the changed rows.
     pub async fn change_neighbour(&mut self, sql: &str) {
-        let earlier = self.dump().await;
+        let dump_before = self.dump().await;
         self.run(sql).await;
-        for (table, rows) in self.dump().await {
-            let old = earlier.get(&table).cloned().unwrap_or_default();
+        for (table, after) in self.dump().await {
+            let before = dump_before.get(&table).cloned().unwrap_or_default();
+            let was_removed = |row: &String| before.binary_search(row).is_ok() && after.binary_search(row).is_err();
+            let was_added = |row: &&String| before.binary_search(row).is_err();
             for dump in [&mut self.neighbour, &mut self.both_tenants] {
-                // Apply the same change to each dump: drop the rows that `sql` removed, and add those that it added.
-                let kept = dump.entry(table.clone()).or_default();
-                kept.retain(|row| rows.binary_search(row).is_ok() || old.binary_search(row).is_err());
-                kept.extend(rows.iter().filter(|row| old.binary_search(row).is_err()).cloned());
-                kept.sort();
+                let expected = dump.entry(table.clone()).or_default();
+                expected.retain(|row| !was_removed(row));
+                expected.extend(after.iter().filter(was_added).cloned());
+                expected.sort();
             }
         }
     }

@@ -46,7 +46,8 @@ const CREATE_WORKSPACES: &str =
 const INSERT_WORKSPACE: &str = "INSERT INTO workspaces (id, name) VALUES (:w, 'Workspace :w');";
 
 /// Does in SQL what the boundary does: starts the scheduled request's job and queues its first message. The job's plan
-/// is the one that `migrate` recorded for this configuration.
+/// is a copy of the one that `migrate` recorded for this configuration, without the section `receivers`, which no job's
+/// plan has.
 const START_UNCHECKED: &str = "
     WITH plan AS (
         INSERT INTO tenant_purge.plans SELECT gen_random_uuid(), body #- '{sections, receivers}' FROM tenant_purge.plans
@@ -136,12 +137,12 @@ impl World {
         }
     }
 
-    /// Has the binary use this queue.
+    /// Makes the binary use this queue.
     pub fn on(self, queue: Queue) -> Self {
         Self { queue, ..self }
     }
 
-    /// Has the binary connect as this role.
+    /// Makes the binary connect as this role.
     pub async fn acting_as(self, role: Role) -> Self {
         if role == Role::Plain {
             self.db.grant_plain_role().await;
@@ -177,7 +178,8 @@ impl World {
         self.start_as_text(&[args, &["--json"]].concat())
     }
 
-    /// Each process gets a file of its own, so that a test can change the configuration while an earlier one starts.
+    /// Starts the binary without `--json`. Each process gets its own configuration file, so that a test can change the
+    /// configuration while an earlier process is still starting.
     fn start_as_text(&self, args: &[&str]) -> Process {
         let file = format!("{}.toml", uuid::Uuid::new_v4());
         std::fs::write(self.path(&file), self.config_text()).unwrap();
@@ -219,8 +221,8 @@ impl World {
         self.start_delete().finish().await
     }
 
-    /// Retries the purge, and runs it to its end. With RabbitMQ, `retry` only queues the work, so `delete` then does
-    /// it.
+    /// Retries the purge, and runs it to its end. With RabbitMQ, `retry` only queues the work, so this also runs
+    /// `delete` to do that work.
     pub async fn retry(&self) -> Run {
         let run = self.decide(&["retry", "1"]).await;
         if self.queue == Queue::RabbitMq && run.code == 0 { self.delete().await } else { run }
@@ -243,7 +245,8 @@ impl World {
         self.serve("watcher,participant,verifier,failure,api").await
     }
 
-    /// Requests the purge and has a watcher start it. No other role runs, so nothing is removed yet.
+    /// Requests the purge, and runs a watcher until it has started the purge. No other role runs, so nothing is
+    /// removed yet.
     pub async fn cross_boundary(&self) {
         self.request().await;
         let watcher = self.serve("watcher").await;
@@ -282,10 +285,14 @@ impl World {
 
     /// Reads the tenants' entries from a ledger that is a folder, the oldest first.
     pub fn ledger(&self) -> Vec<Value> {
-        let tenants = std::fs::read_dir(self.path(&self.config.ledger).join("tenants")).into_iter().flatten();
-        let files = tenants.flat_map(|tenant| std::fs::read_dir(tenant.unwrap().path()).unwrap());
-        let mut entries: Vec<Value> =
-            files.map(|file| serde_json::from_slice(&std::fs::read(file.unwrap().path()).unwrap()).unwrap()).collect();
+        let tenant_folders = std::fs::read_dir(self.path(&self.config.ledger).join("tenants")).into_iter().flatten();
+        let mut entries: Vec<Value> = Vec::new();
+        for folder in tenant_folders {
+            for file in std::fs::read_dir(folder.unwrap().path()).unwrap() {
+                let json = std::fs::read(file.unwrap().path()).unwrap();
+                entries.push(serde_json::from_slice(&json).unwrap());
+            }
+        }
         entries.sort_by_key(|entry| entry["at"].as_str().unwrap().parse::<chrono::DateTime<chrono::Utc>>().unwrap());
         entries
     }
@@ -295,7 +302,7 @@ impl World {
     }
 
     /// Asserts that the purge has completed, that the database is as if tenant 1 had never existed, and that the totals
-    /// in `status` are exactly its rows.
+    /// in `status` match the number of rows that tenant 1 had in each table.
     pub async fn assert_purged(&self, status: &Value) {
         assert_eq!(status["state"], "completed", "{status}");
         self.db.assert_only_neighbour().await;

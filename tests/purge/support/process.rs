@@ -12,8 +12,9 @@ use tokio::process::{Child, Command};
 
 use super::eventually;
 
-/// Sends a signal to a process, or to a process group if `id` is negative. It uses the shell, because a crate for
-/// signals would change shared features and so have most dependencies built again for the tests.
+/// Sends a signal to a process, or to a process group if `id` is negative. It uses the shell's `kill`, because adding
+/// a crate for signals would change the features of shared dependencies, and Cargo would build most of them again
+/// for the tests.
 pub fn kill(id: i64, signal: &str) -> bool {
     let call = format!("kill -s {signal} -- {id}");
     std::process::Command::new("sh").args(["-c", &call]).status().is_ok_and(|status| status.success())

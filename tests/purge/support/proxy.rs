@@ -16,7 +16,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Starts a proxy for the server on loopback that has this URL.
+    /// Starts a proxy for the URL `server`, whose host must be loopback.
     pub async fn to(server: &str) -> Self {
         let mut url = url::Url::parse(server).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
