@@ -4,10 +4,10 @@ import argparse
 import signal
 import time
 
+from harness import Harness, trial, until, within
 from product import QUEUES, Product
 from saas import Saas
 from servers import Postgres, RabbitMq, Session
-from stage import Stage, stage, until, within
 
 NAMES = ["rabbit-1", "rabbit-2", "rabbit-3"]
 DISCOVERY = [
@@ -26,22 +26,22 @@ def connections(node: RabbitMq) -> int:
     return node.process.log.read_text().count("authenticated and granted access")
 
 
-def main(stage: Stage, freezes: bool) -> None:
-    nodes = [RabbitMq(stage, name, DISCOVERY) for name in NAMES]
-    postgres = Postgres(stage)
+def main(harness: Harness, freezes: bool) -> None:
+    nodes = [RabbitMq(harness, name, DISCOVERY) for name in NAMES]
+    postgres = Postgres(harness)
     saas, session = Saas(postgres), Session(postgres, "app")
     saas.add_tenant_to_purge(1, 10000, 30)
     for node in nodes:
         node.wait()
     lost, *others = nodes
-    product = Product(stage, {**saas.urls(), "AMQP_URL": ",".join(f"{node.url()}?heartbeat=5" for node in nodes)})
+    product = Product(harness, {**saas.urls(), "AMQP_URL": ",".join(f"{node.url()}?heartbeat=5" for node in nodes)})
     product.lines("migrate")
     worker = product.serve("worker")
-    until("the worker", lambda: worker.has_said("serving"))
+    until("the worker", lambda: worker.has_logged("serving"))
     members = {len(queue["members"]) for queue in lost.table("list_queues", "members")}
-    stage.check(members == {len(nodes)}, f"members of each queue: {members}")
-    stage.check(leaders(lost) == {lost.node}, f"{lost.node} leads the queues")
-    stage.check(connections(lost) > 0 == sum(map(connections, others)), f"the worker uses only {lost.node}")
+    harness.check(members == {len(nodes)}, f"members of each queue: {members}")
+    harness.check(leaders(lost) == {lost.node}, f"{lost.node} leads the queues")
+    harness.check(connections(lost) > 0 == sum(map(connections, others)), f"the worker uses only {lost.node}")
 
     def rows_left() -> int:
         return sum(saas.count(1)["app"].values())
@@ -54,22 +54,26 @@ def main(stage: Stage, freezes: bool) -> None:
     # Let the batches that the worker has already started commit.
     time.sleep(1)
     left = rows_left()
-    stage.check(0 < left < rows, f"{lost.node} {'froze' if freezes else 'was killed'} with {left} of {rows} rows left")
-    went_on = within(120, lambda: rows_left() < left)
-    stage.check(went_on, f"removal went on within {time.monotonic() - lost_at:.1f} s")
+    harness.check(
+        0 < left < rows, f"{lost.node} {'froze' if freezes else 'was killed'} with {left} of {rows} rows left"
+    )
+    resumed = within(120, lambda: rows_left() < left)
+    harness.check(resumed, f"removal resumed within {time.monotonic() - lost_at:.1f} s")
     within(120, lambda: session.rows(SETTLED))
 
-    saas.check_purges(stage, product)
-    saas.check_only_neighbours_are_left(stage)
-    stage.check(worker.is_alive() and sum(map(connections, others)) > 0, "the same worker moved to another node")
+    saas.check_purges(harness, product)
+    saas.check_only_neighbours_are_left(harness)
+    harness.check(worker.is_alive() and sum(map(connections, others)) > 0, "the same worker moved to another node")
     lost.process.end()
     now = leaders(others[0])
-    stage.check(bool(now) and now <= {node.node for node in others}, f"the queues are led by {', '.join(sorted(now))}")
+    harness.check(
+        bool(now) and now <= {node.node for node in others}, f"the queues are led by {', '.join(sorted(now))}"
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="./dev cluster")
-    parser.add_argument("--freeze", action="store_true", help="the node falls silent, and closes no connection")
+    parser.add_argument("--freeze", action="store_true", help="freeze the node, so that its connections stay open")
     arguments = parser.parse_args()
-    with stage() as current:
+    with trial() as current:
         main(current, arguments.freeze)

@@ -10,11 +10,11 @@ from random import Random
 
 from flaky_s3 import FlakyS3, Outage
 from fleet import Fleet
+from harness import within
 from pika.exceptions import AMQPError
 from product import QUEUES
 from servers import Postgres, RabbitMq
-from stage import within
-from wire import Trap, Wire
+from tcp_proxy import CommitCut, TcpProxy
 
 Fault = Callable[[Random], bool]
 
@@ -30,8 +30,8 @@ class Faults:
     fleet: Fleet
     postgres: Postgres
     rabbitmq: RabbitMq
-    to_postgres: Wire
-    to_rabbitmq: Wire
+    to_postgres: TcpProxy
+    to_rabbitmq: TcpProxy
     s3: FlakyS3
 
     def large(self) -> dict[str, Fault]:
@@ -50,20 +50,20 @@ class Faults:
             "worker frozen": self.freeze,
             "queue emptied": self.empty_queue,
             "queue deleted": self.delete_queue,
-            "connections to PostgreSQL cut": lambda _: self.to_postgres.cut(),
-            "connections to RabbitMQ cut": lambda _: self.to_rabbitmq.cut(),
-            "batch's COMMIT cut, and lost": partial(self.cut_commit, True, False),
-            "batch's COMMIT cut, and its answer lost": partial(self.cut_commit, True, True),
-            "other COMMIT cut, and lost": partial(self.cut_commit, False, False),
-            "other COMMIT cut, and its answer lost": partial(self.cut_commit, False, True),
+            "connections to PostgreSQL cut": lambda _: self.to_postgres.cut_all(),
+            "connections to RabbitMQ cut": lambda _: self.to_rabbitmq.cut_all(),
+            "batch's COMMIT cut, and lost": partial(self.cut_commit, of_batch=True, commits=False),
+            "batch's COMMIT cut, and its answer lost": partial(self.cut_commit, of_batch=True, commits=True),
+            "other COMMIT cut, and lost": partial(self.cut_commit, of_batch=False, commits=False),
+            "other COMMIT cut, and its answer lost": partial(self.cut_commit, of_batch=False, commits=True),
             "S3 answers with errors": self.s3_errors,
             "S3 deletes, and its answer is lost": lambda _: self.outage("files", ("POST", "DELETE"), None, 0.2),
             "ledger cannot be written": self.ledger_errors,
         }
 
-    def restart_postgres(self, how: signal.Signals, chance: Random) -> bool:
+    def restart_postgres(self, how: signal.Signals, rng: Random) -> bool:
         self.postgres.process.end(how)
-        time.sleep(chance.uniform(0, 2))
+        time.sleep(rng.uniform(0, 2))
         self.postgres.start()
         return True
 
@@ -73,46 +73,46 @@ class Faults:
         self.rabbitmq.wait()
         return True
 
-    def alarm(self, chance: Random) -> bool:
+    def alarm(self, rng: Random) -> bool:
         def alarms() -> int:
             return self.rabbitmq.process.log.read_text().count("memory resource limit alarm set")
 
         before = alarms()
         self.rabbitmq.control("set_vm_memory_high_watermark", "absolute", "1MB")
         # The alarm may end before or after the ten seconds for which a worker waits for a publisher confirm.
-        time.sleep(chance.uniform(5, 11))
+        time.sleep(rng.uniform(5, 11))
         self.rabbitmq.control("set_vm_memory_high_watermark", "0.6")
         return alarms() > before
 
-    def kill(self, chance: Random) -> bool:
+    def kill(self, rng: Random) -> bool:
         serving = self.fleet.serving()
-        return bool(serving) and self.fleet.kill(chance.choice(serving))
+        return bool(serving) and self.fleet.kill(rng.choice(serving))
 
-    def freeze(self, chance: Random) -> bool:
+    def freeze(self, rng: Random) -> bool:
         # The freeze often outlasts the lease, so that the worker wakes to find that others have taken its lanes.
         serving = self.fleet.serving()
-        return bool(serving) and self.fleet.freeze(chance.choice(serving), chance.uniform(1, 6))
+        return bool(serving) and self.fleet.freeze(rng.choice(serving), rng.uniform(1, 6))
 
-    def empty_queue(self, chance: Random) -> bool:
+    def empty_queue(self, rng: Random) -> bool:
         with contextlib.suppress(AMQPError), self.rabbitmq.channel() as channel:
-            return within(WAIT_SECONDS, lambda: bool(channel.queue_purge(chance.choice(QUEUES)).method.message_count))
+            return within(WAIT_SECONDS, lambda: bool(channel.queue_purge(rng.choice(QUEUES)).method.message_count))
         return False
 
-    def delete_queue(self, chance: Random) -> bool:
+    def delete_queue(self, rng: Random) -> bool:
         """Unlike emptying a queue, deleting it also loses the messages that workers have not acknowledged yet."""
         with contextlib.suppress(AMQPError), self.rabbitmq.channel() as channel:
-            channel.queue_delete(chance.choice(QUEUES))
+            channel.queue_delete(rng.choice(QUEUES))
             return True
         return False
 
-    def cut_commit(self, of_batch: bool, lets_it_land: bool, _: Random) -> bool:
-        return self.to_postgres.cut_at_commit(Trap(of_batch, lets_it_land), WAIT_SECONDS)
+    def cut_commit(self, _: Random, *, of_batch: bool, commits: bool) -> bool:
+        return self.to_postgres.cut_at_commit(CommitCut(for_batch=of_batch, forwards_commit=commits), WAIT_SECONDS)
 
-    def s3_errors(self, chance: Random) -> bool:
-        return self.outage("files", ("GET", "POST", "DELETE"), chance.choice([500, 503]), chance.uniform(0.5, 5))
+    def s3_errors(self, rng: Random) -> bool:
+        return self.outage("files", ("GET", "POST", "DELETE"), rng.choice([500, 503]), rng.uniform(0.5, 5))
 
-    def ledger_errors(self, chance: Random) -> bool:
-        return self.outage("ledger", ("PUT",), chance.choice([500, 503]), chance.uniform(0.5, 5))
+    def ledger_errors(self, rng: Random) -> bool:
+        return self.outage("ledger", ("PUT",), rng.choice([500, 503]), rng.uniform(0.5, 5))
 
     def outage(self, bucket: str, methods: tuple[str, ...], status: int | None, seconds: float) -> bool:
-        return self.s3.suffer(Outage(bucket, methods, status), WAIT_SECONDS, seconds)
+        return self.s3.apply_outage(Outage(bucket, methods, status), WAIT_SECONDS, seconds)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-from stage import free_port, within
+from harness import free_port, within
 
 ERRORS = {500: "InternalError", 503: "SlowDown"}
 
@@ -27,17 +27,18 @@ class FlakyS3(ThreadingHTTPServer):
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", free_port()), Handler)
-        self.url, self.target = f"http://127.0.0.1:{self.server_port}", urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.target = urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc
         self.outages: list[Outage] = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def suffer(self, outage: Outage, patience: float, seconds: float) -> bool:
+    def apply_outage(self, outage: Outage, timeout: float, seconds: float) -> bool:
         """Applies the outage until `seconds` after the first request that it affects.
 
-        Returns whether there was such a request, for which it waits up to `patience` seconds.
+        Returns whether there was such a request, for which it waits up to `timeout` seconds.
         """
         self.outages.append(outage)
-        if within(patience, lambda: outage.hits):
+        if within(timeout, lambda: outage.hits):
             time.sleep(seconds)
         self.outages.remove(outage)
         return outage.hits > 0

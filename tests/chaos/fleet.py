@@ -10,16 +10,17 @@ from product import Product
 
 class Fleet:
     def __init__(self, product: Product, size: int) -> None:
-        self.product, self.size, self.lock = product, size, threading.Lock()
+        self.product, self.size = product, size
+        self.lock = threading.Lock()
         self.names = (f"worker-{number}" for number in itertools.count(1))
         self.workers = {name: product.serve(name) for name in itertools.islice(self.names, size)}
         self.died_serving: list[str] = []
 
     def serving(self) -> list[str]:
         with self.lock:
-            return [name for name, worker in self.workers.items() if worker.is_alive() and worker.has_said("serving")]
+            return [name for name, worker in self.workers.items() if worker.is_alive() and worker.has_logged("serving")]
 
-    def mend(self) -> None:
+    def replace_exited(self) -> None:
         """Replaces the workers that have exited or were killed.
 
         A worker may exit if a server is down while it starts. Once it is serving it must not exit, so such an exit is
@@ -29,7 +30,8 @@ class Fleet:
             for name, worker in list(self.workers.items()):
                 if not worker.is_alive():
                     del self.workers[name]
-                    self.died_serving += [name] if worker.has_said("serving") else []
+                    if worker.has_logged("serving"):
+                        self.died_serving.append(name)
             for name in itertools.islice(self.names, self.size - len(self.workers)):
                 self.workers[name] = self.product.serve(name)
 

@@ -19,17 +19,18 @@ EVENT = """
     RETURNING 'events', id, events::text"""
 
 
-def write(saas: Saas, neighbour: int, chance: random.Random, stop: threading.Event) -> int:
+def write(saas: Saas, neighbour: int, rng: random.Random, stop: threading.Event) -> int:
     """Writes for this neighbour until `stop` is set. Returns how many writes were acknowledged."""
     app, crm = Session(saas.postgres, "app"), Session(saas.postgres, "crm")
-    writes, fresh = 0, itertools.count(neighbour * IDS + IDS // 2)
+    writes = 0
+    unused_ids = itertools.count(neighbour * IDS + IDS // 2)
     while not stop.wait(0.1):
-        new, text = next(fresh), f"write {writes}"
-        key = chance.choice([new, neighbour * IDS + chance.randint(1, 1000)])
+        new, text = next(unused_ids), f"write {writes}"
+        key = rng.choice([new, neighbour * IDS + rng.randint(1, 1000)])
         for rows in app.rows(CONTACT, key, neighbour, text, new), crm.rows(EVENT, key, neighbour, text):
             saas.neighbours_rows.update({(table, row): whole for table, row, whole in rows})
             writes += 1
-        if chance.random() < 0.1:
-            saas.neighbours_versions.update(saas.objects.put(f"w/{neighbour}/{chance.randrange(50)}", text))
+        if rng.random() < 0.1:
+            saas.neighbours_versions.update(saas.objects.put(f"w/{neighbour}/{rng.randrange(50)}", text))
             writes += 1
     return writes

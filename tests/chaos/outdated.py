@@ -2,18 +2,19 @@
 
 import os
 
+from harness import Harness, trial
 from product import Product
 from saas import Saas
 from servers import Postgres, RabbitMq
-from stage import Stage, stage
 
 
-def main(stage: Stage) -> None:
+def main(harness: Harness) -> None:
     path = f"{os.environ['OUTDATED_PATH']}:{os.environ['PATH']}"
-    old_rabbitmq, old_postgres = RabbitMq(stage, path=path), Postgres(stage, "old-postgres", path)
-    saas = Saas(Postgres(stage))
+    old_rabbitmq, old_postgres = RabbitMq(harness, path=path), Postgres(harness, "old-postgres", path)
+    saas = Saas(Postgres(harness))
     saas.add_tenant_to_purge(1, 100, 3)
-    product, before = Product(stage, {**saas.urls(), "AMQP_URL": ""}), (saas.rows(), saas.objects.versions())
+    product = Product(harness, {**saas.urls(), "AMQP_URL": ""})
+    before = saas.rows(), saas.objects.versions()
     old_rabbitmq.wait()
     delete = "delete", "1", "--yes", "--reason", "a test"
     for variable, url, words in [
@@ -22,15 +23,15 @@ def main(stage: Stage) -> None:
         ("AMQP_URL", old_rabbitmq.url(), "older than 3.10"),
     ]:
         done = product.run(*delete, **{variable: url})
-        stage.check(done.returncode == 2 and words in done.stderr, f"{variable}: {done.stderr.strip()}")
-    stage.check((saas.rows(), saas.objects.versions()) == before, "nothing was removed")
+        harness.check(done.returncode == 2 and words in done.stderr, f"{variable}: {done.stderr.strip()}")
+    harness.check((saas.rows(), saas.objects.versions()) == before, "nothing was removed")
 
     print("Without those servers:")
     product.lines(*delete)
-    saas.check_purges(stage, product)
-    saas.check_only_neighbours_are_left(stage)
+    saas.check_purges(harness, product)
+    saas.check_only_neighbours_are_left(harness)
 
 
 if __name__ == "__main__":
-    with stage() as current:
+    with trial() as current:
         main(current)

@@ -7,24 +7,25 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from stage import Process, Stage
+from harness import Harness, Process
 
 DEPLOYMENT = "chaos"
 QUEUES = [f"{DEPLOYMENT}.{name}" for name in ("verifier", "participant.app", "participant.crm", "participant.files")]
 
 
 class Product:
-    def __init__(self, stage: Stage, env: dict[str, str]) -> None:
-        self.stage = stage
+    def __init__(self, harness: Harness, env: dict[str, str]) -> None:
+        self.harness = harness
         self.env = {**env, "TENANT_PURGE_LISTEN": "127.0.0.1:0", "TENANT_PURGE_METRICS": "127.0.0.1:0"}
         # Run a copy, so that a rebuild during the trial does not change the binary that new workers start from.
-        self.binary = shutil.copy(shutil.which(os.environ["TENANT_PURGE"]) or os.environ["TENANT_PURGE"], stage.folder)
-        shutil.copy(Path(__file__).with_name("purge.toml"), stage.folder)
+        binary = os.environ["TENANT_PURGE"]
+        self.binary = shutil.copy(shutil.which(binary) or binary, harness.folder)
+        shutil.copy(Path(__file__).with_name("purge.toml"), harness.folder)
 
     def run(self, *arguments: str, **env: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
             [self.binary, "--json", *arguments],
-            cwd=self.stage.folder,
+            cwd=self.harness.folder,
             env={**os.environ, **self.env, **env},
             capture_output=True,
             text=True,
@@ -43,4 +44,4 @@ class Product:
 
     def serve(self, name: str) -> Process:
         """Starts a worker, whose `name` appears as `application_name` in PostgreSQL."""
-        return self.stage.start(name, [self.binary, "serve"], {**self.env, "PGAPPNAME": name})
+        return self.harness.start(name, [self.binary, "serve"], {**self.env, "PGAPPNAME": name})

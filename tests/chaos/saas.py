@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from harness import Harness
 from objects import Objects
 from product import Product
 from servers import Postgres, Session
-from stage import Stage
 
 TABLES = {"app": ["workspaces", "contacts", "notes", "visits", "users", "memberships", "uploads"], "crm": ["events"]}
 # These keys begin with the keys of purged tenants (1, 2 and 3), to catch a prefix that matches too much.
@@ -63,7 +63,7 @@ class Saas:
             for key, text in self.sessions[database].rows(f"SELECT id, whole::text FROM {table} whole")
         }
 
-    def check_purges(self, stage: Stage, product: Product) -> None:
+    def check_purges(self, harness: Harness, product: Product) -> None:
         statuses = {tenant: product.lines("status", str(tenant))[0] for tenant in self.totals}
         entries = self.objects.ledger()
         kinds = Counter((entry["tenant"], entry["kind"]) for entry in entries)
@@ -82,18 +82,18 @@ class Saas:
             f"have exact PostgreSQL totals, of {rows} rows in all": list(filter(is_exact, statuses)),
             "have one intent and one completion in the ledger, with those totals": list(filter(is_recorded, statuses)),
         }.items():
-            stage.check(0 < len(passed) == len(statuses), f"{len(passed)} of {len(statuses)} {claim}")
+            harness.check(0 < len(passed) == len(statuses), f"{len(passed)} of {len(statuses)} {claim}")
             for tenant in sorted(statuses.keys() - passed)[:3]:
-                print(f"        it had {self.totals[tenant]}: {statuses[tenant]}")
+                print(f"        the tenant had {self.totals[tenant]}: {statuses[tenant]}")
 
-    def check_only_neighbours_are_left(self, stage: Stage) -> None:
-        compare(stage, "rows", self.neighbours_rows, self.rows())
-        compare(stage, "object versions", self.neighbours_versions, self.objects.versions())
+    def check_only_neighbours_are_left(self, harness: Harness) -> None:
+        compare(harness, "rows", self.neighbours_rows, self.rows())
+        compare(harness, "object versions", self.neighbours_versions, self.objects.versions())
 
 
-def compare(stage: Stage, what: str, expected: Mapping[Key, str | None], found: Mapping[Key, str | None]) -> None:
+def compare(harness: Harness, what: str, expected: Mapping[Key, str | None], found: Mapping[Key, str | None]) -> None:
     lost, extra = list(expected.items() - found.items()), list(found.keys() - expected.keys())
-    stage.check(not lost, f"{len(lost)} of the neighbours' {len(expected)} {what} are lost or changed")
-    stage.check(not extra, f"{len(extra)} other {what} are left")
+    harness.check(not lost, f"{len(lost)} of the neighbours' {len(expected)} {what} are lost or changed")
+    harness.check(not extra, f"{len(extra)} other {what} are left")
     for example in [*lost[:3], *extra[:3]]:
         print(f"        {example}")

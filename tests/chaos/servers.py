@@ -11,23 +11,23 @@ from typing import Any
 
 import pika
 import psycopg
+from harness import Harness, free_port, until
 from pika.adapters.blocking_connection import BlockingChannel
 from psycopg.rows import TupleRow
-from stage import Stage, free_port, until
 
 SCRIPTS = Path(__file__).resolve().parent.parent / "servers"
 PASSWORD = os.environ["SERVER_PASSWORD"]
 
 
 class Postgres:
-    def __init__(self, stage: Stage, name: str = "postgres", path: str = os.environ["PATH"]) -> None:
-        self.stage, self.name, self.path, self.port = stage, name, path, free_port()
+    def __init__(self, harness: Harness, name: str = "postgres", path: str = os.environ["PATH"]) -> None:
+        self.harness, self.name, self.path, self.port = harness, name, path, free_port()
         self.start()
 
     def start(self) -> None:
-        command = [str(SCRIPTS / "postgres"), str(self.stage.folder / self.name), str(self.port)]
-        self.process = self.stage.start(self.name, command, {"PATH": self.path}, signal.SIGQUIT)
-        until(self.name, lambda: self.process.has_said("ready to accept connections"))
+        command = [str(SCRIPTS / "postgres"), str(self.harness.folder / self.name), str(self.port)]
+        self.process = self.harness.start(self.name, command, {"PATH": self.path}, signal.SIGQUIT)
+        until(self.name, lambda: self.process.has_logged("ready to accept connections"))
 
     def url(self, database: str, port: int | None = None) -> str:
         return f"postgres://postgres:{PASSWORD}@127.0.0.1:{port or self.port}/{database}"
@@ -60,18 +60,18 @@ class Session:
 
 class RabbitMq:
     def __init__(
-        self, stage: Stage, name: str = "rabbitmq", settings: Sequence[str] = (), path: str = os.environ["PATH"]
+        self, harness: Harness, name: str = "rabbitmq", settings: Sequence[str] = (), path: str = os.environ["PATH"]
     ) -> None:
-        self.stage, self.name, self.settings, self.path = stage, name, settings, path
+        self.harness, self.name, self.settings, self.path = harness, name, settings, path
         self.node, self.port, self.cluster_port = f"{name}@localhost", free_port(), free_port()
         self.start()
 
     def start(self) -> None:
-        places = [SCRIPTS / "rabbitmq", self.name, self.stage.folder / self.name, self.port, self.cluster_port]
-        self.process = self.stage.start(self.name, [*map(str, places), *self.settings], {"PATH": self.path})
+        places = [SCRIPTS / "rabbitmq", self.name, self.harness.folder / self.name, self.port, self.cluster_port]
+        self.process = self.harness.start(self.name, [*map(str, places), *self.settings], {"PATH": self.path})
 
     def wait(self) -> None:
-        until(self.name, lambda: self.process.has_said("Server startup complete"))
+        until(self.name, lambda: self.process.has_logged("Server startup complete"))
 
     def url(self, port: int | None = None) -> str:
         return f"amqp://purge:{PASSWORD}@127.0.0.1:{port or self.port}/%2f"
@@ -82,7 +82,7 @@ class RabbitMq:
             yield connection.channel()
 
     def control(self, *arguments: str) -> str:
-        home = self.stage.folder / self.name
+        home = self.harness.folder / self.name
         env = {**os.environ, "HOME": str(home), "PATH": self.path, "RABBITMQ_CONF_ENV_FILE": str(home / "none")}
         command = ["rabbitmqctl", "--quiet", "--node", self.node, *arguments]
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=90, check=False)

@@ -20,7 +20,7 @@ HELD = """
     WHERE state = 'taken' AND at > now() - interval '1 second'"""
 # When a lane was next taken, or when its job ended if that was sooner. A job can end before the takeover if another of
 # its lanes runs out of attempts.
-WENT_ON = """
+RESUMED_AT = """
     SELECT extract(epoch FROM least(ended_at, (
         SELECT min(at) FROM tenant_purge.takings WHERE job_id = jobs.id AND lane = %s AND seq > %s)))::float
     FROM tenant_purge.jobs WHERE id = %s"""
@@ -37,6 +37,6 @@ class Takeovers:
     def lanes_of(self, worker: str) -> list[tuple[int, int, object]]:
         return [(lane, seq, job) for holder, job, lane, seq in self.session.rows(HELD) if holder == worker]
 
-    def all_went_on_at(self, lanes: list[tuple[int, int, object]]) -> float | None:
-        times = [self.session.value(WENT_ON, *lane) for lane in lanes]
+    def all_resumed_at(self, lanes: list[tuple[int, int, object]]) -> float | None:
+        times = [self.session.value(RESUMED_AT, *lane) for lane in lanes]
         return None if None in times else float(max(times))

@@ -8,19 +8,19 @@ from product import Product
 from saas import NEIGHBOURS, Saas
 from servers import Session
 
-UNDER_WAY = 12
+OPEN_PURGES = 12
 
 
-def request(saas: Saas, product: Product, chance: random.Random, stop: threading.Event) -> None:
+def request(saas: Saas, product: Product, rng: random.Random, stop: threading.Event) -> None:
     session = Session(saas.postgres, "app")
     for tenant in itertools.filterfalse(NEIGHBOURS.__contains__, itertools.count(1)):
         # Tenant 1 gets more object versions than one S3 call can delete.
-        saas.add_tenant_to_purge(tenant, chance.choice([30, 100, 300, 1000]), 1100 if tenant == 1 else 9)
+        saas.add_tenant_to_purge(tenant, rng.choice([30, 100, 300, 1000]), 1100 if tenant == 1 else 9)
         # A `request` command that fails may still have committed, so ask the database whether the request exists.
         while not session.rows("SELECT 1 FROM tenant_purge.requests WHERE tenant = %s", str(tenant)):
             if not product.request(tenant):
                 stop.wait(0.3)
-        while session.value("SELECT count(*) FROM tenant_purge.requests WHERE state <> 'completed'") >= UNDER_WAY:
+        while session.value("SELECT count(*) FROM tenant_purge.requests WHERE state <> 'completed'") >= OPEN_PURGES:
             if stop.wait(0.1):
                 return
         if stop.is_set():

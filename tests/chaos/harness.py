@@ -52,7 +52,7 @@ class Process:
                 command, cwd=log.parent, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=out, process_group=0
             )
 
-    def has_said(self, words: str) -> bool:
+    def has_logged(self, words: str) -> bool:
         return words.encode() in self.log.read_bytes()[self.offset :]
 
     def is_alive(self) -> bool:
@@ -67,9 +67,11 @@ class Process:
         self.child.wait()
 
 
-class Stage:
+class Harness:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.failures, self.lock = folder, 0, threading.Lock()
+        self.folder = folder
+        self.failures = 0
+        self.lock = threading.Lock()
         self.children: list[tuple[Process, signal.Signals]] = []
 
     def start(
@@ -96,7 +98,7 @@ class Stage:
 
 
 @contextlib.contextmanager
-def stage() -> Iterator[Stage]:
+def trial() -> Iterator[Harness]:
     """Runs a trial in a temporary folder. If a check fails, exits with 1 and keeps the folder's logs and data."""
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: sys.exit(130))
@@ -104,7 +106,7 @@ def stage() -> Iterator[Stage]:
     folder = Path(tempfile.mkdtemp(prefix="tenant-purge.", dir="/tmp"))
     folder.chmod(0o711)
     try:
-        with contextlib.closing(Stage(folder)) as current:
+        with contextlib.closing(Harness(folder)) as current:
             yield current
         if current.failures:
             sys.exit(1)

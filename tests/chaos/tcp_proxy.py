@@ -6,7 +6,7 @@ import re
 import threading
 from dataclasses import dataclass, field
 
-from stage import free_port
+from harness import free_port
 
 COMMIT = b"COMMIT\0"
 # Matches, in what the client sends, a statement that deletes the application's rows.
@@ -18,16 +18,16 @@ IDLE = b"Z\0\0\0\5I"
 
 
 @dataclass
-class Trap:
-    """An order to cut a connection at its next COMMIT.
+class CommitCut:
+    """A request to cut a connection at its next COMMIT.
 
     `for_batch` chooses between the COMMIT of a batch and that of any other transaction that has written. With
-    `lets_it_land`, the server receives the COMMIT and only its response is lost. `sprung` is set after the cut.
+    `forwards_commit`, the server receives the COMMIT and only its response is lost. `done` is set after the cut.
     """
 
     for_batch: bool
-    lets_it_land: bool
-    sprung: threading.Event = field(default_factory=threading.Event)
+    forwards_commit: bool
+    done: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(eq=False)
@@ -38,16 +38,16 @@ class Link:
     has_written: bool = False
 
 
-class Wire:
+class TcpProxy:
     def __init__(self, target: int) -> None:
         self.target, self.port = target, free_port()
         self.links: set[Link] = set()
-        self.traps: list[Trap] = []
+        self.commit_cuts: list[CommitCut] = []
         self.loop = asyncio.new_event_loop()
         self.listener = self.loop.run_until_complete(asyncio.start_server(self.relay, "127.0.0.1", self.port))
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
-    def cut(self) -> bool:
+    def cut_all(self) -> bool:
         """Cuts all open connections. Returns whether there were any."""
 
         async def abort() -> bool:
@@ -57,12 +57,12 @@ class Wire:
 
         return asyncio.run_coroutine_threadsafe(abort(), self.loop).result()
 
-    def cut_at_commit(self, trap: Trap, seconds: float) -> bool:
-        """Waits up to `seconds` for a COMMIT that matches `trap`, and cuts its connection. Returns whether one came."""
-        self.loop.call_soon_threadsafe(self.traps.append, trap)
-        trap.sprung.wait(seconds)
-        self.loop.call_soon_threadsafe(self.traps.remove, trap)
-        return trap.sprung.is_set()
+    def cut_at_commit(self, cut: CommitCut, seconds: float) -> bool:
+        """Waits up to `seconds` for a COMMIT that matches `cut`, and cuts its connection. Returns whether one came."""
+        self.loop.call_soon_threadsafe(self.commit_cuts.append, cut)
+        cut.done.wait(seconds)
+        self.loop.call_soon_threadsafe(self.commit_cuts.remove, cut)
+        return cut.done.is_set()
 
     async def relay(self, from_client: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
         with contextlib.closing(client), contextlib.suppress(OSError):
@@ -75,12 +75,12 @@ class Wire:
         with contextlib.closing(link.server), contextlib.suppress(OSError):
             while data := await reader.read(65536):
                 link.has_removed |= bool(REMOVAL.search(data))
-                trap = self.trap_for(link) if COMMIT in data else None
-                if trap is None or trap.lets_it_land:
+                cut = self.cut_for(link) if COMMIT in data else None
+                if cut is None or cut.forwards_commit:
                     link.server.write(data)
-                if trap is not None:
+                if cut is not None:
                     link.client.transport.abort()
-                    trap.sprung.set()
+                    cut.done.set()
                     return
                 await link.server.drain()
 
@@ -93,6 +93,8 @@ class Wire:
                 link.client.write(data)
                 await link.client.drain()
 
-    def trap_for(self, link: Link) -> Trap | None:
-        armed = [trap for trap in self.traps if not trap.sprung.is_set() and (link.has_written or link.has_removed)]
-        return next((trap for trap in armed if trap.for_batch == link.has_removed), None)
+    def cut_for(self, link: Link) -> CommitCut | None:
+        if not (link.has_written or link.has_removed):
+            return None
+        pending = [cut for cut in self.commit_cuts if not cut.done.is_set()]
+        return next((cut for cut in pending if cut.for_batch == link.has_removed), None)
