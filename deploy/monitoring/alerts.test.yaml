@@ -22,7 +22,7 @@ tests:
         eval_time: 7m
         exp_alerts: []
 
-  - name: A request that cannot start is noticed, whether it is blocked or has no watcher
+  - name: A request that cannot start alerts, whether it is blocked or has no watcher
     interval: 1m
     input_series:
       - series: tenant_purge_waiting_requests{job="tenant-purge", instance="a"}
@@ -48,7 +48,7 @@ tests:
               summary: "A request is due, and no watcher has looked at it."
               description: "Start a process with the role `watcher`."
 
-  - name: No process at all is noticed, whatever else is scraped
+  - name: The absence of every process alerts, even if other jobs are scraped
     interval: 1m
     input_series:
       - series: up{job="other", instance="a"}
@@ -62,7 +62,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="TenantPurgeAbsent"}', value: 1 }
 
-  - name: A restart is quiet, and a process that stays away is not
+  - name: A restart does not alert, but a process that stays down does
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}
@@ -78,7 +78,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="TenantPurgeProcessDown"}', value: 1 }
 
-  - name: One process that cannot read the database is enough
+  - name: One process that cannot read the database is enough to alert
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}
@@ -96,7 +96,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="TenantPurgeDatabaseUnreadable"}', value: 1 }
 
-  - name: A restore and a bad entry are noticed, though only the watcher counts the entry
+  - name: A restored tenant and an unreadable ledger entry alert, though only the watcher reports the entry
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}
@@ -117,7 +117,7 @@ tests:
           - { labels: '{alertname="TenantPurgeTenantRestored"}', value: 1 }
           - { labels: '{alertname="TenantPurgeLedgerUnreadable"}', value: 1 }
 
-  - name: Debts alert only if they last
+  - name: Pending deliveries alert only if they stay pending
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}
@@ -140,7 +140,7 @@ tests:
           - { labels: '{alertname="TenantPurgeLedgerBehind"}', value: 1 }
           - { labels: '{alertname="TenantPurgeNoticesOwed"}', value: 1 }
 
-  - name: A stalled queue stays an alert while its message is sent again
+  - name: A stalled queue keeps alerting while its message is sent again
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}
@@ -160,7 +160,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="TenantPurgeQueueStalled"}', value: 1 }
 
-  - name: One long wait is no stall
+  - name: One long wait does not count as a stalled queue
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}
@@ -208,7 +208,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="TenantPurgePaused"}', value: 1 }
 
-  - name: A burst of retries is quiet, and a steady stream is not
+  - name: A burst of retries does not alert, but a steady stream does
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}
@@ -224,7 +224,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="TenantPurgeRetrying"}', value: 1 }
 
-  - name: A dead letter is reported for half an hour, and a restart is none
+  - name: A dead letter alerts for half an hour, and a counter reset does not alert
     interval: 1m
     input_series:
       - series: up{job="tenant-purge", instance="a"}

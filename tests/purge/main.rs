@@ -1,4 +1,4 @@
-//! Runs the binary against real servers, which `./dev test` starts. One test binary, since linking is slow.
+//! Runs the binary against real servers, which `./dev test` starts. The tests are one crate, because linking is slow.
 
 mod commands;
 mod connections;

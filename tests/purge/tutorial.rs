@@ -45,7 +45,8 @@ async fn the_tutorial_purges_one_workspace_and_leaves_the_other() {
         .await
         .unwrap();
 
-    // The page has the reader meet two failures: the tables that are marked for review, and then the blocker.
+    // The tutorial shows two commands that fail on purpose: `check` for the tables marked for review, and `plan` for
+    // the blocker.
     let stdout = String::from_utf8_lossy(&output.stdout);
     let failed: Vec<&str> = stdout.lines().filter_map(|line| line.strip_prefix("failed: ")).collect();
     assert_eq!(failed, ["tenant-purge check", "tenant-purge plan 1"], "{output:?}");

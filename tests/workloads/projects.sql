@@ -1,7 +1,8 @@
 -- A project tracker with uuid keys, wide rows and ON DELETE CASCADE, with 20 organizations of one size.
 --   psql -v ON_ERROR_STOP=1 -v tasks=100000 -v run=50 -f projects.sql
--- Each has :tasks tasks, at six rows a task. They take turns on disk, with :run tasks at a time; with 1,
--- hardly two rows of an organization share a page. The first is md5('organization 1')::uuid.
+-- Each organization has :tasks tasks, and each task accounts for six rows. On disk, the organizations alternate in runs
+-- of :run tasks; with run=1, an organization's rows hardly ever share a page. The first organization's key is
+-- md5('organization 1')::uuid.
 
 CREATE TABLE organizations (id uuid NOT NULL, name text NOT NULL, created_at timestamptz NOT NULL DEFAULT now());
 CREATE TABLE projects (id uuid NOT NULL, organization_id uuid NOT NULL, name text NOT NULL);

@@ -1,17 +1,17 @@
 -- The database with the tenant table. Tenant 1 is purged, and tenant 2 is its neighbour.
 CREATE TABLE workspaces (id int PRIMARY KEY, status varchar(20) NOT NULL DEFAULT 'active', created_on date NOT NULL);
 
--- Three rows to a page, so that a few of them are enough for several lanes.
+-- Only three rows fit on a page, so that a small table is enough to be split into several lanes.
 CREATE TABLE contacts (id int PRIMARY KEY, workspace_id int NOT NULL REFERENCES workspaces, padding char(200) DEFAULT '')
 WITH (fillfactor = 10);
 
--- With no foreign key, so that the keys of its parents are saved.
+-- Has no foreign key, so the purge must save the keys of its parents.
 CREATE TABLE notes (contact_id int NOT NULL, padding char(200) DEFAULT '') WITH (fillfactor = 10);
 
--- A cascade would take the neighbour's mention of one of the tenant's contacts.
+-- If the neighbour mentions one of the tenant's contacts, the cascade would delete that row. This is the blocker.
 CREATE TABLE mentions (workspace_id int NOT NULL, contact_id int NOT NULL REFERENCES contacts ON DELETE CASCADE);
 
--- A contact's id is a thousand times its tenant's key, and a little more.
+-- The id of a tenant's nth contact is 1000 * the tenant's key + n.
 CREATE FUNCTION simulation.fill(size int) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO workspaces (id, created_on) VALUES (1, '2020-01-01'), (2, '2020-01-02');

@@ -1,5 +1,5 @@
--- Writes `back_up()` and `restore(backup)` for all tables and sequences that this database has by now.
--- The application's tables are truncated, so that their rows lie on the same pages in every run.
+-- Creates `back_up()` and `restore(backup)`, which cover the tables and sequences that exist when this script runs.
+-- A restore truncates the application's tables, so that their rows are on the same pages in every run.
 DO $write$
 DECLARE
     ours regclass[] := ARRAY(SELECT oid FROM pg_class WHERE relkind = 'r' AND relnamespace = 'tenant_purge'::regnamespace

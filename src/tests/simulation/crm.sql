@@ -1,4 +1,4 @@
--- A second database, whose batches commit apart from the control schema.
+-- A second database, whose batches cannot commit together with the control schema.
 CREATE TABLE visits (workspace_id int NOT NULL, number int NOT NULL, padding char(200) DEFAULT '') WITH (fillfactor = 10);
 
 CREATE FUNCTION simulation.fill(size int) RETURNS void LANGUAGE plpgsql AS $$

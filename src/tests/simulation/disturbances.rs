@@ -1,4 +1,4 @@
-//! What may go wrong or get in the way of a purge, and how likely each is in the present state of the stores.
+//! The faults and outside actions that can disturb a purge, and how likely each is in the current state.
 
 use fastrand::Rng;
 
@@ -9,16 +9,16 @@ use super::task::{Target, Task};
 use super::world::World;
 use crate::domain::request::State;
 
-/// There are few reasons, so that the same decision is often made twice.
+/// The reasons for holds and pauses. There are few, so that the same decision is often made twice.
 pub const REASONS: [&str; 4] = ["a court order", "an audit", "a dispute", "an incident"];
 
 #[derive(Clone)]
 pub enum Disturbance {
-    /// One of the moves that are due meets an injected fault.
+    /// Makes one of the due moves, with a fault injected.
     InjectFault,
-    Lose,
-    Repeat,
-    Forge,
+    LoseMessage,
+    RepeatMessage,
+    ForgeMessage,
     Delay,
     DisconnectLedger,
     BackUp,
@@ -27,6 +27,7 @@ pub enum Disturbance {
     Migrate(Migration),
 }
 
+/// Returns `weight`, or zero if the disturbance does not apply.
 fn when(applies: bool, weight: u32) -> u32 {
     if applies { weight } else { 0 }
 }
@@ -44,9 +45,9 @@ pub fn possible(rng: &mut Rng, world: &World, is_settled: bool, has_delivered: b
     let restore = if is_settled || has_decided || !snapshot.has_rows() { 40 } else { 10 };
     let mut disturbances = vec![
         (when(!is_settled, 45), Disturbance::InjectFault),
-        (when(has_messages, 8), Disturbance::Lose),
-        (when(has_messages || has_delivered, 6), Disturbance::Repeat),
-        (when(has_messages, 3), Disturbance::Forge),
+        (when(has_messages, 8), Disturbance::LoseMessage),
+        (when(has_messages || has_delivered, 6), Disturbance::RepeatMessage),
+        (when(has_messages, 3), Disturbance::ForgeMessage),
         (when(!is_settled, 4), Disturbance::Delay),
         (when(!snapshot.is_ledger_down, 4), Disturbance::DisconnectLedger),
         (when(!world.has_backup(), if snapshot.is_suspended() { 30 } else { 2 }), Disturbance::BackUp),
@@ -99,15 +100,19 @@ pub fn suspensions(rng: &mut Rng, snapshot: &Snapshot, scenario: &Scenario, scop
     };
     let lift = |weight, target| (weight, Task::Lift(scope, target));
     let mut tasks = vec![(add, suspension(rng, scope)), lift(if current.len() > 1 { 20 } else { 1 }, Target::Unnamed)];
-    tasks.extend(
-        rng.choice(&current).map(|id| lift(if current.len() > 1 { 30 } else { 12 }, Target::InForce(id.clone()))),
-    );
-    tasks.extend(rng.choice(stale).map(|id| lift(if current.is_empty() { 6 } else { 60 }, Target::Stale(id))));
+    if let Some(id) = rng.choice(&current) {
+        tasks.push(lift(if current.len() > 1 { 30 } else { 12 }, Target::InForce(id.clone())));
+    }
+    if let Some(id) = rng.choice(stale) {
+        tasks.push(lift(if current.is_empty() { 6 } else { 60 }, Target::Stale(id)));
+    }
     tasks
 }
 
-/// No migration adds rows while a verification is halted. With no foreign key to stop them, they could only be left to
-/// a recount, and the rule that a completed purge has left nothing would need an exception.
+/// Returns the possible migrations, each with its weight.
+///
+/// No migration may add rows while a verification is halted. No foreign key would make the finalization notice them, so
+/// only a recount could find them, and the invariant that a completed purge leaves nothing would need an exception.
 fn migrations(world: &World) -> impl Iterator<Item = (u32, Migration)> {
     let is_verifying = world.halted.iter().any(|handler| handler.task.is_verification());
     let is_scheduled = world.snapshot.in_state(State::Scheduled).is_some();
@@ -120,5 +125,5 @@ fn migrations(world: &World) -> impl Iterator<Item = (u32, Migration)> {
             (weight, Migration::Add(addition))
         }
     });
-    migrations.into_iter().filter(move |(_, migration)| !(is_verifying && migration.brings_rows()))
+    migrations.into_iter().filter(move |(_, migration)| !(is_verifying && migration.adds_rows()))
 }

@@ -9,7 +9,7 @@ use futures_util::poll;
 use super::proxy::{Owner, Proxy};
 
 /// This timeout only keeps a broken handler from hanging the tests.
-const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const HANG_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Where a fault is injected: at a handler's nth statement, or at its nth commit, counted from zero.
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub enum FaultMode {
 
 pub enum Halt<T> {
     Done(T),
-    /// The caller drops the handler, and then calls `roll_back_abandoned`.
+    /// The handler was killed. The caller must drop it, and then call `roll_back_abandoned`.
     Dead,
     Frozen,
     /// The handler waits for a lock that another handler holds.
@@ -58,7 +58,7 @@ pub async fn run<T>(
             last_activity = Instant::now();
         } else {
             assert!(
-                last_activity.elapsed() < LONGEST_SILENCE,
+                last_activity.elapsed() < HANG_TIMEOUT,
                 "a handler hangs after {statements} statements; a fault was injected at {faulted_statement:?}"
             );
             // The ledger's files are read on another thread.
@@ -108,7 +108,7 @@ pub async fn complete<T>(proxy: &mut Proxy, work: impl Future<Output = T>) -> T 
     }
 }
 
-/// Ends what a dropped handler had open, as PostgreSQL would on losing its connections.
+/// Rolls back the open transactions of a dropped handler, as PostgreSQL would when its connections closed.
 pub async fn roll_back_abandoned(proxy: &mut Proxy, owner: Owner) {
     // There is one blocking thread, so this waits for any file that the handler was writing.
     tokio::task::spawn_blocking(|| ()).await.unwrap();
@@ -119,11 +119,11 @@ pub async fn roll_back_abandoned(proxy: &mut Proxy, owner: Owner) {
         if proxy.held(owner).is_none() && !proxy.has_transaction(owner) {
             return;
         }
-        assert!(started.elapsed() < LONGEST_SILENCE, "a dead handler's transaction stays open");
+        assert!(started.elapsed() < HANG_TIMEOUT, "a dead handler's transaction stays open");
     }
 }
 
-/// Waits until nothing more is sent. The pool rolls a dropped transaction back in the background.
+/// Serves the connections until they are quiet, because the pool rolls back a dropped transaction in the background.
 async fn drain(proxy: &mut Proxy, owner: Owner) {
     loop {
         tokio::task::yield_now().await;

@@ -16,9 +16,9 @@
 //! | `SIMULATION_SEEDS` | A range such as `0..10000`, or one seed, whose moves are then printed |
 //! | `SIMULATION_SHARE` | `1/2` and `2/2` divide the range between two processes |
 //!
-//! A seed replays, except where the product goes by the real clock, which a busy machine can bring
-//! into play: a batch ends early once it has run for long, a completion waits only briefly for a lock,
-//! and a plan check reads the catalog again once its reading is a second old.
+//! A seed always gives the same moves, except where the product uses the real clock. On a busy machine, that can matter
+//! in three places: a slow batch ends early, a finalization waits only briefly for a lock, and a plan check reads the
+//! catalog again once its cached copy is a second old.
 
 mod disturbances;
 mod driver;
@@ -52,7 +52,7 @@ use crate::domain::text::digest;
 
 const DEFAULT_SEEDS: Range<u64> = 0..100;
 const VACUUM_EVERY: usize = 100;
-const MOST_FAILURES: usize = 10;
+const MAX_FAILURES: usize = 10;
 
 fn seeds() -> Vec<u64> {
     let read = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
@@ -73,7 +73,7 @@ fn print(text: impl std::fmt::Display) {
     writeln!(std::io::stderr(), "{text}").ok();
 }
 
-/// Returns the rules that were broken, each with its seed.
+/// Runs each seed, and returns the broken invariants, each with its seed.
 async fn simulate(seeds: &[u64], record: &mut Record) -> Vec<String> {
     let server = std::env::var("DATABASE_URL").expect("DATABASE_URL is not set; run the tests with ./dev test");
     let server = server.parse().unwrap();
@@ -109,7 +109,7 @@ async fn simulate(seeds: &[u64], record: &mut Record) -> Vec<String> {
         if let Err(rule) = verdict {
             failures.push(format!("SIMULATION_SEEDS={seed}: {rule}"));
         }
-        if failures.len() == MOST_FAILURES {
+        if failures.len() == MAX_FAILURES {
             break;
         }
     }

@@ -6,8 +6,8 @@ use super::task::{Target, Task};
 use super::world::World;
 use crate::domain::request::State;
 
-/// The two lengths of a wait, in seconds.
-const MOMENT: i64 = 6;
+/// The two amounts, in seconds, by which the simulated clock advances.
+const SHORT_WAIT: i64 = 6;
 pub const HOUR: i64 = 3600;
 /// The weights by which moves are chosen. Time passes only while no move is due.
 const DUE: u32 = 8;
@@ -37,13 +37,14 @@ pub async fn useful(world: &mut World<'_>) -> Vec<(u32, Move)> {
     let mut tasks: Vec<Task> = due.into_iter().map(|(_, task)| task).collect();
     tasks.dedup_by_key(|task| task.name());
     // A second handler on the same task would mostly queue up behind the first, or skip what it has locked.
-    let weight = |task: &Task| if is_halted(task) || world.fruitless_task == Some(task.name()) { SELDOM } else { DUE };
+    let weight =
+        |task: &Task| if is_halted(task) || world.ineffective_task == Some(task.name()) { SELDOM } else { DUE };
     moves.extend(tasks.into_iter().map(|task| (weight(&task), Move::Start(task))));
     let wake = |at: usize| (if world.halted[at].is_frozen { SELDOM } else { 2 * DUE }, Move::Wake(at));
     moves.extend(wakeable.into_iter().map(wake));
     if moves.iter().all(|(weight, _)| *weight < DUE) {
         if let Some(soonest) = later.iter().map(|(seconds, _)| *seconds).reduce(f64::min) {
-            moves.push((6, Move::Wait(if soonest < MOMENT as f64 { MOMENT } else { HOUR })));
+            moves.push((6, Move::Wait(if soonest < SHORT_WAIT as f64 { SHORT_WAIT } else { HOUR })));
         } else if snapshot.in_state(State::Executing).is_some() && snapshot.lanes.is_empty() {
             moves.extend([(6, Move::Wait(HOUR)), (6, Move::Start(Task::Reconcile))]);
         }
@@ -51,12 +52,12 @@ pub async fn useful(world: &mut World<'_>) -> Vec<(u32, Move)> {
     if snapshot.is_behind_the_ledger() && !snapshot.is_ledger_down && !is_halted(&Task::CompareLedger) {
         moves.push((DUE / 2, Move::Start(Task::CompareLedger)));
     }
-    let is_idle = |remedy: &Move| !matches!(remedy, Move::Start(task) if is_halted(task));
-    moves.extend(remedies(snapshot).filter(is_idle).map(|remedy| (REMEDY, remedy)));
+    let is_not_under_way = |remedy: &Move| !matches!(remedy, Move::Start(task) if is_halted(task));
+    moves.extend(remedies(snapshot).filter(is_not_under_way).map(|remedy| (REMEDY, remedy)));
     moves
 }
 
-/// Returns the workers' duties, each with the seconds until it has something to do.
+/// Returns the workers' periodic tasks, each with the seconds until it has something to do.
 fn timers(snapshot: &Snapshot) -> impl Iterator<Item = (f64, Task)> {
     let is_sent = |seq| snapshot.outbox.iter().all(|message| message.seq != seq);
     let revivable =
@@ -66,14 +67,16 @@ fn timers(snapshot: &Snapshot) -> impl Iterator<Item = (f64, Task)> {
     let recounts = snapshot.requests.iter().filter_map(|request| {
         request.recount_in.or(request.keys_expire_in.filter(|_| snapshot.open_request().is_none()))
     });
-    (snapshot.outbox.iter().map(|message| (message.due_in, Task::Relay)))
+    let relays = snapshot.outbox.iter().map(|message| (message.due_in, Task::Relay));
+    relays
         .chain(snapshot.deliveries.iter().map(|pending| (pending.due_in, Task::DeliverPending)))
         .chain(startable.map(|request| (request.due_in, Task::Watch)))
         .chain(revivable.map(|lane| (lane.overdue_in, Task::Reconcile)))
         .chain(recounts.map(|seconds| (seconds, Task::Recount)))
 }
 
-/// Returns what an operator would do about what the tool shows. Nobody removes a blocker that the tool has yet to meet.
+/// Returns the moves that an operator would make in response to the tool's status. A blocker is removed only after the
+/// tool has reported it.
 fn remedies(snapshot: &Snapshot) -> impl Iterator<Item = Move> {
     let scheduled = snapshot.in_state(State::Scheduled);
     let is_failed = snapshot.in_state(State::Failed).is_some();

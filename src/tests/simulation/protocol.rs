@@ -1,18 +1,18 @@
-//! The two ends of a connection, and as much of PostgreSQL's protocol as tells statements apart.
+//! The two ends of a proxied connection, with just enough of PostgreSQL's wire protocol to separate statements.
 
 use std::collections::HashMap;
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-/// How long `answer` waits before it lets the caller look for a lock.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// How long `Server::answer` waits before it returns, so that the caller can check whether a lock blocks the statement.
+const READ_TIMEOUT: Duration = Duration::from_millis(1);
 const AUTHENTICATION_OK: &[u8] = b"R\0\0\0\x08\0\0\0\0";
 
-/// The messages up to one after which the client expects an answer.
+/// A client's protocol messages, up to and including one that the server must answer.
 pub struct Request {
     pub bytes: Vec<u8>,
-    /// The SQL that they execute, if anything.
+    /// The SQL that these messages execute, if any.
     pub sql: Option<String>,
 }
 
@@ -20,25 +20,25 @@ pub struct Client {
     stream: TcpStream,
     unread: Vec<u8>,
     prepared: HashMap<String, String>,
-    pub has_left: bool,
+    pub is_closed: bool,
 }
 
 impl Client {
     pub fn new(stream: TcpStream) -> Self {
         stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).unwrap();
-        Self { stream, unread: Vec::new(), prepared: HashMap::new(), has_left: false }
+        Self { stream, unread: Vec::new(), prepared: HashMap::new(), is_closed: false }
     }
 
-    pub fn listen(&mut self, buffer: &mut [u8]) {
+    pub fn read(&mut self, buffer: &mut [u8]) {
         match self.stream.read(buffer) {
             Ok(length @ 1..) => self.unread.extend_from_slice(&buffer[..length]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            _ => self.has_left = true,
+            _ => self.is_closed = true,
         }
     }
 
     /// Takes the startup message, which is the only one without a type byte.
-    pub fn greeting(&mut self) -> Option<Vec<u8>> {
+    pub fn startup(&mut self) -> Option<Vec<u8>> {
         let length = number(self.unread.get(..4)?) as usize;
         (length <= self.unread.len()).then(|| self.take(length))
     }
@@ -50,19 +50,28 @@ impl Client {
             let (kind, body) = message(&self.unread[end..])?;
             end += 5 + body.len();
             match kind {
-                b'P' => _ = self.prepared.insert(text(body).0.to_owned(), text(text(body).1).0.to_owned()),
-                b'B' => sql = self.prepared.get(text(text(body).1).0).cloned(),
+                // Parse: the statement's name, and then its SQL.
+                b'P' => {
+                    let (name, rest) = text(body);
+                    self.prepared.insert(name.to_owned(), text(rest).0.to_owned());
+                }
+                // Bind: the portal's name, and then the statement's name.
+                b'B' => {
+                    let (_portal, rest) = text(body);
+                    sql = self.prepared.get(text(rest).0).cloned();
+                }
                 b'Q' => sql = Some(text(body).0.to_owned()),
                 _ => {}
             }
+            // Query, Sync, a password, or Terminate.
             if matches!(kind, b'Q' | b'S' | b'p' | b'X') {
                 return Some(Request { bytes: self.take(end), sql });
             }
         }
     }
 
-    /// Sends bytes to the client. If the client has gone, the next `listen` finds that.
-    pub fn tell(&mut self, bytes: &[u8]) {
+    /// Sends bytes to the client. An error is ignored, because the next `read` detects a closed connection.
+    pub fn send(&mut self, bytes: &[u8]) {
         self.stream.write_all(bytes).ok();
     }
 
@@ -80,21 +89,30 @@ pub struct Server {
     /// The transaction status in the last ReadyForQuery.
     status: u8,
     /// The client's startup message.
-    pub greeting: Vec<u8>,
-    /// The answer to signing in, kept until the connection is used.
-    pub welcome: Option<Vec<u8>>,
+    pub startup: Vec<u8>,
+    /// The server's response to a successful authentication. It is kept until the connection is first used, so that an
+    /// unused connection can be given to another client.
+    pub auth_response: Option<Vec<u8>>,
 }
 
 impl Server {
-    pub fn greet(url: &url::Url, greeting: Vec<u8>) -> Self {
+    pub fn connect(url: &url::Url, startup: Vec<u8>) -> Self {
         let mut stream = TcpStream::connect(&*url.socket_addrs(|| Some(5432)).unwrap()).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.set_nodelay(true)).unwrap();
-        stream.write_all(&greeting).unwrap();
-        Self { stream, unread: Vec::new(), buffer: vec![0; 1 << 16], backend: 0, status: b'I', greeting, welcome: None }
+        stream.set_read_timeout(Some(READ_TIMEOUT)).and_then(|()| stream.set_nodelay(true)).unwrap();
+        stream.write_all(&startup).unwrap();
+        Self {
+            stream,
+            unread: Vec::new(),
+            buffer: vec![0; 1 << 16],
+            backend: 0,
+            status: b'I',
+            startup,
+            auth_response: None,
+        }
     }
 
     pub fn send(&mut self, bytes: &[u8]) {
-        self.welcome = None;
+        self.auth_response = None;
         self.stream.write_all(bytes).unwrap();
     }
 
@@ -102,13 +120,13 @@ impl Server {
         self.status != b'I'
     }
 
-    pub fn ready(&self) -> [u8; 6] {
+    pub fn ready_for_query(&self) -> [u8; 6] {
         [b'Z', 0, 0, 0, 5, self.status]
     }
 
-    /// Waits for the answer to a statement that no row lock can hold up.
+    /// Waits for the answer. Use it only for a statement that cannot be blocked by a row lock.
     pub fn await_answer(&mut self) -> Vec<u8> {
-        std::iter::repeat_with(|| self.answer()).flatten().next().expect("it never ends")
+        std::iter::repeat_with(|| self.answer()).flatten().next().expect("the iterator is endless")
     }
 
     /// Returns the answer, or nothing if it has not come within a short time.
@@ -124,9 +142,10 @@ impl Server {
                     _ => {}
                 }
                 at += 5 + body.len();
+                // The authentication codes 0 (Ok) and 12 (SASLFinal) need no reply from the client.
                 let asks_for_a_password = kind == b'R' && !matches!(number(body), 0 | 12);
                 if kind == b'Z' || asks_for_a_password {
-                    self.welcome = signed_in_at.map(|at| self.unread[at..].to_vec());
+                    self.auth_response = signed_in_at.map(|at| self.unread[at..].to_vec());
                     return Some(std::mem::take(&mut self.unread));
                 }
             }

@@ -16,17 +16,18 @@ pub type Owner = usize;
 /// An out-of-memory error, which is a transient fault and leaves the connection usable.
 const FAILURE: &str = "DO $$ BEGIN RAISE 'a simulated fault' USING ERRCODE = '53200'; END $$";
 
-/// Whether these statements are sent depends on a cache, so they are not counted: a replay would count differently.
+/// Statements that are passed on at once and not counted. Whether they are sent depends on a cache, so counting them
+/// would make a replay differ.
 const UNCOUNTED: [&str; 2] = ["SELECT pg_type.oid", "SELECT body FROM tenant_purge.plans"];
 
 pub struct Proxy {
     listener: TcpListener,
     server: Url,
-    newcomers: Vec<Client>,
+    connecting: Vec<Client>,
     links: Vec<Link>,
     /// Connections of clients that only probed the server. They are reused, because signing in is slow.
     spares: Vec<Server>,
-    lookout: PgConnection,
+    lock_monitor: PgConnection,
     buffer: Vec<u8>,
 }
 
@@ -40,7 +41,7 @@ struct Link {
 enum State {
     Free,
     Holding(Request),
-    /// The statement is in the server, and waits for the locks of these backends.
+    /// The statement was sent to the server, and waits for locks that these backends hold.
     Waiting(Vec<i32>),
 }
 
@@ -48,9 +49,16 @@ impl Proxy {
     pub async fn to(server: &Url) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
-        let lookout = PgConnection::connect(server.as_str()).await.unwrap();
-        let (newcomers, links, spares) = Default::default();
-        Self { listener, server: server.clone(), newcomers, links, spares, lookout, buffer: vec![0; 1 << 16] }
+        let lock_monitor = PgConnection::connect(server.as_str()).await.unwrap();
+        Self {
+            listener,
+            server: server.clone(),
+            connecting: Vec::new(),
+            links: Vec::new(),
+            spares: Vec::new(),
+            lock_monitor,
+            buffer: vec![0; 1 << 16],
+        }
     }
 
     pub fn url(&self, database: &str) -> String {
@@ -62,33 +70,33 @@ impl Proxy {
         url.into()
     }
 
-    /// Takes in what has been sent. Statements are held as `owner`'s, and all else is served.
-    /// Returns whether there was anything.
+    /// Reads what the clients have sent. Statements are held back and attributed to `owner`; all other messages are
+    /// answered at once. Returns whether there was any activity.
     pub fn receive(&mut self, owner: Owner) -> bool {
         let mut was_busy = false;
-        let mut has_left = false;
+        let mut any_closed = false;
         for link in &mut self.links {
             was_busy |= link.receive(owner, &mut self.buffer);
-            has_left |= link.client.has_left;
+            any_closed |= link.client.is_closed;
         }
-        if has_left {
-            let servers = self.links.extract_if(.., |link| link.client.has_left).map(|link| link.server);
-            self.spares.extend(servers.filter(|server| server.welcome.is_some()));
+        if any_closed {
+            let servers = self.links.extract_if(.., |link| link.client.is_closed).map(|link| link.server);
+            self.spares.extend(servers.filter(|server| server.auth_response.is_some()));
         }
-        was_busy || self.admit()
+        was_busy || self.accept()
     }
 
-    fn admit(&mut self) -> bool {
-        self.newcomers.extend(self.listener.accept().ok().map(|(stream, _)| Client::new(stream)));
-        let Some(mut client) = self.newcomers.pop() else { return false };
-        client.listen(&mut self.buffer);
-        let Some(greeting) = client.greeting() else {
-            self.newcomers.splice(..0, Some(client).filter(|client| !client.has_left));
+    fn accept(&mut self) -> bool {
+        self.connecting.extend(self.listener.accept().ok().map(|(stream, _)| Client::new(stream)));
+        let Some(mut client) = self.connecting.pop() else { return false };
+        client.read(&mut self.buffer);
+        let Some(startup) = client.startup() else {
+            self.connecting.splice(..0, Some(client).filter(|client| !client.is_closed));
             return false;
         };
-        let spare = self.spares.extract_if(.., |spare| spare.greeting == greeting).next();
-        let mut server = spare.unwrap_or_else(|| Server::greet(&self.server, greeting));
-        client.tell(&server.welcome.clone().unwrap_or_else(|| server.await_answer()));
+        let spare = self.spares.extract_if(.., |spare| spare.startup == startup).next();
+        let mut server = spare.unwrap_or_else(|| Server::connect(&self.server, startup));
+        client.send(&server.auth_response.clone().unwrap_or_else(|| server.await_answer()));
         self.links.push(Link { client, server, owner: 0, state: State::Free });
         true
     }
@@ -105,7 +113,7 @@ impl Proxy {
         let link = &mut self.links[at];
         let State::Holding(request) = std::mem::replace(&mut link.state, State::Free) else { unreachable!() };
         link.server.send(&request.bytes);
-        while !self.links[at].relay_answer() && !self.is_behind_a_lock(at).await {}
+        while !self.links[at].relay_answer() && !self.is_blocked(at).await {}
     }
 
     /// Answers with an error, and aborts the transaction as an error does.
@@ -126,23 +134,24 @@ impl Proxy {
         while let Some((at, _)) = self.held(owner) {
             let link = &mut self.links[at];
             link.state = State::Free;
-            link.client.tell(&link.server.ready());
+            link.client.send(&link.server.ready_for_query());
         }
     }
 
-    /// Finishes each statement whose lock has come free, so that it races with no later one.
+    /// Waits for each statement that is no longer blocked, so that it cannot race with a later one.
     pub async fn finish_unblocked(&mut self) {
         for at in 0..self.links.len() {
             if matches!(self.links[at].state, State::Waiting(_)) {
-                while !self.is_behind_a_lock(at).await && !self.links[at].relay_answer() {}
+                while !self.is_blocked(at).await && !self.links[at].relay_answer() {}
             }
         }
     }
 
     pub fn waits_for_another(&self, owner: Owner) -> bool {
-        let is_anothers =
+        let belongs_to_another =
             |backend: &i32| self.links.iter().any(|link| link.server.backend == *backend && link.owner != owner);
-        let waits = |link: &Link| matches!(&link.state, State::Waiting(backends) if backends.iter().any(is_anothers));
+        let waits =
+            |link: &Link| matches!(&link.state, State::Waiting(backends) if backends.iter().any(belongs_to_another));
         self.links.iter().any(|link| link.owner == owner && waits(link))
     }
 
@@ -150,16 +159,16 @@ impl Proxy {
         self.links.iter().any(|link| link.owner == owner && link.server.is_in_transaction())
     }
 
-    async fn is_behind_a_lock(&mut self, at: usize) -> bool {
+    async fn is_blocked(&mut self, at: usize) -> bool {
         let mut backends: Vec<i32> = Vec::new();
         if self.links.iter().enumerate().any(|(other, link)| other != at && link.server.is_in_transaction()) {
             let blocking = sqlx::query_scalar("SELECT pg_blocking_pids($1)").bind(self.links[at].server.backend);
-            backends = blocking.fetch_one(&mut self.lookout).await.unwrap();
+            backends = blocking.fetch_one(&mut self.lock_monitor).await.unwrap();
             backends.retain(|backend| self.links.iter().any(|link| link.server.backend == *backend));
         }
-        let is_behind = !backends.is_empty();
-        self.links[at].state = if is_behind { State::Waiting(backends) } else { State::Free };
-        is_behind
+        let is_blocked = !backends.is_empty();
+        self.links[at].state = if is_blocked { State::Waiting(backends) } else { State::Free };
+        is_blocked
     }
 }
 
@@ -168,19 +177,20 @@ impl Link {
         if !matches!(self.state, State::Free) {
             return false;
         }
-        self.client.listen(buffer);
+        self.client.read(buffer);
         let mut was_busy = false;
         while let Some(request) = self.client.request() {
             was_busy = true;
             match (request.sql.as_deref(), request.bytes[0]) {
-                // The pool sends a ROLLBACK in the background, whenever it gets to it.
+                // A ROLLBACK is never held, because the pool sends it in the background at an unpredictable time.
                 (Some(sql), _) if sql != "ROLLBACK" && !UNCOUNTED.iter().any(|start| sql.starts_with(start)) => {
-                    (self.owner, self.state) = (owner, State::Holding(request));
+                    self.owner = owner;
+                    self.state = State::Holding(request);
                     break;
                 }
                 // A Sync alone is the pool's ping.
-                (_, b'S') => self.client.tell(&self.server.ready()),
-                (_, b'X') => self.client.has_left = true,
+                (_, b'S') => self.client.send(&self.server.ready_for_query()),
+                (_, b'X') => self.client.is_closed = true,
                 _ => self.exchange(&request.bytes),
             }
         }
@@ -189,10 +199,10 @@ impl Link {
 
     fn exchange(&mut self, bytes: &[u8]) {
         self.server.send(bytes);
-        self.client.tell(&self.server.await_answer());
+        self.client.send(&self.server.await_answer());
     }
 
     fn relay_answer(&mut self) -> bool {
-        self.server.answer().map(|answer| self.client.tell(&answer)).is_some()
+        self.server.answer().map(|answer| self.client.send(&answer)).is_some()
     }
 }

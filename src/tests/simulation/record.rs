@@ -9,15 +9,15 @@ use super::snapshot::Snapshot;
 pub struct Record {
     pub trace: Vec<String>,
     pub counts: BTreeMap<String, u64>,
-    /// How often each situation was reached. One that never was has a zero.
+    /// How often each situation was reached, including those with a count of zero.
     pub situations: BTreeMap<&'static str, u64>,
-    once: Vec<&'static str>,
+    counted_once: Vec<&'static str>,
 }
 
 impl Record {
     pub fn begin(&mut self, heading: String) {
         self.trace = vec![heading];
-        self.once.clear();
+        self.counted_once.clear();
     }
 
     pub fn note(&mut self, line: String, snapshot: &Snapshot) {
@@ -30,8 +30,8 @@ impl Record {
 
     /// Counts something at most once in each schedule.
     pub fn count_once(&mut self, what: &'static str) {
-        if !self.once.contains(&what) {
-            self.once.push(what);
+        if !self.counted_once.contains(&what) {
+            self.counted_once.push(what);
             self.count(what);
         }
     }
@@ -44,7 +44,7 @@ impl Record {
 }
 
 impl Drop for Record {
-    /// A handler that panics or hangs would otherwise leave no sign of its seed.
+    /// Prints the trace on a panic. Otherwise the output would not show in which seed a handler panicked or hung.
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.trace.join("\n"));

@@ -1,7 +1,7 @@
 //! The workflow's invariants, as checks on the stores before and after each step.
 //!
-//! Only one handler moves in a step, so whatever has changed is that handler's doing. The rules for
-//! requests, jobs, lanes and totals are here, and each submodule has those of one further subject.
+//! Only one handler runs in a step, so that handler has caused every change. The invariants about requests, jobs, lanes
+//! and totals are here, and each submodule has those of one other subject.
 
 macro_rules! ensure {
     ($condition:expr, $($words:tt)+) => {{
@@ -30,7 +30,7 @@ use super::task::{Answer, Envelope, Task};
 use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::request::{Standing, State};
 
-/// The error names the rule that is broken.
+/// The result of checking invariants. An error describes the one that is broken.
 pub type Verdict = Result<(), String>;
 
 /// What the rules remember of one handler's earlier steps.
@@ -78,16 +78,16 @@ impl Step<'_> {
     }
 }
 
-/// What the rules know of the past. A restore rewinds it together with the database.
+/// What the invariants remember of earlier steps. A restore rewinds it together with the database.
 #[derive(Clone, Default)]
 pub struct Memory {
-    /// The rows that were seen to go under each request.
+    /// The rows that disappeared while each request was under way.
     removed: BTreeMap<Uuid, Rows>,
     /// The sequence numbers that were seen in the outbox.
     sent: BTreeSet<i64>,
     /// The sequence numbers whose message a worker has acted on.
-    spent: BTreeSet<i64>,
-    /// True when the second database was not restored with the first, so that nobody can know its totals.
+    handled: BTreeSet<i64>,
+    /// True when `app` was restored without `crm`, so that the totals of `crm` cannot be known.
     pub is_crm_ahead: bool,
     pub late_rows: LateRows,
     recovered_late: RecoveredLate,
@@ -96,7 +96,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn judge(&mut self, step: &Step, handler_memory: &mut HandlerMemory) -> Verdict {
+    pub fn check(&mut self, step: &Step, handler_memory: &mut HandlerMemory) -> Verdict {
         handler_memory.blockers.observe(step);
         if step.crosses_the_boundary() {
             self.blockers = handler_memory.blockers.clone();
@@ -111,7 +111,7 @@ impl Memory {
             self.recovered_late.doubtful_request_waits_for_an_operator(step, request)?;
         }
         jobs_go_forward(step)?;
-        self.each_lane_has_one_chain(step, handler_memory)?;
+        self.only_the_current_message_moves_a_lane(step, handler_memory)?;
         decisions_are_kept(step)?;
         preflight::boundary_waits_for_blockers(step, &handler_memory.blockers)?;
         preflight::blocked_request_shows_why(step)?;
@@ -119,7 +119,7 @@ impl Memory {
         suspensions::each_is_added_and_lifted_alone(step, Scope::Pause)?;
         restores::what_was_lost_is_recovered(step)?;
         restores::revocation_cancels_the_restored_request(step)?;
-        self.late_rows.only_they_outlast_the_last_round(step)?;
+        self.late_rows.only_late_rows_outlast_the_last_round(step)?;
         late_rows::recount_finds_what_came_after_completion(step)?;
         answer_is_true(step)?;
         handler_memory.may_finish_a_batch |= !step.before.is_suspended();
@@ -162,58 +162,60 @@ impl Memory {
         };
         ensure!(is_right, "the totals are {stated:?}, but {real:?} were removed");
         let is_completion = |entry: &&Entry| entry.kind == EntryKind::Completed && entry.request == Some(request.id);
-        for entry in step.after.ledger.iter().filter(is_completion).filter(|entry| !step.before.ledger.contains(entry))
-        {
+        let new_entries = step.after.ledger.iter().filter(|entry| !step.before.ledger.contains(entry));
+        for entry in new_entries.filter(is_completion) {
             ensure!(request.state == State::Completed, "the ledger says that a {} request is complete", request.state);
             ensure!(entry.removed == request.totals, "the ledger's totals differ from the request's");
         }
         Ok(())
     }
 
-    fn each_lane_has_one_chain(&mut self, step: &Step, handler_memory: &mut HandlerMemory) -> Verdict {
+    fn only_the_current_message_moves_a_lane(&mut self, step: &Step, handler_memory: &mut HandlerMemory) -> Verdict {
         let before = step.before;
         let after = step.after;
         self.sent.extend(after.outbox.iter().map(|message| message.seq));
         let running: Vec<Uuid> = after.jobs.iter().filter(|job| job.state == "running").map(|job| job.id).collect();
         let named = after.in_state(State::Executing).and_then(|request| request.job);
-        ensure!(running.iter().all(|job| Some(*job) == named), "a job runs that no executing request names");
-        ensure!(running.is_empty() == after.lanes.is_empty(), "a running job has no lane, or an ended one has");
+        ensure!(running.iter().all(|job| Some(*job) == named), "a running job belongs to no executing request");
+        ensure!(running.is_empty() == after.lanes.is_empty(), "lanes must exist exactly while a job is running");
         for lane in &after.lanes {
             ensure!(running.contains(&lane.job), "a lane has outlived its job");
-            let is_to_park = lane.number == 0 && after.lanes.len() > 1;
-            ensure!((lane.state == "parked") == is_to_park, "lane 0 must be parked just while others run");
+            let should_be_parked = lane.number == 0 && after.lanes.len() > 1;
+            ensure!(
+                (lane.state == "parked") == should_be_parked,
+                "lane 0 must be parked exactly while other lanes run"
+            );
             ensure!(lane.state != "queued" || self.sent.contains(&lane.seq), "a lane was queued with no message");
             let earlier = before.lanes.iter().find(|old| (old.job, old.number) == (lane.job, lane.number));
             ensure!(earlier.is_none_or(|old| old.seq <= lane.seq), "a lane went back to an earlier message");
         }
         let Task::Deliver(Envelope { message, is_dead }) = step.task else { return Ok(()) };
-        let is_its_turn = before.lanes.iter().any(|lane| match lane.state.as_str() {
+        let is_current_message = before.lanes.iter().any(|lane| match lane.state.as_str() {
             "queued" => (lane.job, lane.number, lane.seq) == (message.job, message.lane, message.seq),
             "taken" => handler_memory.lanes.contains(&lane.seq),
             _ => false,
         });
-        if before.chains() != after.chains() {
-            ensure!(is_its_turn && !is_dead, "a late or repeated message, or a replaced worker, moved a lane");
+        if before.job_progress() != after.job_progress() {
+            ensure!(is_current_message && !is_dead, "a late or repeated message, or a replaced worker, moved a lane");
             if handler_memory.lanes.insert(message.seq) {
-                ensure!(self.spent.insert(message.seq), "two workers acted on one message");
+                ensure!(self.handled.insert(message.seq), "two workers acted on one message");
             }
             let is_new = |seq: &i64| before.lanes.iter().all(|old| old.seq != *seq);
-            handler_memory
-                .lanes
-                .extend(after.lanes.iter().filter(|l| l.state == "taken").map(|l| l.seq).filter(is_new));
+            let taken = after.lanes.iter().filter(|lane| lane.state == "taken").map(|lane| lane.seq);
+            handler_memory.lanes.extend(taken.filter(is_new));
         }
         Ok(())
     }
 
     /// Checks the stores once nothing is left to do.
-    pub fn judge_end(&self, end: &Snapshot) -> Verdict {
+    pub fn check_end(&self, end: &Snapshot) -> Verdict {
         for request in &end.requests {
             ensure!(!request.state.is_open(), "a request is left {}", request.state);
         }
         for entry in &end.entries {
             ensure!(is_among(entry, &end.ledger), "the {} entry never reached the ledger", entry.kind);
         }
-        ensure!(!end.has_unrevoked_deletion() || !end.has_rows(), "a deleted tenant is back for good");
+        ensure!(!end.has_unrevoked_deletion() || !end.has_rows(), "a deleted tenant still has rows at the end");
         ensure!(end.leftovers == 0 || self.is_crm_ahead, "saved keys or tallies have outlived their purge");
         Ok(())
     }
@@ -222,7 +224,7 @@ impl Memory {
 fn neighbour_is_untouched(&Step { before, after, task, .. }: &Step) -> Verdict {
     ensure!(before.neighbour == after.neighbour, "the neighbour's rows changed");
     let is_lost = before.has_blocker && !after.has_blocker;
-    ensure!(!is_lost || matches!(task, Task::RemoveBlocker), "a cascade took the neighbour's row");
+    ensure!(!is_lost || matches!(task, Task::RemoveBlocker), "a cascade deleted the neighbour's row");
     Ok(())
 }
 
@@ -283,13 +285,16 @@ fn jobs_go_forward(&Step { before, after, .. }: &Step) -> Verdict {
         ensure!(job == old || (old.state == "running" && job.round >= old.round), "a job went back, or was reopened");
     }
     let is_under_way = after.under_way().is_some();
-    ensure!(after.is_deleting == is_under_way, "a tenant must be `deleting` just while its purge is under way");
+    ensure!(after.is_deleting == is_under_way, "a tenant must be `deleting` exactly while its purge is under way");
     let status = match after.open_request() {
         Some(_) if is_under_way => "deleting",
         Some(_) => "scheduled",
         None => "active",
     };
-    ensure!(after.status.as_ref().is_none_or(|own| own == status), "the hook for `{status}` did not commit with it");
+    ensure!(
+        after.status.as_ref().is_none_or(|own| own == status),
+        "the hook for `{status}` did not commit with the request's change of state"
+    );
     Ok(())
 }
 
@@ -297,8 +302,8 @@ fn decisions_are_kept(&Step { before, after, .. }: &Step) -> Verdict {
     ensure!(before.ledger.iter().all(|entry| after.ledger.contains(entry)), "a ledger entry changed or vanished");
     let deliveries = || after.deliveries.iter().filter_map(|pending| pending.entry.as_ref());
     for entry in &after.entries {
-        let is_safe = is_among(entry, after.ledger.iter().chain(deliveries()));
-        ensure!(is_safe, "the {} entry is neither in the ledger nor pending", entry.kind);
+        let is_durable = is_among(entry, after.ledger.iter().chain(deliveries()));
+        ensure!(is_durable, "the {} entry is neither in the ledger nor pending", entry.kind);
     }
     Ok(())
 }
@@ -307,20 +312,21 @@ fn answer_is_true(step: &Step) -> Verdict {
     let &Step { before, after, task, answer, started_in_this_step, .. } = step;
     let Some(answer) = answer.filter(|_| started_in_this_step) else { return Ok(()) };
     let latest = after.requests.last();
-    let is_safe = |kind| {
+    // Whether the new entries of this kind are in the ledger, unless the ledger is down.
+    let is_durable = |kind| {
         let mut new = after.entries.iter().filter(|entry| entry.kind == kind && !is_among(entry, &before.entries));
         after.is_ledger_down || new.all(|entry| is_among(entry, &after.ledger))
     };
     let is_cancellable = |request: &Request| !request.follows_another && !before.has_started(request.id);
     let is_true = match (task, answer) {
-        (Task::Suspend(scope, _), _) => suspensions::answer_is_true(step, answer) && is_safe(scope.kinds().0),
-        (Task::Lift(scope, _), _) => suspensions::answer_is_true(step, answer) && is_safe(scope.kinds().1),
-        (Task::Request { .. }, _) => after.open_request().is_some() && is_safe(EntryKind::Requested),
+        (Task::Suspend(scope, _), _) => suspensions::answer_is_true(step, answer) && is_durable(scope.kinds().0),
+        (Task::Lift(scope, _), _) => suspensions::answer_is_true(step, answer) && is_durable(scope.kinds().1),
+        (Task::Request { .. }, _) => after.open_request().is_some() && is_durable(EntryKind::Requested),
         (Task::Cancel, Answer::Refused) => !before.in_state(State::Scheduled).is_some_and(is_cancellable),
-        (_, Answer::Cancelled) if before.in_state(State::Scheduled).is_some() => is_safe(EntryKind::Cancelled),
+        (_, Answer::Cancelled) if before.in_state(State::Scheduled).is_some() => is_durable(EntryKind::Cancelled),
         (_, Answer::Cancelled) => latest.is_some_and(|request| request.state == State::Cancelled),
         (_, Answer::TooLate) => latest.is_some_and(|request| request.job.is_some()),
-        (_, Answer::Ignored) => before.chains() == after.chains() && before.rows == after.rows,
+        (_, Answer::Ignored) => before.job_progress() == after.job_progress() && before.rows == after.rows,
         (_, Answer::Standing(Standing::Active | Standing::Scheduled)) => {
             !after.has_unrevoked_deletion() && !after.is_deleting
         }
@@ -328,6 +334,6 @@ fn answer_is_true(step: &Step) -> Verdict {
         (_, Answer::Standing(Standing::Deleted)) => after.has_unrevoked_deletion() || after.status.is_none(),
         _ => true,
     };
-    ensure!(is_true, "`{task}` answered {answer:?}, which the stores do not bear out");
+    ensure!(is_true, "`{task}` answered {answer:?}, which the snapshot contradicts");
     Ok(())
 }

@@ -16,12 +16,12 @@ use crate::operator::install;
 use crate::participants::{Context, LocatedDatabase, Participants, Sections};
 use crate::purge::Deployment;
 
-/// How many handlers may be under way at once. It is less than the connections of a pool.
-pub const REPLICAS: usize = 6;
+/// How many handlers may be under way at once. It is less than a connection pool's size.
+pub const MAX_HANDLERS: usize = 6;
 
-/// The clock moves by seconds or by hours. Every delay with jitter ends between the two, so that
-/// the jitter decides nothing.
-const HEAD: &str = r#"
+/// The configuration, without its participants. The simulated clock advances by a few seconds or by an hour. Every
+/// delay with jitter is between those two amounts, so the jitter cannot affect a schedule.
+const BASE_CONFIG: &str = r#"
 deployment = "simulation"
 [tenants]
 table = "workspaces"
@@ -55,11 +55,12 @@ pub struct Scenario {
     pub size: i32,
     pub uses_crm: bool,
     pub has_blocker: bool,
-    /// Each of these three makes one kind of disturbance frequent, so that several of that kind meet in one schedule.
+    /// This flag and the next two each make one kind of disturbance frequent, so that it occurs several times in a
+    /// schedule.
     pub moves_blockers: bool,
     pub stacks_suspensions: bool,
     pub changes_schema: bool,
-    /// Each process has one role, and so sees only a part of what happens to the catalog.
+    /// True when each process has one role, so that the processes' cached catalogs can differ.
     pub splits_roles: bool,
     batch_rows: u32,
     lanes: u32,
@@ -89,7 +90,7 @@ impl Scenario {
         }
     }
 
-    /// The role of the process that runs this task, unless that has all roles.
+    /// Returns the role of the process that runs this task, or `None` if every process has all roles.
     pub fn role_for(&self, task: &Task) -> Option<Role> {
         let role = match task {
             Task::Deliver(Envelope { message, is_dead: false }) => match Queue::of(&message.step) {
@@ -119,15 +120,15 @@ impl Role {
 
     /// Returns the indexes of the processes that have this role, or of those that have all roles.
     pub fn processes(role: Option<Self>) -> Range<usize> {
-        let first = role.unwrap_or(Self::Other) as usize * REPLICAS;
-        first..first + REPLICAS
+        let first = role.unwrap_or(Self::Other) as usize * MAX_HANDLERS;
+        first..first + MAX_HANDLERS
     }
 }
 
-/// Each handler that is under way has a process to itself, with that process's caches and locks.
-/// All are connected once and share their pools, since connecting costs more than a schedule does.
+/// The simulated processes. Each handler that is under way has one to itself, with its own caches and locks. They are
+/// connected once and share their pools, because connecting takes longer than a whole schedule.
 pub struct Processes {
-    alone: Fleet,
+    app_only: Fleet,
     with_crm: Fleet,
     /// The pools of `app` and of `crm`.
     pools: [Database; 2],
@@ -146,27 +147,28 @@ impl Processes {
         let app = section("app", &urls[0], APP_TABLES);
         let crm = section("crm", &urls[1], CRM_TABLES);
         let mut connect = async |sections: &str| {
-            let source = Source::new(&stores.path("purge.toml"), format!("{HEAD}{sections}"));
+            let source = Source::new(&stores.path("purge.toml"), format!("{BASE_CONFIG}{sections}"));
             let sections = Sections::parse(&source).unwrap();
             let mut processes = Vec::new();
-            for _ in 0..Role::ALL.len() * REPLICAS {
+            for _ in 0..Role::ALL.len() * MAX_HANDLERS {
                 let connecting = Deployment::connect(Config::parse(&source).unwrap(), &sections, pools[0].clone());
                 processes.push(complete(proxy, connecting).await.unwrap());
             }
             complete(proxy, install::migrate(&processes[0])).await.unwrap();
             Fleet { sections, processes }
         };
-        let alone = connect(&app).await;
+        let app_only = connect(&app).await;
         let with_crm = connect(&format!("{crm}{app}")).await;
         stores.remember_as_blank().await;
-        Self { alone, with_crm, pools }
+        Self { app_only, with_crm, pools }
     }
 
-    /// Where the schema will change, the first process of each role has read the catalog, as one that has run for long.
+    /// Resets the processes for a scenario. If the schema will change, the first process of each role reads the catalog
+    /// now, so that its cache can go stale as a long-running worker's would.
     pub async fn set_up(&mut self, proxy: &mut Proxy, scenario: &Scenario) -> &[Deployment] {
-        let Fleet { sections, processes } = if scenario.uses_crm { &mut self.with_crm } else { &mut self.alone };
+        let Fleet { sections, processes } = if scenario.uses_crm { &mut self.with_crm } else { &mut self.app_only };
         for process in processes.iter_mut() {
-            renew(process, sections, scenario, &self.pools).await;
+            reset(process, sections, scenario, &self.pools).await;
         }
         if scenario.changes_schema {
             let roles = if scenario.splits_roles { &Role::ALL[..] } else { &[Role::Watcher, Role::Other] };
@@ -179,7 +181,8 @@ impl Processes {
     }
 }
 
-/// The timeouts run by the real clock, and a frozen worker would set them off.
+/// Returns a participant's section. Its timeouts are off, because they use the real clock and a frozen handler would
+/// trigger them.
 fn section(name: &str, url: &str, tables: &str) -> String {
     format!(
         "[[participants]]\nname = '{name}'\nkind = 'postgres'\nurl = '{url}'\n\
@@ -188,10 +191,12 @@ fn section(name: &str, url: &str, tables: &str) -> String {
 }
 
 /// Applies the limits of the scenario. The participants are made anew, so that they remember no earlier schedule.
-async fn renew(process: &mut Deployment, sections: &Sections, scenario: &Scenario, [app, crm]: &[Database; 2]) {
+async fn reset(process: &mut Deployment, sections: &Sections, scenario: &Scenario, [app, crm]: &[Database; 2]) {
     let limits = &mut process.config.limits;
-    [limits.batch_rows, limits.lanes, limits.attempts, limits.rounds] =
-        [scenario.batch_rows, scenario.lanes, scenario.attempts, scenario.rounds].map(|n| NonZeroU32::new(n).unwrap());
+    limits.batch_rows = NonZeroU32::new(scenario.batch_rows).unwrap();
+    limits.lanes = NonZeroU32::new(scenario.lanes).unwrap();
+    limits.attempts = NonZeroU32::new(scenario.attempts).unwrap();
+    limits.rounds = NonZeroU32::new(scenario.rounds).unwrap();
     let mut located = Vec::new();
     for (position, (name, config)) in sections.of_kind::<config::Postgres>().enumerate() {
         let is_control = name == "app";

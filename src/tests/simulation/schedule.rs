@@ -1,4 +1,4 @@
-//! Chooses each move from the seed: the work that is due, some faults, and then no more faults.
+//! Chooses each move from the seed. Due work is mixed with a limited number of disturbances, and then runs undisturbed.
 
 use fastrand::Rng;
 use uuid::Uuid;
@@ -13,8 +13,8 @@ use super::world::World;
 use crate::domain::entry::EntryKind;
 use crate::domain::step::Step;
 
-/// A schedule that needs more moves than this after its faults have stopped is taken never to settle.
-const MOST_MOVES_AFTER_LAST_FAULT: usize = 600;
+/// The test fails if the purge has not settled within this many moves after the last fault.
+const MAX_MOVES_AFTER_LAST_FAULT: usize = 600;
 
 pub struct Schedule<'a> {
     rng: Rng,
@@ -22,15 +22,16 @@ pub struct Schedule<'a> {
     disturbances_left: u32,
     /// Every message that has been delivered.
     delivered: Vec<Envelope>,
-    /// The move at which a backup is taken, if one is.
+    /// The number of the move before which a backup is taken, if any.
     backup_at: Option<usize>,
-    /// A job that began when nothing was wrong any more.
+    /// A job that began after the last disturbance and with nothing in its way, and that therefore must not fail.
     job_that_must_succeed: Option<Uuid>,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(mut rng: Rng, world: World<'a>) -> Self {
-        let backup_at = [None, None, None, Some(0), Some(0), Some(1), Some(1), Some(rng.usize(2..16))][rng.usize(..8)];
+        let backup_choices = [None, None, None, Some(0), Some(0), Some(1), Some(1), Some(rng.usize(2..16))];
+        let backup_at = backup_choices[rng.usize(..8)];
         Self {
             disturbances_left: rng.u32(2..=10),
             rng,
@@ -42,7 +43,7 @@ impl<'a> Schedule<'a> {
     }
 
     pub async fn play(&mut self) -> Verdict {
-        let rate = self.rng.f32() * 0.35 + 0.1;
+        let disturbance_rate = self.rng.f32() * 0.35 + 0.1;
         let mut moves_since_last_fault = 0;
         let mut disturbs_after_completion = self.rng.bool();
         for number in 0.. {
@@ -52,7 +53,7 @@ impl<'a> Schedule<'a> {
             if number == 0 {
                 let has_grace = self.rng.bool();
                 self.world.start(Task::Request { has_grace }, None).await?;
-                // The request starts within a move or two, so chance alone would seldom restore before that.
+                // The purge starts within a move or two, so a random restore would seldom come before the boundary.
                 if self.world.has_backup() && self.rng.bool() {
                     self.restore().await?;
                 }
@@ -62,12 +63,12 @@ impl<'a> Schedule<'a> {
             if moves.is_empty() && !self.world.has_backup() {
                 break;
             }
-            // Few disturbances would otherwise be left for the time between the completion and the recount.
+            // Add a disturbance between the completion and the recount, because they are usually used up by then.
             let awaits_recount =
                 self.world.snapshot.requests.last().is_some_and(|request| request.recount_in.is_some());
             let is_extra = awaits_recount && std::mem::take(&mut disturbs_after_completion);
             self.disturbances_left += u32::from(is_extra);
-            if self.disturbances_left > 0 && (is_extra || moves.is_empty() || self.rng.f32() < rate) {
+            if self.disturbances_left > 0 && (is_extra || moves.is_empty() || self.rng.f32() < disturbance_rate) {
                 self.disturbances_left -= 1;
                 self.disturb(&moves).await?;
             } else if let Some(next) = pick(&mut self.rng, &moves) {
@@ -76,11 +77,11 @@ impl<'a> Schedule<'a> {
             } else {
                 break;
             }
-            if moves_since_last_fault > MOST_MOVES_AFTER_LAST_FAULT {
+            if moves_since_last_fault > MAX_MOVES_AFTER_LAST_FAULT {
                 return Err("the purge does not settle, though the faults have stopped".into());
             }
         }
-        self.world.memory.judge_end(&self.world.snapshot)?;
+        self.world.memory.check_end(&self.world.snapshot)?;
         let ending = self.ending();
         self.world.record.count(ending);
         Ok(())
@@ -99,17 +100,18 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// Retries would hide a fault in the handlers themselves, so a job that meets no trouble must not fail.
+    /// Makes a move, and checks that a job with nothing in its way does not fail. Otherwise a `retry` could hide a bug
+    /// in the handlers.
     async fn make_without_fault(&mut self, next: Move) -> Verdict {
         let snapshot = &self.world.snapshot;
         let jobs = self.world.snapshot.jobs.len();
-        let is_troubled = !self.world.halted.is_empty() || snapshot.is_ledger_down || !snapshot.blockers().is_empty();
+        let has_obstacle = !self.world.halted.is_empty() || snapshot.is_ledger_down || !snapshot.blockers().is_empty();
         self.make(next, None).await?;
         let Some(job) = self.world.snapshot.jobs.last() else { return Ok(()) };
         if self.world.snapshot.jobs.len() > jobs
             && self.disturbances_left == 0
-            && !is_troubled
-            // A retry skips finished participants, so it spends a round on a late row that no verification has met.
+            && !has_obstacle
+            // A retry skips finished participants, so a late row that no verification has seen costs it a round.
             && !self.world.memory.late_rows.0
             && !self.world.memory.is_crm_ahead
         {
@@ -155,8 +157,8 @@ impl<'a> Schedule<'a> {
         let rng = &mut self.rng;
         let fault = match pick(rng, &disturbances).expect("some are always possible") {
             Disturbance::InjectFault => {
-                let next = pick(rng, moves).expect("it is not settled");
-                // Half of all moves are relays, which have few statements at which to inject a fault.
+                let next = pick(rng, moves).expect("faults are injected only while there are moves");
+                // Half of all moves are relays, which have few statements. So usually save the fault for another move.
                 if matches!(next, Move::Start(Task::Relay) | Move::Wait(_) | Move::ReconnectLedger) && rng.u8(0..4) > 0
                 {
                     self.disturbances_left += 1;
@@ -165,7 +167,7 @@ impl<'a> Schedule<'a> {
                 return self.make_with_fault(next).await;
             }
             Disturbance::Interfere(Task::Suspend(scope, reason)) if self.world.scenario.stacks_suspensions => {
-                return self.stack(scope, reason).await;
+                return self.stack_suspensions(scope, reason).await;
             }
             Disturbance::Interfere(task) => return self.interfere(task).await,
             Disturbance::Migrate(migration) => return self.make(Move::Migrate(migration), None).await,
@@ -176,22 +178,22 @@ impl<'a> Schedule<'a> {
                 return Ok(());
             }
             Disturbance::Restore => {
-                // What follows a restore is where the disturbances are best spent, but each may cost a whole purge.
+                // Disturbances are most useful after a restore, but allow only a few: each may cost a whole purge.
                 self.disturbances_left = rng.u32(0..=2);
                 return self.restore().await;
             }
-            Disturbance::Lose => {
+            Disturbance::LoseMessage => {
                 let at = rng.usize(..broker.borrow().len());
                 broker.borrow_mut().remove(at);
                 "a message is lost"
             }
-            Disturbance::Repeat => {
+            Disturbance::RepeatMessage => {
                 let recent = self.delivered.iter().rev().take(4);
                 let envelope = rng.choice(broker.borrow().iter().chain(recent).collect::<Vec<_>>()).cloned();
                 broker.borrow_mut().extend(envelope);
                 "a message is repeated"
             }
-            Disturbance::Forge => {
+            Disturbance::ForgeMessage => {
                 let mut envelope = broker.borrow()[0].clone();
                 match rng.u8(0..3) {
                     0 => envelope.is_dead = !envelope.is_dead,
@@ -203,11 +205,11 @@ impl<'a> Schedule<'a> {
             }
             Disturbance::Delay => {
                 self.world.stores.pass_time(HOUR).await;
-                "all is delayed by an hour"
+                "everything is delayed by an hour"
             }
             Disturbance::DisconnectLedger => {
                 self.world.stores.set_ledger_down(true);
-                "the ledger is out of reach"
+                "the ledger is unreachable"
             }
         };
         self.world.record.count(format!("fault: {fault}"));
@@ -222,8 +224,8 @@ impl<'a> Schedule<'a> {
         if has_fault { self.make_with_fault(next).await } else { self.make(next, None).await }
     }
 
-    /// Gives several commands about holds, or about pauses, in a row. A restore may then take away the later ones.
-    async fn stack(&mut self, scope: Scope, reason: &'static str) -> Verdict {
+    /// Runs several commands about holds, or about pauses, in a row. A restore may then undo the later ones.
+    async fn stack_suspensions(&mut self, scope: Scope, reason: &'static str) -> Verdict {
         let commands = self.rng.usize(1..=5);
         let backup_at = self.rng.usize(..7);
         let mut command = Task::Suspend(scope, reason);
@@ -241,7 +243,7 @@ impl<'a> Schedule<'a> {
     async fn restore(&mut self) -> Verdict {
         self.world.record.count("fault: a restore");
         self.world.restore(self.rng.bool()).await?;
-        // The database may have got back a hold without its release, and an operator may give the same reason again.
+        // The restore may have brought back a hold that was released since. Sometimes hold again for the same reason.
         let snapshot = &self.world.snapshot;
         let is_revived = |reason: &&str| snapshot.known(Scope::Hold).values().any(|known| known == reason);
         match disturbances::REASONS.into_iter().find(is_revived) {
@@ -250,10 +252,11 @@ impl<'a> Schedule<'a> {
         }
     }
 
-    /// Makes a move with a fault injected. A handler makes several deliveries side by side, in an order that no seed
-    /// fixes, so no fault is injected where there is more than one.
+    /// Makes a move with a fault injected. A handler attempts several pending deliveries concurrently, in an order that
+    /// the seed does not control. So that seeds replay, a fault is injected only where there is at most one.
     async fn make_with_fault(&mut self, next: Move) -> Verdict {
         let snapshot = &self.world.snapshot;
+        // The fault is injected within this many statements, or this many commits, of the move.
         let (statements, commits) = match &next {
             Move::Deliver(_) => (self.rng.choice([12, 50, 90]).unwrap(), 6),
             Move::Wake(at) if matches!(self.world.halted[*at].task, Task::Deliver(_)) => (20, 2),
@@ -311,7 +314,7 @@ impl<'a> Schedule<'a> {
             Deliver(_) => vec![hold.clone(), hold, pause, WriteLate(self.world.started), AddBlocker, frozen],
             other => vec![other],
         };
-        let conflicting = self.rng.choice(candidates).expect("there is one");
+        let conflicting = self.rng.choice(candidates).expect("every list has a candidate");
         self.world.record.count(format!("interference: {}", conflicting.name()));
         self.world.start(conflicting, None).await?;
         match self.world.wakeable().await.last().filter(|_| self.rng.bool()) {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-/// Something that a migration can add. None has a foreign key, so only a current catalog leads to its rows. Each
-/// variant is declared after the one that it depends on.
+/// Something that a migration can add. None has a foreign key, so a worker finds its rows only with an up-to-date
+/// catalog. Each variant is declared after the one that it depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Addition {
@@ -19,7 +19,7 @@ pub type Schema = BTreeSet<Addition>;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Migration {
-    /// Adds it with rows of both tenants, if it can hold any.
+    /// Creates the addition, with rows of both tenants if it can hold rows.
     Add(Addition),
     Drop(Addition),
 }
@@ -79,7 +79,7 @@ impl Addition {
 }
 
 impl Migration {
-    /// `rows` is how many rows each tenant gets in a new table or partition.
+    /// Returns the migration's SQL. Each tenant gets `rows` rows in a new table or partition.
     pub fn sql(self, rows: i32) -> String {
         match self {
             Self::Add(addition) if addition.holds_rows() => format!("{}; {}", addition.create(), addition.fill(rows)),
@@ -88,7 +88,7 @@ impl Migration {
         }
     }
 
-    pub fn brings_rows(self) -> bool {
+    pub fn adds_rows(self) -> bool {
         matches!(self, Self::Add(addition) if addition.holds_rows())
     }
 }

@@ -1,4 +1,4 @@
-//! The situations that the schedules are meant to reach, each with the test that tells whether a move has.
+//! The situations that the default seeds must cover, each with the condition under which a move has reached it.
 
 use super::rules::Step;
 use super::scenario::Role;
@@ -11,11 +11,12 @@ use crate::domain::request::State;
 /// The name of each situation, and whether it was reached.
 pub type Situations = Vec<(&'static str, bool)>;
 
-/// `role` is the only one that the handler's process has, if it has just one.
+/// Returns the situations of a handler's step. `role` is the role of its process, or `None` if that has all roles.
 pub fn of_step(step: &Step, role: Option<Role>) -> Situations {
     [of_jobs(step), of_blockers(step), of_suspensions(step), of_recovery(step), of_workers(step, role)].concat()
 }
 
+/// Whether `test` became true in this step.
 fn newly(step: &Step, test: impl Fn(&Snapshot) -> bool) -> bool {
     !test(step.before) && test(step.after)
 }
@@ -36,7 +37,7 @@ fn of_jobs(step: &Step) -> Situations {
         ("job: is blocked", newly(step, |snapshot| has_job(snapshot, "blocked"))),
         ("job: is exhausted", newly(step, |snapshot| has_job(snapshot, "exhausted"))),
         ("job: has a second round", newly(step, |snapshot| snapshot.jobs.last().is_some_and(|job| job.round > 1))),
-        ("job: has a lane revived", matches!(task, Task::Reconcile) && before.chains() != after.chains()),
+        ("job: has a lane revived", matches!(task, Task::Reconcile) && before.job_progress() != after.job_progress()),
         ("job: is retried", matches!(task, Task::Retry) && has_new_job),
         ("job: is made by reapply", matches!(task, Task::Reapply) && has_new_job),
     ]
@@ -52,8 +53,8 @@ fn of_blockers(step: &Step) -> Situations {
         ("preflight: fails for a table without a rule", newly(step, is_refused) && has_no_rule),
         ("preflight: fails, and the request is cancelled", is_refused(before) && answer == Some(&Answer::Cancelled)),
         ("preflight: fails, and passes later", is_refused(before) && step.crosses_the_boundary()),
-        ("blocker: comes in mid-purge", is_running && newly(step, |snapshot| snapshot.has_blocker)),
-        ("blocker: goes in mid-purge", is_running && newly(step, |snapshot| !snapshot.has_blocker)),
+        ("blocker: appears in mid-purge", is_running && newly(step, |snapshot| snapshot.has_blocker)),
+        ("blocker: is removed in mid-purge", is_running && newly(step, |snapshot| !snapshot.has_blocker)),
     ]
 }
 
@@ -65,14 +66,17 @@ fn of_suspensions(step: &Step) -> Situations {
     let is_refused = answer == Some(&Answer::Refused);
     let is_unnamed = matches!(target, Some(Target::Unnamed));
     vec![
-        ("hold: comes in mid-purge", after.is_deleting && newly(step, Snapshot::is_held)),
+        ("hold: is placed in mid-purge", after.is_deleting && newly(step, Snapshot::is_held)),
         ("hold: several at once", has_several(Scope::Hold)),
         ("hold: one of several is lifted by its id", lifts_one(Scope::Hold)),
         ("pause: several at once", has_several(Scope::Pause)),
         ("pause: one of several is lifted by its id", lifts_one(Scope::Pause)),
         ("hold or pause: a stale id is refused", matches!(target, Some(Target::Stale(_))) && is_refused),
-        ("hold or pause: no id is refused among several", is_unnamed && is_refused),
-        ("hold or pause: no id lifts the only one", is_unnamed && newly(step, |snapshot| !snapshot.is_suspended())),
+        ("hold or pause: a lift without an id is refused if there are several", is_unnamed && is_refused),
+        (
+            "hold or pause: a lift without an id lifts the only one",
+            is_unnamed && newly(step, |snapshot| !snapshot.is_suspended()),
+        ),
     ]
 }
 
@@ -118,7 +122,7 @@ fn of_workers(step: &Step, role: Option<Role>) -> Situations {
                 && removes_from(Addition::PartitionedTable)
                 && !after.rows.contains_key("app/events"),
         ),
-        ("schema: rows go from a new table", removes_from(Addition::TableWithRule)),
+        ("schema: rows are removed from a new table", removes_from(Addition::TableWithRule)),
         (
             "schema: a recount finds rows that came after completion",
             matches!(task, Task::Recount) && before.requests.len() < after.requests.len(),
@@ -136,7 +140,7 @@ pub fn of_migration(migration: Migration, snapshot: &Snapshot) -> Situations {
         ("schema: a table with a rule is added in mid-purge", matches!(migration, Add(TableWithRule))),
         ("schema: a table without a rule is added in mid-purge", matches!(migration, Add(TableWithoutRule))),
     ];
-    kinds.map(|(name, is_it)| (name, is_it && has_job(snapshot, "running"))).into()
+    kinds.map(|(name, matches)| (name, matches && has_job(snapshot, "running"))).into()
 }
 
 pub fn of_restore(before: &Snapshot, after: &Snapshot) -> Situations {

@@ -24,7 +24,7 @@ pub enum Scope {
 }
 
 impl Scope {
-    /// The kinds of entry that impose one, and that lift one.
+    /// Returns the kind of ledger entry that imposes a suspension of this scope, and the kind that lifts it.
     pub fn kinds(self) -> (EntryKind, EntryKind) {
         match self {
             Self::Hold => (EntryKind::Held, EntryKind::Released),
@@ -33,15 +33,16 @@ impl Scope {
     }
 }
 
-/// All fields whose names end in `_in` are in seconds from now.
+/// The state of the databases and the ledger. In its parts, a field whose name ends in `_in` is in seconds from now.
 #[derive(Clone, PartialEq, Deserialize)]
 pub struct Snapshot {
     /// The rows of the tenant that is purged.
     pub rows: Rows,
+    /// A text form of the neighbour's rows, which is only compared for equality.
     pub neighbour: String,
     /// True when the neighbour has a row that refers to one of the tenant's.
     pub has_blocker: bool,
-    /// The application's own column, which the hooks set.
+    /// The tenant's `workspaces.status`, which the hooks set. It is `None` once the tenant's row is deleted.
     pub status: Option<String>,
     pub is_deleting: bool,
     /// How many saved keys and tallies there are.
@@ -51,7 +52,7 @@ pub struct Snapshot {
     pub lanes: Vec<Lane>,
     pub outbox: Vec<Outgoing>,
     pub deliveries: Vec<PendingDelivery>,
-    /// The ledger as the database knows it.
+    /// The control database's copies of the ledger's entries.
     pub entries: Vec<Entry>,
     #[serde(skip)]
     pub ledger: Vec<Entry>,
@@ -143,13 +144,14 @@ impl Snapshot {
         self.rows.values().sum()
     }
 
-    /// The tables in which something stands in the way of a purge.
+    /// Returns the tables that have a blocker.
     pub fn blockers(&self) -> BTreeSet<&'static str> {
         let without_rule = self.schema.contains(&Addition::TableWithoutRule).then_some(TABLE_WITHOUT_RULE);
         self.has_blocker.then_some("mentions").into_iter().chain(without_rule).collect()
     }
 
-    /// Returns the entries in the database and those in the ledger, which differ after a restore. Most come twice.
+    /// Returns the entries in the database and those in the ledger, which differ after a restore. An entry that is in
+    /// both is returned twice.
     fn all_entries(&self) -> impl Iterator<Item = &Entry> + Clone {
         self.entries.iter().chain(&self.ledger)
     }
@@ -172,12 +174,12 @@ impl Snapshot {
     }
 
     pub fn completions(&self, request: Uuid) -> usize {
-        let own =
+        let completions =
             self.all_entries().filter(|entry| entry.kind == EntryKind::Completed && entry.request == Some(request));
-        own.map(|entry| entry.at).collect::<BTreeSet<_>>().len()
+        completions.map(|entry| entry.at).collect::<BTreeSet<_>>().len()
     }
 
-    /// Whether the database lacks one of the ledger's entries, or the request that the last decision was to schedule.
+    /// Whether the database lacks one of the ledger's entries, or lacks the request that the latest entry scheduled.
     pub fn is_behind_the_ledger(&self) -> bool {
         let last = self.all_entries().filter(|entry| entry.request.is_some()).max_by_key(|entry| entry.at);
         let scheduled = last.filter(|entry| entry.kind == EntryKind::Requested).and_then(|entry| entry.request);
@@ -195,8 +197,8 @@ impl Snapshot {
         unlifted(self.all_entries(), scope)
     }
 
-    /// Returns the holds or pauses that the database takes to be in force. A restore may have taken away a hold, or its
-    /// release.
+    /// Returns the holds or pauses that are in force according to the database alone. They can differ from `in_force`
+    /// after a restore, which may have lost a hold or its release.
     pub fn known(&self, scope: Scope) -> Suspensions {
         unlifted(self.entries.iter(), scope)
     }
@@ -226,8 +228,8 @@ impl Snapshot {
         intents.filter_map(|entry| entry.request).any(|request| !self.has_entry(EntryKind::Revoked, request))
     }
 
-    /// Returns where the jobs and lanes stand, apart from any times.
-    pub fn chains(&self) -> (&[Job], Vec<(i32, i64, &str)>) {
+    /// Returns the state of the jobs and lanes, without their deadlines.
+    pub fn job_progress(&self) -> (&[Job], Vec<(i32, i64, &str)>) {
         (&self.jobs, self.lanes.iter().map(|lane| (lane.number, lane.seq, lane.state.as_str())).collect())
     }
 
@@ -256,8 +258,8 @@ fn unlifted<'a>(entries: impl Iterator<Item = &'a Entry> + Clone, scope: Scope) 
     standing.map(|entry| (entry.id(), entry.decision.reason.clone())).collect()
 }
 
-/// Compares entries by the fact that they state. An intent that is written again after a restore has another time, but
-/// counts as the same.
+/// Whether `others` has an entry that states the same fact as `entry`. An intent that is written again after a restore
+/// has another time, but counts as the same.
 pub fn is_among<'a>(entry: &Entry, others: impl IntoIterator<Item = &'a Entry>) -> bool {
     let fact = |entry: &Entry| {
         let is_once_for_a_request = entry.request.is_some() && entry.kind != EntryKind::Completed;

@@ -1,4 +1,4 @@
--- All that the rules look at in the control database, in one snapshot.
+-- Reads everything that the invariants need from the control database, in one snapshot.
 SELECT json_build_object(
     'rows', json_build_object(
         'app/workspaces', (SELECT count(*) FROM workspaces WHERE id = 1),
@@ -14,7 +14,8 @@ SELECT json_build_object(
     'status', (SELECT status FROM workspaces WHERE id = 1),
     'is_deleting', EXISTS (SELECT FROM tenant_purge.tenants WHERE tenant = '1' AND standing = 'deleting'),
     'leftovers', (SELECT count(*) FROM tenant_purge.saved_keys) + (SELECT count(*) FROM tenant_purge.tallies),
-    -- Each of these is an array of its fields, which is quicker to read than an object.
+    -- Each row below is an array of its struct's fields in `snapshot.rs`, in order. That is quicker to parse than an
+    -- object.
     'requests', ARRAY(
         SELECT json_build_array(
             id, state, job_id, totals, due_at <= now(), extract(epoch FROM greatest(due_at, recheck_at) - now()),

@@ -13,10 +13,10 @@ use super::schema::{self, Addition, Migration, Schema};
 use super::snapshot::Snapshot;
 use crate::domain::entry::{PAUSES, TENANTS, folder_of};
 
-const MARK: &str = "ledger/deployment.json";
-const MARK_ASIDE: &str = "deployment.json";
+const LEDGER_MARK: &str = "ledger/deployment.json";
+const MOVED_LEDGER_MARK: &str = "deployment.json";
 
-/// The first setting makes the simulated clock the one in use, and the others save time.
+/// The databases' settings. The first selects the simulated clock, and the others make the simulation faster.
 const SETTINGS: [&str; 4] = [
     "search_path = simulation, pg_catalog, public",
     "synchronous_commit = off",
@@ -24,11 +24,11 @@ const SETTINGS: [&str; 4] = [
     "plan_cache_mode = force_generic_plan",
 ];
 
-/// Only a frozen handler's lock lasts this long, and that would last for ever.
+/// Makes a migration give up on a lock. Only a halted handler holds one this long, and it would never release it.
 const MIGRATION_TIMEOUT: &str = "SET LOCAL lock_timeout = '10ms'";
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
-const CRM_SIGHT: &str = "
+const CRM_SNAPSHOT: &str = "
     SELECT (SELECT count(*) FROM visits WHERE workspace_id = 1),
            ARRAY(SELECT number FROM visits WHERE workspace_id = 2 ORDER BY 1)::text,
            (SELECT count(*) FROM tenant_purge.tallies)";
@@ -36,7 +36,7 @@ const CRM_SIGHT: &str = "
 pub struct Store {
     pub name: String,
     connection: PgConnection,
-    /// The database as `migrate` left it.
+    /// A backup of the database as `migrate` left it.
     blank: String,
 }
 
@@ -98,7 +98,7 @@ impl Stores {
             uses_crm: false,
             size: 0,
             schema: Schema::new(),
-            // In memory where there is such a place, since the ledger syncs every file.
+            // Prefer a folder in memory, because the ledger syncs every file.
             folder: TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap(),
             is_ledger_down: false,
         }
@@ -138,7 +138,7 @@ impl Stores {
         }
     }
 
-    /// Returns false, and changes nothing, if a handler holds a lock that it needs.
+    /// Applies a migration. Returns false, and changes nothing, if a handler holds a lock that the migration needs.
     pub async fn migrate(&mut self, migration: Migration) -> bool {
         let sql = format!("{MIGRATION_TIMEOUT}; {}", migration.sql(self.size));
         match (sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.app.connection).await, migration) {
@@ -149,7 +149,7 @@ impl Stores {
         }
     }
 
-    /// Leaves the new schema's tables empty.
+    /// Drops the added tables, and creates those of `new`, without rows.
     async fn replace_schema(&mut self, new: Schema) {
         for table in schema::tables(&self.schema) {
             run(&mut self.app.connection, &format!("DROP TABLE {table}")).await;
@@ -160,7 +160,7 @@ impl Stores {
         self.schema = new;
     }
 
-    /// Dead rows would otherwise slow each schedule more than the last.
+    /// Removes dead rows, which would make each schedule slower than the last.
     pub async fn vacuum(&mut self) {
         run(&mut self.app.connection, "VACUUM").await;
         run(&mut self.crm.connection, "VACUUM").await;
@@ -199,10 +199,11 @@ impl Stores {
         sqlx::query(sql).bind(pending).execute(&mut self.app.connection).await.unwrap();
     }
 
-    /// A folder in the place of the mark fails every use of the ledger, with a transient fault.
+    /// Simulates an outage by replacing `deployment.json` with a folder. Every use of the ledger then fails with a
+    /// transient fault.
     pub fn set_ledger_down(&mut self, is_down: bool) {
-        let mark = self.path(MARK);
-        let aside = self.path(MARK_ASIDE);
+        let mark = self.path(LEDGER_MARK);
+        let aside = self.path(MOVED_LEDGER_MARK);
         match (std::mem::replace(&mut self.is_ledger_down, is_down), is_down) {
             (false, true) => fs::rename(&mark, aside).and_then(|()| fs::create_dir(&mark)).unwrap(),
             (true, false) => fs::remove_dir(&mark).and_then(|()| fs::rename(aside, &mark)).unwrap(),
@@ -216,7 +217,7 @@ impl Stores {
         let mut snapshot: Snapshot = serde_json::from_str(&json).unwrap();
         if self.uses_crm {
             let (visits, neighbour, tallies): (i64, String, i64) =
-                sqlx::query_as(CRM_SIGHT).fetch_one(&mut self.crm.connection).await.unwrap();
+                sqlx::query_as(CRM_SNAPSHOT).fetch_one(&mut self.crm.connection).await.unwrap();
             snapshot.rows.insert("crm/visits".into(), visits as u64);
             snapshot.neighbour += &neighbour;
             snapshot.leftovers += tallies as u64;

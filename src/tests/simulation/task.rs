@@ -78,7 +78,7 @@ pub enum Task {
     Reapply,
     Revoke,
     AskStanding,
-    /// The application adds a contact, whose id this number decides.
+    /// The application adds a contact for the tenant. Its id is derived from this number.
     WriteLate(usize),
     /// The neighbour mentions one of the tenant's contacts, if any is left.
     AddBlocker,
@@ -92,7 +92,7 @@ pub enum Answer {
     Ignored,
     Cancelled,
     TooLate,
-    /// A `cancel`, `release` or `resume` that the tool declines, and not one that meets a fault.
+    /// The tool declined a `cancel`, `release` or `resume`. A transient fault is an error instead.
     Refused,
     Standing(Standing),
 }
@@ -139,10 +139,8 @@ impl Task {
             Self::Resend => reconcile::resend(deployment, None).await?,
             Self::StartUp => restores::catch_up_on_running(deployment).await?,
             Self::Request { has_grace } => {
-                let row = KnownTenant::of(deployment, TENANT)
-                    .await?
-                    .row
-                    .ok_or_else(|| deployment.tenants.unknown_tenant(&KEY))?;
+                let tenant = KnownTenant::of(deployment, TENANT).await?;
+                let row = tenant.row.ok_or_else(|| deployment.tenants.unknown_tenant(&KEY))?;
                 let after = Duration::from_secs(if *has_grace { 1800 } else { 0 });
                 request::submit(deployment, &row, decision, Terms { after, ..Terms::default() }, &[]).await?;
             }
@@ -195,9 +193,8 @@ impl fmt::Display for Task {
 async fn change(deployment: &Deployment, scope: Scope, change: Change<'_>, decision: &Decision) -> Result<()> {
     match scope {
         Scope::Hold => {
-            suspensions::change_hold(deployment, &KnownTenant::of(deployment, TENANT).await?, change, decision)
-                .await
-                .map(drop)
+            let tenant = KnownTenant::of(deployment, TENANT).await?;
+            suspensions::change_hold(deployment, &tenant, change, decision).await.map(drop)
         }
         Scope::Pause => suspensions::change_pause(deployment, change, decision).await.map(drop),
     }

@@ -1,5 +1,5 @@
-//! The handlers that are under way, the broker and the stores. It makes one move at a time, and has
-//! the rules judge each.
+//! The simulation's state: the handlers that are under way, the broker and the stores. `World` makes one move at a
+//! time, and checks the invariants after each.
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -8,7 +8,7 @@ use super::driver::{self, FaultMode, FaultPoint, Halt};
 use super::proxy::{Owner, Proxy};
 use super::record::Record;
 use super::rules::{HandlerMemory, Memory, Step, Verdict};
-use super::scenario::{REPLICAS, Role, Scenario};
+use super::scenario::{MAX_HANDLERS, Role, Scenario};
 use super::schema::Migration;
 use super::situations;
 use super::snapshot::Snapshot;
@@ -39,7 +39,7 @@ pub struct World<'a> {
     pub halted: Vec<Handler<'a>>,
     pub memory: Memory,
     /// The task of the last move, if that changed nothing.
-    pub fruitless_task: Option<&'static str>,
+    pub ineffective_task: Option<&'static str>,
     backup: Option<(Backup, Memory)>,
     /// How many handlers have been started.
     pub started: usize,
@@ -67,14 +67,14 @@ impl<'a> World<'a> {
             snapshot,
             halted,
             memory,
-            fruitless_task: None,
+            ineffective_task: None,
             backup: None,
             started: 0,
         }
     }
 
     pub async fn start(&mut self, task: Task, fault: Option<(FaultPoint, FaultMode)>) -> Verdict {
-        if self.halted.len() == REPLICAS {
+        if self.halted.len() == MAX_HANDLERS {
             self.kill_one().await;
         }
         let is_free = |process: &usize| self.halted.iter().all(|handler| handler.process != *process);
@@ -97,7 +97,7 @@ impl<'a> World<'a> {
         self.advance(handler, fault, false).await
     }
 
-    /// Returns the indexes in `halted` of the handlers that no lock holds up.
+    /// Returns the indexes in `halted` of the handlers that are not waiting for a lock.
     pub async fn wakeable(&mut self) -> Vec<usize> {
         loop {
             let is_free = |at: &usize| !self.proxy.waits_for_another(self.halted[*at].id);
@@ -105,8 +105,8 @@ impl<'a> World<'a> {
             if !free.is_empty() || self.halted.is_empty() {
                 return free;
             }
-            // All wait for each other, and PostgreSQL will fail one of them.
-            self.record.count_once("met: a deadlock");
+            // The handlers are deadlocked. Wait until PostgreSQL aborts one of them.
+            self.record.count_once("locks: a deadlock");
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;
             self.proxy.finish_unblocked().await;
         }
@@ -119,7 +119,7 @@ impl<'a> World<'a> {
         is_new: bool,
     ) -> Verdict {
         let (halt, faulted_statement) = driver::run(self.proxy, handler.id, handler.future.as_mut(), fault).await;
-        let mut line = format!("#{} {}{}", handler.id, handler.task, if is_new { "" } else { " goes on" });
+        let mut line = format!("#{} {}{}", handler.id, handler.task, if is_new { "" } else { " resumes" });
         let has_fault = faulted_statement.is_some();
         if let Some(((_, mode), sql)) = fault.zip(faulted_statement) {
             self.record.count(format!("fault: a handler {mode} a statement").replace('_', " "));
@@ -129,7 +129,7 @@ impl<'a> World<'a> {
             Halt::Done(Ok(answer)) => line += &format!(": {answer:?}"),
             Halt::Done(Err(fault)) => line += &format!(": {:?}", fault.kind),
             Halt::Blocked => {
-                self.record.count("met: a wait for another handler's lock");
+                self.record.count("locks: a wait for another handler's lock");
                 line += ", and waits for a lock";
             }
             Halt::Dead | Halt::Frozen => {}
@@ -147,7 +147,7 @@ impl<'a> World<'a> {
         let after = self.stores.snapshot().await;
         let before = std::mem::replace(&mut self.snapshot, after);
         self.record.note(line, &self.snapshot);
-        self.fruitless_task = (before == self.snapshot).then(|| task.name());
+        self.ineffective_task = (before == self.snapshot).then(|| task.name());
         let answer = if let Halt::Done(Ok(answer)) = &halt { Some(answer) } else { None };
         let step = Step {
             before: &before,
@@ -158,7 +158,7 @@ impl<'a> World<'a> {
             has_fault,
         };
         self.record.count_situations(situations::of_step(&step, self.scenario.role_for(&task)));
-        let verdict = self.memory.judge(&step, &mut handler_memory);
+        let verdict = self.memory.check(&step, &mut handler_memory);
         if let Some(handler) = self.halted.last_mut().filter(|_| is_halted) {
             handler.handler_memory = handler_memory;
         }
@@ -171,7 +171,7 @@ impl<'a> World<'a> {
         self.redeliver(&task);
     }
 
-    /// A message that was not acknowledged comes again.
+    /// Puts the task's message back, if it has one, as a broker does with a message that was not acknowledged.
     fn redeliver(&self, task: &Task) {
         if let Task::Deliver(envelope) = task {
             self.broker.borrow_mut().push(envelope.clone());
@@ -191,10 +191,10 @@ impl<'a> World<'a> {
         }
     }
 
-    /// Takes a new snapshot after a move that is the simulation's own, and that the rules therefore do not judge.
+    /// Takes a new snapshot after a move that ran no handler. The invariants are not checked for such a move.
     pub async fn refresh(&mut self, line: impl Into<String>) {
         self.snapshot = self.stores.snapshot().await;
-        self.fruitless_task = None;
+        self.ineffective_task = None;
         self.record.note(line.into(), &self.snapshot);
     }
 
@@ -202,7 +202,7 @@ impl<'a> World<'a> {
         if !self.stores.migrate(migration).await {
             return self.refresh(format!("the migration {migration:?} gives up on a lock")).await;
         }
-        self.memory.late_rows.0 |= migration.brings_rows();
+        self.memory.late_rows.0 |= migration.adds_rows();
         self.record.count_situations(situations::of_migration(migration, &self.snapshot));
         self.refresh(format!("the migration {migration:?} commits")).await;
     }
@@ -223,11 +223,11 @@ impl<'a> World<'a> {
         self.stores.restore(backup, with_crm).await;
         self.memory = memory.clone();
         self.memory.is_crm_ahead |= self.scenario.uses_crm && !with_crm;
-        // The rows are on other pages than they were, so a lane's cursor may have passed some.
+        // The restore has moved rows to other pages, so a lane's cursor may skip some.
         self.memory.late_rows.0 = true;
         self.stores.set_ledger_down(false);
         let before = self.snapshot.clone();
-        self.refresh(if self.memory.is_crm_ahead { "app alone is restored" } else { "all is restored" }).await;
+        self.refresh(if self.memory.is_crm_ahead { "app alone is restored" } else { "everything is restored" }).await;
         self.record.count_situations(situations::of_restore(&before, &self.snapshot));
         self.start(Task::StartUp, None).await
     }

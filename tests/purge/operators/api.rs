@@ -20,7 +20,8 @@ async fn every_route_demands_a_live_token_with_its_scope() {
         callers.push((scope, Some(world.token(scope, scope).await)));
     }
     let mut server = world.serve("api").await;
-    let mut api = Api::new(&server.ready().await, callers[3].1.as_ref().unwrap());
+    let read_token = callers[3].1.as_ref().unwrap();
+    let mut api = Api::new(&server.ready().await, read_token);
     let mut paths = api.get("/v1/openapi.json").await.1["paths"].as_object().unwrap().clone();
     paths.insert("/v1/openapi.json".into(), json!({ "get": { "security": [{ "token": ["read"] }] } }));
     assert!(paths.len() > 20);
@@ -29,7 +30,7 @@ async fn every_route_demands_a_live_token_with_its_scope() {
         for (method, operation) in methods.as_object().unwrap() {
             for (caller, token) in &callers {
                 api.token = token.clone();
-                // With no reason in the body, an admitted call decides nothing.
+                // The body has no `reason`, so even an authorized call changes nothing.
                 let (status, _) = api.call(method.to_uppercase().parse().unwrap(), &path, &json!({})).await;
                 let expected: &[u16] = match *caller {
                     "none" | "unknown" | "revoked" => &[401],
@@ -54,19 +55,13 @@ async fn every_route_demands_a_live_token_with_its_scope() {
     ] {
         assert_eq!(api.get(path).await.0, status, "{path}");
     }
-    assert_eq!(
-        world
-            .db
-            .count(&format!("tenant_purge.tokens t WHERE t::text LIKE '%{}%'", callers[3].1.as_ref().unwrap()))
-            .await,
-        0
-    );
+    assert_eq!(world.db.count(&format!("tenant_purge.tokens t WHERE t::text LIKE '%{read_token}%'")).await, 0);
     assert_eq!(world.db.count("tenant_purge.requests").await, 0);
     world.db.assert_untouched().await;
 }
 
 #[tokio::test]
-async fn an_application_requests_once_and_staff_see_it_through() {
+async fn an_applications_request_is_idempotent_and_an_operator_retries_it_to_completion() {
     let mut world = with_a_blocker(Queue::RabbitMq).await;
     world.run(&["migrate"]).await.succeeded();
     let tokens = (world.token("app", "request").await, world.token("staff", "read,request,operate").await);
@@ -87,7 +82,7 @@ async fn an_application_requests_once_and_staff_see_it_through() {
     assert_eq!(app.post("/v1/tenants/1/cancel", json!({})).await.1["state"], "cancelled");
     world.db.assert_untouched().await;
 
-    // The blocker comes after the boundary.
+    // Remove the blocker so that the preflight passes, and put it back at the boundary.
     world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
     world.db.run(&on_event("boundary", "true", "UPDATE awards SET contact_id = 101")).await;
     staff.post(purge, json!({ "after": "0s" })).await;
@@ -102,7 +97,8 @@ async fn an_application_requests_once_and_staff_see_it_through() {
     assert_eq!(app.post(purge, json!({})).await.1, status);
     assert_eq!(staff.post("/v1/reapply", json!({})).await.1["items"][0]["outcome"], "still_deleted");
 
-    let (mut states, mut path): (Vec<Value>, _) = (Vec::new(), Some("/v1/purges?limit=1".to_owned()));
+    let mut states: Vec<Value> = Vec::new();
+    let mut path = Some("/v1/purges?limit=1".to_owned());
     while let Some(next) = path {
         let page = staff.get(&next).await.1;
         states.extend(page["items"].as_array().unwrap().iter().map(|status| status["state"].clone()));
@@ -116,7 +112,8 @@ async fn an_application_requests_once_and_staff_see_it_through() {
 async fn the_console_refuses_forms_from_elsewhere_and_sessions_of_revoked_tokens() {
     let world = crm(Queue::InProcess).await;
     world.run(&["migrate"]).await.succeeded();
-    let (token, mut server) = (world.token("viewer", "read").await, world.serve("api").await);
+    let token = world.token("viewer", "read").await;
+    let mut server = world.serve("api").await;
     let url = server.ready().await["api"].as_str().unwrap().to_owned();
     let post = |path: &str, body: String| {
         HTTP.post(format!("{url}{path}")).header("content-type", "application/x-www-form-urlencoded").body(body)

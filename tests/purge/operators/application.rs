@@ -23,7 +23,8 @@ const CANCEL: &str = "SELECT tenant_purge.cancel('1', 'changed their mind', 'use
 
 #[tokio::test]
 async fn the_application_can_request_and_cancel_and_nothing_else() {
-    let (mut world, notices) = (crm(Queue::InProcess).await, Stub::new(|_, _| Some(().into_response())).await);
+    let mut world = crm(Queue::InProcess).await;
+    let notices = Stub::new(|_, _| Some(().into_response())).await;
     world.db.run("CREATE TABLE harness.billing AS SELECT id, 'on' AS state FROM workspaces").await;
     world.config.tables += "'harness.billing' = { keep = 'for the test' }";
     world.config.app = "settings = { 'app.tenant' = 'tenant {tenant}' }".into();
@@ -88,7 +89,7 @@ async fn the_application_can_request_and_cancel_and_nothing_else() {
 }
 
 #[tokio::test]
-async fn its_request_waits_for_holds_refusals_and_the_rate_limit_and_cannot_be_cancelled_once_started() {
+async fn a_request_in_sql_waits_for_holds_refusals_and_the_rate_limit_and_cannot_be_cancelled_once_started() {
     let mut world = crm(Queue::RabbitMq).await;
     world.db.run("CREATE TABLE harness.debts AS SELECT 1 AS id; INSERT INTO workspaces VALUES (3)").await;
     world.config.tables += "'harness.debts' = { keep = 'for the test' }";
@@ -97,7 +98,9 @@ async fn its_request_waits_for_holds_refusals_and_the_rate_limit_and_cannot_be_c
     world.config.limits += "grace_period = '0s'\npurges_per_hour = 1";
     world.decide(&["delete", "3", "--yes"]).await.succeeded();
     world.decide(&["hold", "1"]).await.succeeded();
-    let (role, _worker, gate) = (application_role(&world).await, world.serve_all().await, world.db.close_gate().await);
+    let role = application_role(&world).await;
+    let _worker = world.serve_all().await;
+    let gate = world.db.close_gate().await;
     as_role(&world, &role, REQUEST).await.unwrap();
     let waits = async |why: &str| {
         world.db.run("UPDATE tenant_purge.requests SET recheck_at = NULL").await;

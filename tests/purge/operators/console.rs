@@ -18,9 +18,11 @@ async fn an_operator_signs_in_watches_a_purge_and_retries_its_dead_letter_by_key
         .await;
     world.run(&["delete", "7", "--yes", "--reason", "The trial ended"]).await.succeeded();
     world.run(&["request", "2", "--yes", "--reason", "Closed their account"]).await.succeeded();
-    let (token, gate, mut worker) =
-        (world.token("on-call", "read,request,operate").await, world.db.close_gate().await, world.serve_all().await);
-    let (url, browser) = (worker.ready().await["api"].as_str().unwrap().to_owned(), Browser::start().await);
+    let token = world.token("on-call", "read,request,operate").await;
+    let gate = world.db.close_gate().await;
+    let mut worker = world.serve_all().await;
+    let url = worker.ready().await["api"].as_str().unwrap().to_owned();
+    let browser = Browser::start().await;
 
     browser.visit(&url).await;
     browser.press("[name=token]", &format!("wrong{ENTER}")).await;
@@ -36,7 +38,7 @@ async fn an_operator_signs_in_watches_a_purge_and_retries_its_dead_letter_by_key
     browser.shows("#blockers", "Such as: ctid").await;
     browser.look("blockers").await;
     browser.visit(&url).await;
-    // The blocker goes, and comes back after the boundary.
+    // Remove the blocker so that the preflight passes, and put it back at the boundary.
     world.db.run(&on_event("boundary", "true", "UPDATE awards SET contact_id = 101")).await;
     world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
     browser.shows("td", "remove:app").await;

@@ -1,4 +1,4 @@
-//! Input at each limit of `docs/limits.md` is taken, and input past it is refused.
+//! Input at each limit of `docs/limits.md` is accepted, and input past it is refused.
 
 use axum::response::IntoResponse;
 use reqwest::Method;
@@ -9,7 +9,7 @@ use crate::support::stub::Stub;
 use crate::support::{Queue, World};
 use crate::workflow::crm;
 
-/// Adds spaces, which JSON and TOML ignore.
+/// Pads `text` to `bytes` bytes with spaces, which JSON and TOML ignore.
 fn padded(text: impl ToString, bytes: usize) -> String {
     let text = text.to_string();
     format!("{text}{}", " ".repeat(bytes - text.len()))
@@ -97,7 +97,8 @@ async fn the_api_and_the_console_refuse_what_is_too_long() {
         let request = HTTP.post(format!("{}{path}", api.url)).bearer_auth(&token).header("content-type", kind);
         request.body(body).send().await.unwrap().status().as_u16()
     };
-    let (reason, form) = (json!({ "reason": "a test" }), format!("token={token}"));
+    let reason = json!({ "reason": "a test" });
+    let form = format!("token={token}");
     for (bytes, statuses) in [((64 << 10) + 1, [413, 413]), (64 << 10, [200, 303])] {
         let held = post("/v1/tenants/2/hold", "application/json", padded(&reason, bytes)).await;
         let signed_in = post("/sign-in", "application/x-www-form-urlencoded", padded(&form, bytes)).await;
@@ -124,7 +125,7 @@ async fn the_api_and_the_console_refuse_what_is_too_long() {
     world.db.assert_untouched().await;
 }
 
-/// A service that has nothing, and gives this answer to `remove`.
+/// Adds a service that always counts zero resources, and answers `/remove` with `removal`.
 async fn with_service(removal: String, ids: &str) -> (World, Stub) {
     let stub = Stub::new(move |call, _| {
         let answer = match call.target.as_str() {

@@ -1,4 +1,4 @@
-//! Restores to a time in the grace period, or before a request or a pause.
+//! What happens after a restore to a time in the grace period, or to before a request or a pause.
 
 use serde_json::json;
 
@@ -67,7 +67,8 @@ async fn revoking_a_tenant_that_is_not_back_says_so_and_needs_confirming() {
     let refused = world.start(&["ledger", "revoke", "1", "--reason", "a test"]).type_in("").await;
     assert!(refused.code == 2 && refused.stderr.contains("Tenant 1 is NOT back"), "{refused:?}");
 
-    let (token, mut server) = (world.token("staff", "operate").await, world.serve("api").await);
+    let token = world.token("staff", "operate").await;
+    let mut server = world.serve("api").await;
     let api = crate::support::api::Api::new(&server.ready().await, &token);
     assert_eq!(api.post("/v1/tenants/1/revoke", json!({})).await.0, 409);
     assert_eq!(world.ledger_kinds(), ["intent", "completed"]);

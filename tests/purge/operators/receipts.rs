@@ -7,7 +7,7 @@ use crate::support::keys::Keys;
 use crate::support::{Database, Process, Queue, Run};
 use crate::workflow::{crm, with_a_blocker};
 
-/// Runs the command in an empty folder, with no database.
+/// Runs `receipt --verify` in an empty folder, with no database.
 async fn verify(receipt: &str, public_key: &str) -> Run {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("receipt.json"), receipt).unwrap();
@@ -29,7 +29,9 @@ fn fields(value: &Value, at: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn a_receipt_verifies_anywhere_until_any_field_is_changed_and_outlives_a_restore() {
-    let (mut world, keys, other) = (with_a_blocker(Queue::InProcess).await, Keys::new(), Database::new("", "").await);
+    let mut world = with_a_blocker(Queue::InProcess).await;
+    let keys = Keys::new();
+    let other = Database::new("", "").await;
     let receipts = "[receipts]\nsigning_key = '${KEY}'\nnot_covered = { backups = '<expire> after 35 days' }\n";
     world.env.push(("KEY", keys.private.clone()));
     world.config.others = receipts.into();

@@ -16,8 +16,8 @@ fn outcomes(run: &Run) -> Vec<String> {
         .collect()
 }
 
-/// Checks the standing through the command and through the SQL function, which must agree.
-async fn gate(world: &World, tenant: &str) -> Value {
+/// Returns the tenant's standing, and asserts that the command and the SQL function agree on it.
+async fn checked_standing(world: &World, tenant: &str) -> Value {
     let standing = world.standing(tenant).await;
     assert_eq!(
         standing,
@@ -27,8 +27,8 @@ async fn gate(world: &World, tenant: &str) -> Value {
     standing
 }
 
-/// Reads all that a dry run could have written.
-async fn writes(world: &World) -> (Vec<String>, Vec<Value>) {
+/// Reads the state that a dry run must leave unchanged.
+async fn writable_state(world: &World) -> (Vec<String>, Vec<Value>) {
     let sql = "SELECT concat((SELECT count(*) FROM tenant_purge.events), '/', (SELECT count(*) FROM tenant_purge.entries), '/', (SELECT last_value FROM keys))";
     (world.db.texts(sql).await, world.ledger())
 }
@@ -36,12 +36,14 @@ async fn writes(world: &World) -> (Vec<String>, Vec<Value>) {
 #[tokio::test]
 async fn a_restored_tenant_is_refused_at_once_and_purged_again_and_a_new_one_with_an_old_key_is_not() {
     for queue in QUEUES {
-        let (mut world, notices) = (crm(queue).await, Stub::new(|_, _| Some(().into_response())).await);
+        let mut world = crm(queue).await;
+        let notices = Stub::new(|_, _| Some(().into_response())).await;
         world.config.others = format!("[notices]\nurl = '{}'\nsecret = 'a secret'", notices.url);
         world.config.limits += "purges_per_hour = 3";
         world.db.run("CREATE SEQUENCE keys START 3 OWNED BY workspaces.id").await;
         world.run(&["migrate"]).await.succeeded();
-        let (token, backup) = (world.token("gate", "standing").await, world.db.back_up().await);
+        let token = world.token("gate", "standing").await;
+        let backup = world.db.back_up().await;
         let sign_up = "INSERT INTO workspaces VALUES (nextval('keys')); INSERT INTO visits VALUES (currval('keys'))";
         world.db.run(&format!("{sign_up}; {sign_up}")).await;
         world.decide(&["delete", "1", "3", "4", "--yes"]).await.succeeded();
@@ -52,13 +54,13 @@ async fn a_restored_tenant_is_refused_at_once_and_purged_again_and_a_new_one_wit
             [world.standing("1").await, world.standing("3").await, world.standing("4").await],
             ["deleted", "active", "deleted"]
         );
-        let before = writes(&world).await;
+        let before = writable_state(&world).await;
         let dry_run = world.run(&["reapply"]).await;
         assert_eq!(
             (dry_run.code, outcomes(&dry_run)),
             (1, ["1 back", "3 different_tenant", "4 still_deleted"].map(String::from).into())
         );
-        assert_eq!(writes(&world).await, before);
+        assert_eq!(writable_state(&world).await, before);
         world.db.assert_untouched().await;
 
         let mut worker = world.serve_all().await;
@@ -72,7 +74,11 @@ async fn a_restored_tenant_is_refused_at_once_and_purged_again_and_a_new_one_wit
                 .any(|call| call.json()["type"] == "tenant.restored" && call.json()["data"]["tenant"] == "1")
         );
         assert_eq!(
-            [gate(&world, "001").await, gate(&world, "2").await, gate(&world, "3").await],
+            [
+                checked_standing(&world, "001").await,
+                checked_standing(&world, "2").await,
+                checked_standing(&world, "3").await
+            ],
             ["deleted", "active", "active"]
         );
         assert_eq!(Api::new(&serving, &token).get("/v1/tenants/1/standing").await.1["standing"], "deleted");
@@ -97,7 +103,8 @@ async fn a_restored_tenant_is_refused_at_once_and_purged_again_and_a_new_one_wit
 async fn a_running_watcher_notices_a_restore_by_itself() {
     let world = crm(Queue::RabbitMq).await;
     world.run(&["migrate"]).await.succeeded();
-    let (backup, _worker) = (world.db.back_up().await, world.serve_all().await);
+    let backup = world.db.back_up().await;
+    let _worker = world.serve_all().await;
     world.purges_cleanly().await;
     world.db.restore(&backup).await;
     world
@@ -110,7 +117,8 @@ async fn a_running_watcher_notices_a_restore_by_itself() {
 #[tokio::test]
 async fn a_restore_from_before_the_first_migrate_or_from_the_middle_of_a_purge_ends_purged() {
     let world = crm(Queue::InProcess).await;
-    let (early, closed) = (world.db.back_up().await, world.db.close_gate().await);
+    let early = world.db.back_up().await;
+    let closed = world.db.close_gate().await;
     let purge = world.start_delete();
     world.db.until_blocked().await;
     let middle = world.db.back_up().await;
@@ -144,12 +152,13 @@ async fn an_unreadable_entry_or_ledger_is_never_taken_for_none_and_stops_no_othe
     std::fs::rename(world.path("ledger"), world.path("elsewhere")).unwrap();
     world.run(&["reapply"]).await.refused("has no deployment.json");
     world.run(&["standing", "2"]).await.refused("has no deployment.json");
-    assert_eq!(gate(&world, "1").await, "deleted");
+    assert_eq!(checked_standing(&world, "1").await, "deleted");
 }
 
 #[tokio::test]
 async fn a_bucket_that_is_restored_alone_is_purged_again() {
-    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new().await);
+    let mut world = crm(Queue::InProcess).await;
+    let bucket = Bucket::new().await;
     bucket.put("w/2/logo").await;
     let expected = bucket.contents().await;
     world.config.others = bucket.section();
@@ -164,7 +173,8 @@ async fn a_bucket_that_is_restored_alone_is_purged_again() {
 
 #[tokio::test]
 async fn an_upload_that_lands_after_completion_is_purged_under_a_new_request() {
-    let (mut world, bucket) = (crm(Queue::RabbitMq).await, Bucket::new().await);
+    let mut world = crm(Queue::RabbitMq).await;
+    let bucket = Bucket::new().await;
     bucket.put("w/2/logo").await;
     let expected = bucket.contents().await;
     world.config.others = bucket.section();
@@ -194,14 +204,14 @@ async fn a_revoked_deletion_lets_the_restored_tenant_live() {
     let kinds: Vec<Value> =
         world.run(&["ledger", "show", "1"]).await.lines().iter().map(|entry| entry["kind"].clone()).collect();
     assert_eq!(kinds, ["requested", "intent", "completed", "revoked"]);
-    assert_eq!(gate(&world, "1").await, "active");
+    assert_eq!(checked_standing(&world, "1").await, "active");
 
-    // Restored once more, it has its due request back, and still stays.
+    // A second restore brings back the due request, but the revocation still keeps the tenant from being purged.
     world.db.restore(&backup).await;
     assert_eq!(world.run(&["reapply", "--apply"]).await.succeeded()["outcome"], "no_entry");
     let _worker = world.serve_all().await;
     world.reaches("cancelled").await;
-    assert_eq!(gate(&world, "1").await, "active");
+    assert_eq!(checked_standing(&world, "1").await, "active");
     world.db.assert_untouched().await;
 }
 
@@ -213,7 +223,7 @@ async fn without_a_fingerprint_the_operator_must_name_the_tenant() {
     let backup = world.db.back_up().await;
     run("delete 1 --yes --reason x").await.succeeded();
     world.db.run("INSERT INTO workspaces VALUES (1, 'Successor')").await;
-    assert_eq!(gate(&world, "1").await, "active");
+    assert_eq!(checked_standing(&world, "1").await, "active");
     world.db.restore(&backup).await;
     assert_eq!(run("reapply --apply").await.exited(1)["outcome"], "ambiguous");
     world.db.assert_untouched().await;

@@ -1,4 +1,5 @@
-//! A deleted tenant's key that has a row again: after a restore of the application's tables alone, or for a new tenant.
+//! A deleted tenant's key has a row again, because only the application's tables were restored or a new tenant has the
+//! key.
 
 use crate::support::{Database, Role, World, eventually};
 
@@ -44,7 +45,7 @@ async fn every_tenant_that_a_restore_of_the_applications_schema_brings_back_is_r
     }
 }
 
-/// Tenant 1 is purged from a second database that has a fence.
+/// Purges tenant 1 from a deployment whose second database has a fence. Returns that database too.
 async fn purged_behind_a_fence(key_type: &str) -> (World, Database) {
     let mut world = World::bare(
         &format!(

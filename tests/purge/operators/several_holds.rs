@@ -1,4 +1,5 @@
-//! Holds and pauses add up, and a decision that was made against an earlier state is refused.
+//! Several holds or pauses can be in force at once, and a decision that is based on an outdated view of them is
+//! refused.
 
 use serde_json::{Value, json};
 
@@ -58,7 +59,7 @@ impl Console {
         request.header("content-type", "application/x-www-form-urlencoded").body(body).send().await.unwrap()
     }
 
-    /// What the form of an action on a page would send, once a person has filled it in.
+    /// Loads a page, and returns the body that the form for `action` would submit once a person has filled it in.
     async fn open_form(&self, path: &str, action: &str) -> String {
         let page = HTTP.get(format!("{}{path}", self.url)).header("cookie", &self.cookie).send().await.unwrap();
         let page = page.text().await.unwrap();
@@ -74,7 +75,8 @@ impl Console {
 }
 
 async fn serve_console(world: &World) -> (crate::support::Process, Console, Api) {
-    let (token, mut worker) = (world.token("staff", "read,operate").await, world.serve_all().await);
+    let token = world.token("staff", "read,operate").await;
+    let mut worker = world.serve_all().await;
     let serving = worker.ready().await;
     (worker, Console::sign_in(&serving, &token).await, Api::new(&serving, &token))
 }
@@ -121,7 +123,7 @@ async fn the_api_lifts_only_the_hold_or_pause_that_it_names() {
 }
 
 #[tokio::test]
-async fn a_hold_is_shown_without_a_request_and_is_no_repeat_of_one_whose_release_a_restore_has_lost() {
+async fn a_hold_is_shown_without_a_request_and_is_not_merged_with_a_released_one_that_a_restore_brought_back() {
     let world = crm(Queue::InProcess).await;
     world.run(&["migrate"]).await.succeeded();
     let first = world.decide(&["hold", "1"]).await.succeeded();

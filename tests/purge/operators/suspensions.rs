@@ -9,7 +9,7 @@ use crate::support::{QUEUES, Queue, World};
 use crate::workflow::{crm, with_a_blocker};
 
 /// Waits until workers have taken the tenant's lane twice more, and done nothing with it.
-async fn until_turned_away(world: &World) {
+async fn until_lane_is_postponed(world: &World) {
     let seq = &world.db.texts("SELECT max(seq)::text FROM tenant_purge.lanes").await[0];
     world.db.until(&format!("SELECT FROM tenant_purge.lanes WHERE seq > {seq} + 1 AND attempts = 0")).await;
 }
@@ -21,11 +21,12 @@ async fn a_hold_and_a_pause_stop_removal_between_batches_and_spend_no_attempt() 
         let mut world = crm(queue).await;
         world.config.limits += "attempts = 1";
         world.request().await;
-        let (gate, _worker) = (world.db.close_gate().await, world.serve_all().await);
+        let gate = world.db.close_gate().await;
+        let _worker = world.serve_all().await;
         world.db.until_blocked().await;
         world.decide(stop).await.succeeded();
         gate.commit().await;
-        until_turned_away(&world).await;
+        until_lane_is_postponed(&world).await;
         let status = world.status().await;
         assert!(
             status["waiting"].as_str().unwrap().contains(words) && status["next"].as_str().unwrap().contains(go[0]),
@@ -74,21 +75,18 @@ async fn a_restore_to_before_a_cancel_or_a_hold_does_not_get_the_tenant_purged()
         world.decide(&[decision, "1"]).await.succeeded();
         world.db.restore(&backup).await;
         let _worker = world.serve_all().await;
-        match has_started {
-            true => until_turned_away(&world).await,
-            false => {
-                world
-                    .db
-                    .until("SELECT FROM tenant_purge.requests WHERE state = 'cancelled' OR waiting LIKE 'held by%'")
-                    .await
-            }
+        if has_started {
+            until_lane_is_postponed(&world).await;
+        } else {
+            let stopped = "SELECT FROM tenant_purge.requests WHERE state = 'cancelled' OR waiting LIKE 'held by%'";
+            world.db.until(stopped).await;
         }
         world.db.assert_untouched().await;
     }
 }
 
 #[tokio::test]
-async fn a_decision_takes_effect_while_the_ledger_is_away_and_the_boundary_waits_for_it() {
+async fn a_decision_takes_effect_while_the_ledger_is_unreachable_but_the_boundary_waits_for_the_ledger() {
     let world = crm(Queue::InProcess).await;
     world.run(&["migrate"]).await.succeeded();
     let _worker = world.serve_all().await;
@@ -118,20 +116,15 @@ async fn a_cancel_or_a_hold_that_races_the_boundary_has_exactly_one_winner() {
     let race = async |tenant: u64| {
         assert_eq!(api.post(&format!("/v1/tenants/{tenant}/purge"), json!({ "after": "0s" })).await.0, 200);
         tokio::time::sleep(Duration::from_millis(fastrand::Rng::with_seed(tenant).u64(..500))).await;
-        let (status, answer) = api
-            .post(
-                &format!("/v1/tenants/{tenant}/{}", if tenant.is_multiple_of(2) { "cancel" } else { "hold" }),
-                json!({}),
-            )
-            .await;
+        let decision = if tenant.is_multiple_of(2) { "cancel" } else { "hold" };
+        let (status, answer) = api.post(&format!("/v1/tenants/{tenant}/{decision}"), json!({})).await;
         assert!([200, 409].contains(&status), "{answer}");
         (status == 409 || answer["state"] == "executing").then(|| tenant.to_string())
     };
     let mut too_late = Vec::new();
     for tenants in (101..=300).collect::<Vec<u64>>().chunks(8) {
-        too_late.extend(
-            futures_util::future::join_all(tenants.iter().map(|tenant| race(*tenant))).await.into_iter().flatten(),
-        );
+        let outcomes = futures_util::future::join_all(tenants.iter().map(|tenant| race(*tenant))).await;
+        too_late.extend(outcomes.into_iter().flatten());
     }
     world
         .db

@@ -8,7 +8,8 @@ use crate::support::{Database, QUEUES, Queue, World};
 #[tokio::test]
 async fn a_worker_with_an_older_configuration_completes_nothing() {
     for queue in QUEUES {
-        let (mut world, bucket) = (crm(queue).await, Bucket::new().await);
+        let mut world = crm(queue).await;
+        let bucket = Bucket::new().await;
         bucket.put("w/1/logo").await;
         let older = world.config.clone();
         world.config.others = bucket.section();
@@ -71,7 +72,7 @@ async fn a_copy_of_the_database_removes_nothing() {
 }
 
 #[tokio::test]
-async fn a_restore_carries_on_once_it_is_adopted() {
+async fn a_restored_database_continues_its_purge_once_it_is_adopted() {
     let mut world = crm(Queue::InProcess).await;
     world.cross_boundary().await;
     world.db.run("UPDATE tenant_purge.identity SET system_identifier = 1").await;
@@ -179,20 +180,21 @@ async fn the_rate_limit_holds_across_commands_and_watchers() {
     waits_because(&world, "the rate limit").await;
 }
 
-const SUCCESSOR: &str = "UPDATE workspaces SET created_at = '2030-01-01' WHERE id = 1";
+/// Changes the fingerprint of tenant 1, as if its key had been given to a new tenant.
+const REPLACE_TENANT: &str = "UPDATE workspaces SET created_at = '2030-01-01' WHERE id = 1";
 
 #[tokio::test]
 async fn a_new_tenant_with_the_same_key_is_not_purged_for_the_old_ones_request() {
     let mut world = crm(Queue::InProcess).await;
     world.request().await;
-    world.db.change_neighbour(SUCCESSOR).await;
+    world.db.change_neighbour(REPLACE_TENANT).await;
     let worker = world.serve_all().await;
     waits_because(&world, "fingerprint").await;
     worker.stop().await;
 
     let mut world = crm(Queue::InProcess).await;
     world.cross_boundary().await;
-    world.db.change_neighbour(SUCCESSOR).await;
+    world.db.change_neighbour(REPLACE_TENANT).await;
     assert_failed(&world.delete().await.exited(1), "fingerprint (created_at) differs");
     world.db.assert_untouched().await;
     assert_eq!(world.decide(&["cancel", "1"]).await.succeeded()["state"], "cancelled");
@@ -208,7 +210,7 @@ async fn a_worker_that_wakes_after_the_purge_removes_nothing_of_a_successor() {
     let verifier = world.serve("verifier").await;
     world.db.until("SELECT FROM tenant_purge.lanes WHERE step = 'remove:app'").await;
     verifier.stop().await;
-    // It freezes while it reads the catalog: after the check of its authority, and before its batch.
+    // Freeze the worker while it reads the catalog, which is after it has checked its authority and before its batch.
     let catalog = world.db.begin("LOCK pg_catalog.pg_depend").await;
     let frozen = world.serve("participant").await;
     world.db.until_blocked().await;

@@ -20,7 +20,8 @@ async fn keys(bucket: &Bucket) -> BTreeSet<String> {
 
 #[tokio::test]
 async fn an_upload_while_finalization_waits_for_a_lock_is_found_by_a_new_verification() {
-    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::with(&["w/1/a", "w/2/a"]).await);
+    let mut world = crm(Queue::InProcess).await;
+    let bucket = Bucket::with(&["w/1/a", "w/2/a"]).await;
     world.config.others = bucket.section();
     world.config.app.clear();
     world.config.limits = "attempts = 100".into();
@@ -37,7 +38,8 @@ async fn an_upload_while_finalization_waits_for_a_lock_is_found_by_a_new_verific
 
 #[tokio::test]
 async fn an_upload_during_a_hold_after_the_verification_is_found_too() {
-    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::with(&["w/1/a", "w/2/a"]).await);
+    let mut world = crm(Queue::InProcess).await;
+    let bucket = Bucket::with(&["w/1/a", "w/2/a"]).await;
     world.config.others = bucket.section();
     world.config.app.clear();
     world.config.limits = "attempts = 100".into();
@@ -54,7 +56,7 @@ async fn an_upload_during_a_hold_after_the_verification_is_found_too() {
 }
 
 #[tokio::test]
-async fn an_object_that_two_tenants_own_rows_name_goes_when_both_are_purged_at_once() {
+async fn an_object_named_by_two_tenant_rows_is_deleted_when_both_tenants_are_purged_at_once() {
     let mut world = World::bare(
         "CREATE TABLE workspaces (id bigint PRIMARY KEY, name text, created_at timestamptz, logo text NOT NULL)",
         "INSERT INTO workspaces (id, logo) VALUES (:w, 'logos/:w.png')",
@@ -67,7 +69,7 @@ async fn an_object_that_two_tenants_own_rows_name_goes_when_both_are_purged_at_o
     world.db.run("INSERT INTO workspaces (id, logo) VALUES (3, 'logos/1.png')").await;
     world.run(&["migrate"]).await.succeeded();
     // Neither can complete until both have been verified.
-    world.db.run(STAND_BEFORE_COMPLETION).await;
+    world.db.run(BLOCK_FINALIZATION).await;
     let gate = world.db.close_gate().await;
     let purge = world.start(&["delete", "1", "3", "--yes", "--reason", "a test"]);
     let waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
@@ -82,8 +84,8 @@ async fn an_object_that_two_tenants_own_rows_name_goes_when_both_are_purged_at_o
     assert!(spared.contains(&json!({ "files": { "objects": 1 } })) && spared.contains(&json!({})), "{spared:?}");
 }
 
-/// Has the transaction that would complete a request stand at the gate, before its first lock.
-const STAND_BEFORE_COMPLETION: &str = "
+/// Makes the finalization block before its first lock, for as long as `Database::close_gate` is in effect.
+const BLOCK_FINALIZATION: &str = "
     CREATE FUNCTION harness.stand() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS $$ BEGIN
         PERFORM pg_advisory_xact_lock_shared(1) FROM tenant_purge.lanes JOIN tenant_purge.requests USING (job_id)
         WHERE step = 'verify' AND tenant = NEW.tenant;
@@ -97,7 +99,8 @@ async fn with_a_service(world: &mut World, cards: &[&str]) -> Arc<Mutex<BTreeSet
     let cards = Arc::new(Mutex::new(cards.iter().map(ToString::to_string).collect::<BTreeSet<_>>()));
     let held = cards.clone();
     let service = Stub::new(move |call, _| {
-        let (sent, mut held) = (call.json(), held.lock().unwrap());
+        let sent = call.json();
+        let mut held = held.lock().unwrap();
         let is_named = |id: &String| sent["ids"].as_array().is_some_and(|ids| ids.contains(&json!(id)));
         let count = json!({ "cards": held.iter().filter(|id| is_named(id)).count() });
         if call.target == "/remove" {
@@ -178,7 +181,7 @@ async fn delete_forgets_expired_keys_where_no_watcher_runs() {
 }
 
 #[tokio::test]
-async fn ids_that_name_nothing_block_unless_a_neighbours_do_or_that_is_waived() {
+async fn ids_that_find_nothing_block_unless_a_neighbours_ids_find_something_or_the_rule_is_waived() {
     let mut world = crm(Queue::InProcess).await;
     with_a_service(&mut world, &["201"]).await;
     world.run(&["plan", "1"]).await.succeeded();

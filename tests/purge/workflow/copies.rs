@@ -1,4 +1,5 @@
-//! Copies of production that look like it, or that still point at its stores.
+//! A copy of the production database removes nothing, even if it has the same address or still uses production's
+//! stores.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +14,9 @@ use crate::support::bucket::Bucket;
 use crate::support::stub::Stub;
 use crate::support::{Database, Queue, Role, server};
 
-/// Imitates a hosted pooler: one host, port and database name for all, and the server is chosen by the end of the
-/// user's name or of `options`. Here that is the name of another database on the same server, which therefore has
-/// the same system identifier, as a physical clone has. Returns the port.
+/// Starts a proxy that imitates a hosted pooler, and returns its port. All clients use the same host, port and database
+/// name, and a suffix of the user name or of `options` selects the server. Here the suffix names a database on the one
+/// test server, so all targets have the same system identifier, as physical clones do.
 async fn routing_pooler() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
@@ -58,11 +59,13 @@ fn by_options(port: u16, db: &Database) -> String {
 async fn a_clone_behind_the_same_host_port_and_name_is_a_copy() {
     let port = routing_pooler().await;
     for url in [by_user, by_options] {
-        let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::with(&["w/1/a", "w/2/a"]).await);
+        let mut world = crm(Queue::InProcess).await;
+        let bucket = Bucket::with(&["w/1/a", "w/2/a"]).await;
         world.config.others = bucket.section();
         world.env = vec![("DATABASE_URL", url(port, &world.db))];
         world.run(&["migrate"]).await.succeeded();
-        let (clone, objects) = (world.db.copy().await, bucket.contents().await);
+        let clone = world.db.copy().await;
+        let objects = bucket.contents().await;
 
         world.env = vec![("DATABASE_URL", url(port, &clone))];
         world.delete().await.refused("looks like a copy");
@@ -76,7 +79,8 @@ async fn a_clone_behind_the_same_host_port_and_name_is_a_copy() {
 
 #[tokio::test]
 async fn two_databases_behind_one_pooler_can_both_take_part() {
-    let (port, mut world) = (routing_pooler().await, crm(Queue::InProcess).await);
+    let port = routing_pooler().await;
+    let mut world = crm(Queue::InProcess).await;
     let other = Database::new("CREATE TABLE hits (workspace_id bigint)", "INSERT INTO hits VALUES (:w)").await;
     world.env = vec![("DATABASE_URL", by_user(port, &world.db))];
     world.config.others = format!(
@@ -103,9 +107,11 @@ async fn a_copy_is_refused_by_name_while_it_points_at_a_store_of_its_original() 
     };
     world.config.others = stores(&bucket, "production", "production");
     world.run(&["migrate"]).await.succeeded();
-    let (copy, objects) = (world.db.copy().await, bucket.contents().await);
+    let copy = world.db.copy().await;
+    let objects = bucket.contents().await;
     world.env = vec![("DATABASE_URL", copy.url(Role::Superuser))];
-    (world.config.deployment, world.config.ledger) = (format!("staging-{}", copy.name), "staging".into());
+    world.config.deployment = format!("staging-{}", copy.name);
+    world.config.ledger = "staging".into();
 
     for (others, name) in [
         (stores(&bucket, "staging", "staging"), "the participant `files`"),
@@ -128,7 +134,7 @@ async fn a_copy_is_refused_by_name_while_it_points_at_a_store_of_its_original() 
 }
 
 #[tokio::test]
-async fn a_copy_from_before_the_first_migrate_is_told_by_the_ledger() {
+async fn a_copy_from_before_the_first_migrate_is_detected_through_the_ledger() {
     let mut world = crm(Queue::InProcess).await;
     let copy = world.db.copy().await;
     world.run(&["migrate"]).await.succeeded();

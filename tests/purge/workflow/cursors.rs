@@ -1,10 +1,11 @@
 //! A cursor that another release has stored is never misread, and costs the purge no round.
-//! `formats` also finishes the purges that earlier releases left in the middle of a split.
+//! The tests in `formats` also cover this, with purges that earlier releases left split across lanes.
 
 use crate::support::World;
 
-/// Purges a tenant whose pass splits into three lanes. The first `changed` cursors that are stored for those `lanes`
-/// are replaced by `foreign`, an expression of `stored`, as if a worker of another release had written them.
+/// Purges a tenant whose pass splits into three lanes. `lanes` is an SQL condition on a lane. The first `changed`
+/// cursors that such lanes store are replaced, as if a worker of another release had written them. `foreign` is the SQL
+/// expression for the replacement, in which `stored` is the original cursor.
 async fn purge_with_foreign_cursors(lanes: &str, changed: usize, foreign: &str) {
     let mut world = World::new(
         "CREATE TABLE events (workspace_id bigint REFERENCES workspaces); CREATE INDEX ON events (workspace_id)",

@@ -1,4 +1,4 @@
-//! Faults are retried or fail the request, and an operator can retry that.
+//! A fault is either retried or fails the request, and an operator can retry a failed request.
 
 use serde_json::json;
 
@@ -55,7 +55,7 @@ async fn a_writer_that_keeps_adding_rows_fails_the_third_verification_with_the_c
     }
 }
 
-/// A kept row refers to one of the tenant's contacts.
+/// The `crm` application with a blocker: a row of the kept table `awards` refers to one of the tenant's contacts.
 pub async fn with_a_blocker(queue: Queue) -> World {
     let mut world = crm(queue).await;
     world.db.change_neighbour("CREATE TABLE awards (contact_id bigint REFERENCES contacts ON DELETE CASCADE); INSERT INTO awards VALUES (101)").await;
@@ -112,7 +112,8 @@ async fn a_retry_keeps_its_totals() {
 
 #[tokio::test]
 async fn a_participant_that_a_retry_drops_must_be_waived() {
-    let (mut world, bucket) = (with_a_blocker(Queue::InProcess).await, Bucket::new().await);
+    let mut world = with_a_blocker(Queue::InProcess).await;
+    let bucket = Bucket::new().await;
     world.config.others = bucket.section();
     world.blocks("awards").await;
     world.db.change_neighbour("UPDATE awards SET contact_id = 201").await;
@@ -125,8 +126,9 @@ async fn a_participant_that_a_retry_drops_must_be_waived() {
 #[tokio::test]
 async fn a_transient_fault_is_retried_until_the_attempts_run_out() {
     for queue in QUEUES {
-        let (mut world, bucket, proxy) =
-            (crm(queue).await, Bucket::new().await, Proxy::to(&server("AWS_ENDPOINT_URL")).await);
+        let mut world = crm(queue).await;
+        let bucket = Bucket::new().await;
+        let proxy = Proxy::to(&server("AWS_ENDPOINT_URL")).await;
         bucket.put("w/1/logo").await;
         world.config.others = bucket.section();
         world.config.limits += "attempts = 3";

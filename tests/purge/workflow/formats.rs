@@ -17,7 +17,7 @@ const ROWS: &str = "
     SELECT id, w::text FROM workspaces w UNION ALL SELECT workspace_id, c::text FROM contacts c
     UNION ALL SELECT contact_id / 100, n::text FROM notes n UNION ALL SELECT workspace_id, v::text FROM visits v";
 
-/// The recording machine's clock may have been ahead of ours.
+/// Makes all queued work due now. The clock of the machine that recorded the fixture may have been ahead of this one.
 const MAKE_DUE: &str = "
     UPDATE tenant_purge.lanes SET due_at = least(due_at, now()), overdue_at = least(overdue_at, now());
     UPDATE tenant_purge.outbox SET due_at = least(due_at, now()); UPDATE tenant_purge.owed SET due_at = least(due_at, now())";
@@ -27,7 +27,7 @@ const LATEST: &str = RELEASES[RELEASES.len() - 1];
 /// The last release whose requests did not record their tenant table.
 const BEFORE_BINDING: &str = "0.2.3";
 
-/// Whether `new` has all that `old` has, apart from advice, whose wording may change.
+/// Whether `new` contains everything in `old`, except the fields `next` and `waiting`, whose wording may change.
 fn keeps(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Object(_), Value::Object(old)) => {
@@ -70,7 +70,8 @@ impl Release {
         Self { world, receiver, neighbours }
     }
 
-    /// Loads a release's fixture as if it had been written in this very database, where its cursors still name tables.
+    /// Loads a release's fixture as if it had been written in this database: the identity and the table OIDs in its
+    /// cursors are rewritten to match.
     async fn in_place(version: &str) -> Self {
         let old = Self::restored(version).await;
         let url: url::Url = old.world.db.url(old.world.role).parse().unwrap();
@@ -140,7 +141,7 @@ impl Release {
         self.world.db.until(settled).await;
     }
 
-    /// The totals include what the recorded release had removed.
+    /// Asserts that tenant 1 is purged, and that its totals include what the recorded release had removed.
     async fn assert_finished(&self) {
         let status = self.run("status 1").await.succeeded();
         assert_eq!(status["state"], "completed", "{status}");
@@ -218,7 +219,7 @@ async fn finishes_and_delivers(old: Release) {
     let serving = worker.ready().await;
     old.until_settled().await;
     old.assert_finished().await;
-    // The release was stopped in the middle of a split. Its cursors have no version, which must not cost a round.
+    // The fixture was recorded while a pass was split across lanes. Cursors without a version must not cost a round.
     let verifications = "SELECT message FROM tenant_purge.events WHERE tenant = '1' AND kind = 'verified'";
     assert_eq!(old.world.db.texts(verifications).await, ["round 1: nothing is left"]);
 
@@ -232,8 +233,8 @@ async fn finishes_and_delivers(old: Release) {
     assert_eq!(old.world.db.count(unneeded).await, 0);
 
     let ignored = async || metric(&serving, "tenant_purge_messages_total{outcome=\"ignored\"}").await;
-    let (earlier, messages) = (ignored().await, old.text("messages.jsonl"));
-    let all = earlier + messages.lines().count() as u64;
+    let messages = old.text("messages.jsonl");
+    let all = ignored().await + messages.lines().count() as u64;
     for message in messages.lines() {
         old.put_in_outbox(message).await;
     }
@@ -250,7 +251,7 @@ async fn finishes_and_delivers(old: Release) {
     }
     assert_eq!(old.rows().await, others);
 
-    // The held request and the scheduled one.
+    // Finally, purge tenant 8, which is held, and tenant 3, which is scheduled.
     let others = format!("SELECT row FROM ({ROWS}) r(w, row) WHERE w NOT IN (3, 8) ORDER BY 1");
     let others = old.world.db.texts(&others).await;
     assert_eq!(old.run("status 8").await.succeeded()["held"], true);
@@ -371,7 +372,8 @@ async fn a_newer_schema_or_ledger_mark_is_refused_and_nothing_is_changed() {
         refuses("has version 9999, from a newer release").await;
         old.world.db.run(&format!("DELETE FROM {history} WHERE version = 9999")).await;
     }
-    let (mark, newer) = (old.world.path("ledger/deployment.json"), r#"{ "version": 99, "deployment": "fixture" }"#);
+    let mark = old.world.path("ledger/deployment.json");
+    let newer = r#"{ "version": 99, "deployment": "fixture" }"#;
     std::fs::write(&mark, newer).unwrap();
     refuses("has format 99, from a newer release").await;
     assert_eq!(std::fs::read_to_string(mark).unwrap(), newer);
@@ -384,7 +386,8 @@ async fn a_newer_ledger_entry_keeps_its_tenant_from_being_purged() {
     old.decide("release 4").await.succeeded();
     let folders = std::fs::read_dir(old.world.path("ledger/tenants")).unwrap().map(|folder| folder.unwrap().path());
     let mut folders = folders.filter(|folder| folder.file_stem().unwrap() == "4");
-    let (file, newer) = (folders.next().unwrap().join("later.kept.json"), r#"{ "version": 99, "kind": "kept" }"#);
+    let file = folders.next().unwrap().join("later.kept.json");
+    let newer = r#"{ "version": 99, "kind": "kept" }"#;
     std::fs::write(&file, newer).unwrap();
 
     let words = "has format 99, from a newer release";

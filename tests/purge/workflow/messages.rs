@@ -7,7 +7,7 @@ use super::crm;
 use crate::support::api::metric;
 use crate::support::{QUEUES, Queue, World, eventually, server};
 
-/// Puts any bytes on a queue: straight onto RabbitMQ, or through the outbox for a process's own.
+/// Puts an arbitrary message on a queue: directly for RabbitMQ, and through the outbox for the in-process queue.
 async fn inject(world: &World, queue: &str, body: &str) {
     if world.queue == Queue::InProcess {
         let sql = format!(
@@ -49,8 +49,8 @@ async fn repeated_late_and_forged_messages_change_nothing() {
         let serving = worker.ready().await;
         world.db.until_blocked().await;
 
-        let (current, lanes) =
-            (current_message(&world).await, "SELECT (seq, attempts, state)::text FROM tenant_purge.lanes");
+        let current = current_message(&world).await;
+        let lanes = "SELECT (seq, attempts, state)::text FROM tenant_purge.lanes";
         let before = world.db.texts(lanes).await;
         let seq = current["seq"].as_i64().unwrap();
         let changes = [

@@ -1,4 +1,4 @@
-//! The workflow, on both queues.
+//! The steps of a purge, with RabbitMQ and with the in-process queue.
 
 mod authority;
 mod binding;
@@ -17,7 +17,8 @@ use serde_json::Value;
 pub use self::failure::with_a_blocker;
 use crate::support::{Queue, World};
 
-/// 30 notes for each tenant, under 10 contacts. Deleting a contact stops at the gate, if it is closed.
+/// A small application in which each tenant has 10 contacts, 30 notes and a visit. While `Database::close_gate` is in
+/// effect, a batch that deletes a contact blocks.
 pub async fn crm(queue: Queue) -> World {
     let mut world = World::new(
         "CREATE TABLE contacts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
@@ -35,11 +36,11 @@ pub async fn crm(queue: Queue) -> World {
     world.on(queue)
 }
 
-/// Lets a batch stand at the gate for as long as a test needs.
+/// Turns off a participant's timeouts, so that a batch can stay blocked for as long as a test needs.
 pub const PATIENT: &str = "settings = { statement_timeout = '0', lock_timeout = '0' }\n";
 
-/// SQL that runs `action` in the transaction that records an event of this kind: a writer with
-/// perfect timing.
+/// Returns SQL for a trigger that runs `action`, if `condition` holds, in the transaction that records an event of this
+/// kind. A test uses it to write at an exact point of a purge.
 pub fn on_event(kind: &str, condition: &str, action: &str) -> String {
     format!(
         "CREATE FUNCTION harness.act() RETURNS trigger LANGUAGE plpgsql AS

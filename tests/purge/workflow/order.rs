@@ -1,4 +1,4 @@
-//! The order of the steps and of the participants, and what sends a job back.
+//! The order of the steps and of the participants, and what makes a job start another round.
 
 use serde_json::json;
 use sqlx::postgres::PgListener;
@@ -8,9 +8,10 @@ use crate::support::bucket::Bucket;
 use crate::support::{Database, QUEUES, Queue, World};
 
 #[tokio::test]
-async fn participants_go_in_reverse_after_the_intent_and_the_tenants_row_goes_last() {
+async fn participants_are_purged_in_reverse_order_after_the_intent_and_the_tenants_row_last() {
     for queue in QUEUES {
-        let (mut world, bucket) = (crm(queue).await, Bucket::new().await);
+        let mut world = crm(queue).await;
+        let bucket = Bucket::new().await;
         let billing = Database::new(
             "CREATE TABLE invoices (tenant text);
              CREATE TRIGGER gate AFTER DELETE ON invoices FOR EACH ROW EXECUTE FUNCTION harness.wait()",
@@ -68,7 +69,7 @@ async fn each_role_can_run_in_a_process_of_its_own() {
 }
 
 #[tokio::test]
-async fn a_large_table_goes_in_bounded_batches_on_several_lanes() {
+async fn a_large_table_is_deleted_in_bounded_batches_on_several_lanes() {
     for (queue, neighbours_rows) in [(Queue::InProcess, 2000), (Queue::RabbitMq, 40_000)] {
         let mut world = World::new(
             "CREATE TABLE events (workspace_id bigint); CREATE INDEX ON events (workspace_id);
@@ -91,7 +92,7 @@ async fn a_large_table_goes_in_bounded_batches_on_several_lanes() {
 }
 
 #[tokio::test]
-async fn a_row_that_comes_after_verification_sends_the_job_back() {
+async fn a_row_that_is_written_after_verification_starts_another_round() {
     for late in ["contacts VALUES (199, 1)", "visits VALUES (1)"] {
         let world = crm(Queue::InProcess).await;
         purge_with_a_last_write(&world, &format!("INSERT INTO {late}")).await;
@@ -103,7 +104,8 @@ async fn a_row_that_comes_after_verification_sends_the_job_back() {
 
 #[tokio::test]
 async fn objects_stay_while_a_late_row_may_name_them() {
-    let (mut world, bucket) = (crm(Queue::InProcess).await, Bucket::new().await);
+    let mut world = crm(Queue::InProcess).await;
+    let bucket = Bucket::new().await;
     bucket.put("w/1/logo").await;
     world.config.others = bucket.section();
     world.config.limits = "rounds = 1".into();
@@ -140,10 +142,10 @@ async fn a_request_that_is_due_wakes_the_workers_of_other_processes() {
     world.run(&["migrate"]).await.succeeded();
     let _worker = world.serve_all().await;
     let channel = until_listening(&world).await;
-    let mut beside = PgListener::connect(&world.db.url(world.role)).await.unwrap();
-    beside.listen(&channel).await.unwrap();
+    let mut listener = PgListener::connect(&world.db.url(world.role)).await.unwrap();
+    listener.listen(&channel).await.unwrap();
     world.request().await;
     world.assert_purged(&world.reaches("completed").await).await;
-    sqlx::query("SELECT").execute(&mut beside).await.unwrap();
-    assert!(beside.next_buffered().is_some());
+    sqlx::query("SELECT").execute(&mut listener).await.unwrap();
+    assert!(listener.next_buffered().is_some());
 }

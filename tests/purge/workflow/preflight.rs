@@ -11,7 +11,7 @@ use crate::support::process::assert_failed;
 use crate::support::stub::Stub;
 use crate::support::{QUEUES, Queue, World};
 
-const WAITS: &str = "SELECT FROM tenant_purge.requests WHERE tenant = '1' AND waiting IS NOT NULL";
+const WAITING_REQUEST: &str = "SELECT FROM tenant_purge.requests WHERE tenant = '1' AND waiting IS NOT NULL";
 
 #[tokio::test]
 async fn delete_makes_no_request_for_any_of_its_tenants_if_one_has_a_blocker() {
@@ -67,19 +67,20 @@ async fn a_table_with_no_rule_keeps_a_request_from_sql_or_the_api_cancellable() 
     world.run(&["migrate"]).await.succeeded();
     world.db.run("CREATE TABLE invoices (workspace_id bigint)").await;
     world.is_blocked_first("invoices has no rule").await;
-    let (token, mut worker) = (world.token("staff", "request,operate").await, world.serve_all().await);
+    let token = world.token("staff", "request,operate").await;
+    let mut worker = world.serve_all().await;
     let api = Api::new(&worker.ready().await, &token);
 
     let (code, status) = api.post("/v1/tenants/1/purge", json!({ "after": "0s" })).await;
     assert!(code == 200 && status["blockers"][0]["summary"].as_str().unwrap().contains("has no rule"), "{status}");
-    world.db.until(WAITS).await;
+    world.db.until(WAITING_REQUEST).await;
     assert_eq!(api.post("/v1/tenants/1/cancel", json!({})).await.1["state"], "cancelled");
 
     world
         .db
         .run("SELECT tenant_purge.request('1', 'closed', 'user 1'); UPDATE tenant_purge.requests SET due_at = now()")
         .await;
-    world.db.until(WAITS).await;
+    world.db.until(WAITING_REQUEST).await;
     assert_eq!(world.db.texts("SELECT tenant_purge.cancel('1', 'reopened', 'user 1')::text").await, ["true"]);
     assert_eq!(world.standing("1").await, "active");
     world.db.assert_untouched().await;

@@ -30,7 +30,7 @@ async fn a_batch_that_committed_just_before_its_worker_died_is_counted_once() {
         let gate = world.db.close_gate().await;
         let purge = world.start_delete();
         world.db.until_blocked().await;
-        // The batch can commit, but cannot be recorded.
+        // While the job's row is locked, the batch can commit, but the worker cannot record its result.
         let job = world.db.begin("SELECT FROM tenant_purge.jobs FOR UPDATE").await;
         gate.commit().await;
         world.db.until("SELECT FROM tenant_purge.tallies WHERE resource = 'contacts'").await;

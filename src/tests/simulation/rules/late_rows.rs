@@ -5,21 +5,21 @@ use super::super::task::Task;
 use super::{Step, Verdict};
 use crate::domain::request::State;
 
-/// Whether rows have come or moved since the current round began, so the round may miss some.
+/// Whether rows were added or moved since the current round began, in which case the round may miss some.
 #[derive(Clone, Default)]
 pub struct LateRows(pub bool);
 
 impl LateRows {
-    pub fn only_they_outlast_the_last_round(&mut self, step: &Step) -> Verdict {
+    pub fn only_late_rows_outlast_the_last_round(&mut self, step: &Step) -> Verdict {
         let Step { before, after, .. } = step;
         self.0 |= after.row_count() > before.row_count();
-        let changed = before
-            .jobs
-            .iter()
-            .find_map(|old| Some((old, after.jobs.iter().find(|job| job.id == old.id && *job != old)?)));
+        let changed = before.jobs.iter().find_map(|old| {
+            let new = after.jobs.iter().find(|job| job.id == old.id && *job != old)?;
+            Some((old, new))
+        });
         let is_out_of_rounds =
             changed.is_some_and(|(_, job)| job.failure.as_ref().is_some_and(|why| why.contains("is still there")));
-        ensure!(!is_out_of_rounds || self.0, "the last round left {:?}, though no row came during it", after.rows);
+        ensure!(!is_out_of_rounds || self.0, "the last round left {:?}, though no row was added during it", after.rows);
         let starts_a_round = changed.is_some_and(|(old, job)| job.round > old.round);
         if is_out_of_rounds || starts_a_round || step.crosses_the_boundary() {
             self.0 = false;

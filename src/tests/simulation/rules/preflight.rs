@@ -1,4 +1,4 @@
-//! A blocker that is there before the boundary keeps the request scheduled, with its reason, and every row in place.
+//! If a blocker exists before the boundary, the request stays scheduled and shows why, and no row is removed.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use super::{Step, Verdict};
 use crate::domain::blocker::PREFLIGHT_FAILED;
 use crate::domain::request::State;
 
-/// The blockers that have been there at every step since some moment, each by its table.
+/// The tables that have had a blocker at every step observed so far. It is `None` before the first step.
 #[derive(Clone, Default)]
 pub struct LastingBlockers(Option<BTreeSet<&'static str>>);
 
@@ -22,8 +22,8 @@ impl LastingBlockers {
     }
 }
 
-/// The `lasting` blockers have been there since this handler started. A blocker that came later may have missed its
-/// preflight.
+/// Checks that the watcher starts no purge despite a `lasting` blocker, which is one that has existed since the handler
+/// started. A later blocker may have appeared after the preflight, and so does not count.
 pub fn boundary_waits_for_blockers(step: &Step, lasting: &LastingBlockers) -> Verdict {
     if let (Task::Watch, true, Some(table)) = (step.task, step.crosses_the_boundary(), lasting.first()) {
         return Err(format!("a request crossed the boundary with a blocker in {table}"));

@@ -17,19 +17,19 @@ impl RecoveredLate {
     pub fn doubtful_request_waits_for_an_operator(&mut self, step: &Step, request: &Request) -> Verdict {
         let before = step.before;
         let id = request.id;
-        // A handler that was frozen may have recovered it before it came due.
+        // Only a handler that has just started counts. A frozen one may have read the request before it was due.
         if step.has_recovered(request) && step.started_in_this_step && request.grace_is_over {
             self.0.insert(id);
         }
-        let (was_confirmed, was_scheduled) =
-            before.request(id).map_or((false, false), |old| (old.is_confirmed, old.state == State::Scheduled));
+        let was_confirmed = before.request(id).is_some_and(|old| old.is_confirmed);
+        let was_scheduled = before.request(id).is_some_and(|old| old.state == State::Scheduled);
         let may_confirm = matches!(step.task, Task::Reapply | Task::Request { has_grace: false });
         ensure!(request.is_confirmed == was_confirmed || may_confirm, "`{}` confirmed a request", step.task);
 
         let has_run = before.has_started(id) && !request.follows_another;
         let is_doubtful = has_run || self.0.contains(&id);
         if was_scheduled && request.state == State::Executing && !matches!(step.task, Task::Reapply) {
-            ensure!(!is_doubtful || was_confirmed, "a restored request started with no operator's word");
+            ensure!(!is_doubtful || was_confirmed, "a restored request started without an operator's confirmation");
         }
         let is_explained = is_doubtful || before.request(id).is_none_or(|old| old.is_unconfirmed);
         ensure!(!request.is_unconfirmed || is_explained, "a request waits for an operator with no cause");
@@ -57,6 +57,6 @@ pub fn revocation_cancels_the_restored_request(step: &Step) -> Verdict {
     }
     let is_restored = |request: &Request| request.is_unconfirmed || step.after.has_started(request.id);
     ensure!(!step.after.in_state(State::Scheduled).is_some_and(is_restored), "a revoked request is still scheduled");
-    ensure!(!step.after.has_unrevoked_deletion(), "a deletion stands after its revocation");
+    ensure!(!step.after.has_unrevoked_deletion(), "a deletion is still in force after its revocation");
     Ok(())
 }

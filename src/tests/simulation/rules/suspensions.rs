@@ -1,4 +1,4 @@
-//! Holds add up, and so do pauses. Each is lifted by itself, and only by a command that means that one.
+//! Several holds or pauses can be in force at once. A command lifts at most one, and only the one that it identifies.
 
 use super::super::snapshot::Scope;
 use super::super::task::{Answer, Target, Task};
@@ -21,7 +21,7 @@ pub fn each_is_added_and_lifted_alone(step: &Step, scope: Scope) -> Verdict {
     Ok(())
 }
 
-/// Whether the stores bear out what a command answered that ran from start to end in this step.
+/// Whether a command's answer agrees with the snapshots. The command must have run from start to end in this step.
 pub fn answer_is_true(step: &Step, answer: &Answer) -> bool {
     let Step { before, after, .. } = step;
     match step.task {
