@@ -203,7 +203,8 @@ fn take_retention(written: &mut WrittenRule, next_link: usize) -> Result<Option<
         (Some(why), Some(period)) => (why.clone(), duration(period).map_err(|problem| format!("`for`: {problem}"))?),
     };
     // `6m` means six minutes. Here it is more likely a mistake for six months, which would delete records early.
-    if period.is_zero() || written.r#for.as_ref().is_some_and(|span| span.trim_end().ends_with('m')) {
+    let mut units = written.r#for.iter().flat_map(|text| text.split(|c: char| !c.is_alphabetic()));
+    if period.is_zero() || units.any(|unit| unit == "m") {
         return Err("`for` must be longer than zero, and say `months` or `min` rather than `m`".into());
     }
     let strip = retain::strip(&written.set, &std::mem::take(&mut written.set_null))?;

@@ -13,7 +13,7 @@ use crate::participants::postgres::inspect::objects::MAX_KEY_BYTES;
 pub fn pattern(bucket: &str) -> String {
     let escape = |c: char| if c.is_ascii_punctuation() { format!("\\{c}") } else { c.to_string() };
     let bucket: String = bucket.chars().map(escape).collect();
-    format!(r#"^[/{{\["\s]|^\./|^{bucket}/|//|%[0-9A-Fa-f]{{2}}|[+?]|[/\s]$"#)
+    format!(r#"^[/{{\["\s]|(^|/)(\.|{bucket})/|//|%[0-9A-Fa-f]{{2}}|[+?#]|[/\s]$"#)
 }
 
 /// Returns the end of a sentence that begins "some values …": what is wrong with the value, and how to correct it.

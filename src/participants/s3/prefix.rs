@@ -36,7 +36,7 @@ impl Prefix {
         // Some stores and proxies resolve `.` and `..` as a file system would.
         if matches!(text.trim(), "" | "." | "..") || text.contains(delimiter) {
             return Err(Fault::blocked(format!(
-                "the tenant's key is empty, is only dots or holds `{delimiter}`, so its prefix could match other \
+                "the tenant's key is empty, is `.` or `..`, or holds `{delimiter}`, so its prefix could match other \
                  tenants' objects"
             )));
         }

@@ -170,7 +170,17 @@ async fn a_misspelled_key_among_right_ones_blocks_until_it_is_corrected() {
     let bucket = Bucket::with(&["own-2", "up/2/a b"]).await;
     let expected = bucket.contents().await;
     let url = format!("http://127.0.0.1/{}/up/:w/a%20b?signature=1", bucket.name);
-    for value in ["/up/:w/a b", "up/:w/a%20b", &url, "[\"up/:w/a b\"]", "up/:w/"] {
+    let below_bucket = format!("storage/{}/up/:w/a b", bucket.name);
+    for value in [
+        "/up/:w/a b",
+        "up/:w/a%20b",
+        &url,
+        "[\"up/:w/a b\"]",
+        "up/:w/",
+        "up/:w/a b#page=2",
+        "up/./:w/a b",
+        &below_bucket,
+    ] {
         bucket.put_all(["own-1", "up/1/a b"].map(String::from)).await;
         let world = with_values(&format!("unnest(ARRAY['own-:w', '{value}'])"), &bucket).await;
         let blocker = expect_blocker(&world, &bucket, "are not the exact keys").await;

@@ -185,6 +185,7 @@ async fn check_refuses_retain_rules_that_are_invalid_or_would_lose_track_of_the_
         ("{ sql = \"'slip ' || id\" }", "'erased'", "a unique index allows once"),
         ("for = '6y'", "for = '6y', where = 'EXISTS (SELECT FROM contacts)'", "`where` reads contacts"),
         ("for = '6y'", "for = '6m'", "`months` or `min`"),
+        ("for = '6y'", "for = '6m 15d'", "`months` or `min`"),
         (", for = '6y'", "", "`retain` needs `for`"),
     ] {
         world.config.tables = TABLES.replace(old, new);

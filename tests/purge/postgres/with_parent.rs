@@ -110,6 +110,18 @@ async fn a_child_that_moves_to_a_neighbour_while_its_parent_is_deleted_stays() {
     }
 }
 
+/// Lock-then-delete would need that right, and would not keep to `batch_rows`.
+#[tokio::test]
+async fn a_child_that_is_edited_while_its_parent_is_deleted_needs_no_right_to_update_it() {
+    let world = forum(Role::Plain, "").await;
+    world.db.run(&format!("REVOKE UPDATE ON votes FROM {}", world.db.name)).await;
+    let editor = world.db.begin("UPDATE votes SET part = part WHERE comment_id = 1300").await;
+    let purge = world.start_delete();
+    world.db.until_blocked().await;
+    editor.commit().await;
+    world.assert_purged(&purge.finish().await.succeeded()).await;
+}
+
 #[tokio::test]
 async fn a_child_that_is_written_while_its_parent_is_deleted_is_removed_and_counted() {
     for role in ROLES {

@@ -42,6 +42,8 @@ pub(super) enum Fallback {
     TooManyRows,
     #[strum(to_string = "a selected row has changed, or is not the tenant's")]
     RowsDiffer,
+    #[strum(to_string = "a child changed while it was being deleted with its parent")]
+    ChildChanged,
     #[strum(to_string = "a row belongs to another tenant too")]
     MultiOwnerRow,
     #[strum(to_string = "rows still refer to the deleted ones through {0}")]
@@ -178,7 +180,9 @@ impl<'a> Deletion<'_, 'a> {
         require(hops.is_some() || counts[0] <= self.rows_left, Fallback::TooManyRows)?;
         require(total <= self.rows_left, Fallback::TooManyChildren)?;
         let deleted_exactly_the_selected: bool = answer.try_get(1)?;
-        require(deleted_exactly_the_selected, Fallback::RowsDiffer)?;
+        let has_planned_children = counts.len() > 1 || plan.strategy(leaf.table).is_with_parent();
+        let difference = if has_planned_children { Fallback::ChildChanged } else { Fallback::RowsDiffer };
+        require(deleted_exactly_the_selected, difference)?;
         let has_multi_owner_row: bool = answer.try_get(2)?;
         require(!has_multi_owner_row, Fallback::MultiOwnerRow)?;
         self.rows_left -= total;

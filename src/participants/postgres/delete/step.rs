@@ -11,6 +11,9 @@ use crate::participants::postgres::sql::ctid::{Ctid, RowSet};
 use crate::participants::postgres::sql::find::Target;
 use crate::participants::postgres::sql::{RowFilter, Scope};
 
+/// How often a delete is tried while the application keeps changing the children that go with it.
+const MAX_TRIES: usize = 4;
+
 /// What a batch is to do after a step.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum AfterStep {
@@ -182,11 +185,15 @@ async fn process(
         return Ok(Outcome::Done);
     }
     if !tx.scope.plan.strategy(leaf.table).locks_first() {
-        match delete_first::delete(tx, leaf, Seed::Ctids(&ctids), budget.limit).await? {
-            Ok(_) => return Ok(Outcome::Done),
-            Err(Fallback::TooManyChildren) if !one_pass_per_table => return Ok(Outcome::TooManyChildren),
-            Err(reason) => {
-                tracing::info!(table = tx.scope.model.name(leaf.table), %reason, "falling back to lock-then-delete")
+        for tries_left in (0..MAX_TRIES).rev() {
+            match delete_first::delete(tx, leaf, Seed::Ctids(&ctids), budget.limit).await? {
+                Ok(_) => return Ok(Outcome::Done),
+                Err(Fallback::TooManyChildren) if !one_pass_per_table => return Ok(Outcome::TooManyChildren),
+                Err(Fallback::ChildChanged) if tries_left > 0 => {}
+                Err(reason) => {
+                    tracing::info!(table = tx.scope.model.name(leaf.table), %reason, "falling back to lock-then-delete");
+                    break;
+                }
             }
         }
     }
