@@ -12,7 +12,7 @@ use crate::domain::entry::{self, Entry, EntryKind};
 use crate::domain::event::EventKind;
 use crate::domain::fault::Result;
 use crate::domain::gate::History;
-use crate::domain::request::{Decision, Standing};
+use crate::domain::request::{Decision, Standing, State};
 use crate::domain::tenant::Fingerprint;
 use crate::store::jobs::{self, Job, JobState};
 use crate::store::pending_deliveries::{self, Payload};
@@ -130,7 +130,10 @@ pub async fn cancel_if_withdrawn(
     request: &Request,
     history: &History,
 ) -> Result<bool> {
-    let Some(withdrawal) = history.withdrawal(request.id).filter(|_| request.state.is_open()) else { return Ok(false) };
+    // Revoking a deletion also withdraws a follow-up that has not started, which a restore may have brought back.
+    let followed = request.follows.filter(|_| request.state == State::Scheduled);
+    let withdrawal = [request.id].into_iter().chain(followed).find_map(|id| history.withdrawal(id));
+    let Some(withdrawal) = withdrawal.filter(|_| request.state.is_open()) else { return Ok(false) };
     // The request is under way if the database has been restored to the middle of a purge that was revoked later.
     if let Some(job) = request.job_id.filter(|_| request.state.is_under_way()) {
         if let Some(running) = jobs::lock_running(tx, job).await? {

@@ -137,6 +137,29 @@ async fn a_restore_is_stripped_again_and_does_not_restart_the_period() {
 }
 
 #[tokio::test]
+async fn a_restore_does_not_bring_back_the_purge_of_expired_records_that_a_revocation_cancelled() {
+    let mut world = billing().await.on(Queue::InProcess);
+    world.delete().await.succeeded();
+    let invoices = world.db.count("invoices").await;
+    let tenants = world.config.tenants.clone();
+    world.config.tenants += "\nrefuse_if = { 'an audit' = 'SELECT $1' }";
+    years_pass(&world, 11).await;
+    let worker = world.serve_all().await;
+    world.db.until("SELECT FROM tenant_purge.requests WHERE state = 'scheduled' AND waiting LIKE '%an audit%'").await;
+    worker.stop().await;
+    let backup = world.db.back_up().await;
+    world.decide(&["ledger", "revoke", "1", "--yes"]).await.succeeded();
+
+    world.db.restore(&backup).await;
+    world.config.tenants = tenants;
+    let _worker = world.serve_all().await;
+    world.db.until("SELECT FROM tenant_purge.requests WHERE follows IS NOT NULL AND finished_at IS NOT NULL").await;
+    assert_eq!(world.status().await["state"], "cancelled");
+    assert_eq!(world.db.count("invoices").await, invoices);
+    world.db.assert_neighbour_whole().await;
+}
+
+#[tokio::test]
 async fn a_recount_strips_a_late_write_and_a_fence_stays_closed_for_the_row_that_stays() {
     let mut world = billing().await;
     world.config.limits = "recounts = ['1h']".into();
