@@ -14,7 +14,7 @@ use super::output::{Output, note};
 use super::{Exit, describe, follow};
 use crate::domain::blocker::Blocker;
 use crate::domain::fault;
-use crate::domain::request::{Decision, State, Terms};
+use crate::domain::request::{Decision, RequestOptions, State};
 use crate::domain::tenant::TenantKey;
 use crate::operator::known_tenant::KnownTenant;
 use crate::operator::request;
@@ -142,7 +142,11 @@ fn report_blocked(blocked: &Blocked, out: Output) -> Exit {
             lines,
         );
     }
-    note("error: the preflight has failed, so no purge was started for these tenants");
+    if blocked.iter().all(|(_, blockers)| blockers.is_empty()) {
+        note("error: an earlier purge did not complete, so no purge was started for these tenants");
+    } else {
+        note("error: the preflight has failed, so no purge was started for these tenants");
+    }
     Exit::Failure
 }
 
@@ -213,7 +217,7 @@ impl Deletion<'_> {
             return tenant.request.as_ref().map(|request| request.id).ok_or_else(unknown);
         };
         let waived = waivers::needed(&deployment.participants, &tenant.subject(args.with_parent), &args.waive).await?;
-        let terms = Terms { with_parent: args.with_parent, ..Terms::default() };
+        let terms = RequestOptions { with_parent: args.with_parent, ..RequestOptions::default() };
         // Retained records whose period has ended are removed by a purge of their own.
         let mut follow_up = None;
         if tenant.has_expired_records() {
@@ -235,7 +239,7 @@ impl Deletion<'_> {
         // With --yes, the preflight has only just run, so the purge starts here. Without it, the prompt may have waited
         // for hours, so this process's watcher starts the purge instead, after repeating the preflight.
         if args.yes {
-            boundary::cross_checked(deployment, &request, &preflight.plan).await?;
+            boundary::start_checked(deployment, &request, &preflight.plan).await?;
         }
         Ok(request.id)
     }

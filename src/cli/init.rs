@@ -79,7 +79,7 @@ async fn draft_new_file(args: &Args, tenant_table: &str, path: &Path, control: &
     let tenants = describe_tenants(&catalog, tenant_table)?;
     let hints = Hints {
         tenants: &tenants,
-        is_home: true,
+        is_control: true,
         tenant_columns: &args.tenant_column,
         keep_unrelated: args.keep_unrelated,
         rules: &BTreeMap::new(),
@@ -108,7 +108,7 @@ async fn draft_update(args: &Args, source: Source, control: &Database) -> Result
         database.probe().await?;
         let hints = Hints {
             tenants: &config.tenants,
-            is_home: is_control,
+            is_control,
             tenant_columns: &known_columns,
             keep_unrelated: args.keep_unrelated,
             rules: &postgres.tables,

@@ -8,7 +8,7 @@ use super::output::{Output, print_raw};
 use super::{Exit, describe};
 use crate::domain::blocker::Blocker;
 use crate::operator::known_tenant::KnownTenant;
-use crate::participants::{Kept, Preview};
+use crate::participants::{Preview, RetainedRows};
 use crate::purge::Deployment;
 use crate::purge::preflight::{Preflight, waived_by};
 
@@ -93,7 +93,7 @@ fn participant_lines(name: &str, preview: &Preview) -> Vec<String> {
             lines.push(format!("{:COUNT_WIDTH$}    {remark}", ""));
         }
     }
-    for Kept { resource, rows, why, period, .. } in &preview.retained {
+    for RetainedRows { resource, rows, why, period, .. } in &preview.retained {
         let period = humantime::format_duration(*period);
         lines.push(format!("  retains {} in {resource} for {period} ({why})", HumanCount(*rows)));
     }

@@ -89,7 +89,7 @@ fn verify(file: &Path, key: &PublicKey) -> Result<Verified> {
     if let Ok(array) = serde_json::from_str::<Vec<&RawValue>>(&text) {
         text = array.iter().map(|receipt| receipt.get()).collect();
     }
-    let documents: Vec<Value> = Deserializer::from_str(&text)
+    let documents: Vec<&RawValue> = Deserializer::from_str(&text)
         .into_iter()
         .collect::<Result<_, _>>()
         .map_err(|error| anyhow!("{} is not a receipt's JSON: {error}", file.display()))?;
@@ -99,10 +99,10 @@ fn verify(file: &Path, key: &PublicKey) -> Result<Verified> {
     // A `Value` keeps only the last of two fields with the same name. A forger could therefore put a false field before
     // the signed one: the signature would still verify, and a person might read the false value. Parsing the text
     // directly into a `Receipt` refuses such a duplicate.
-    let mut strictly_parsed = Deserializer::from_str(&text).into_iter::<Receipt>();
     let mut verified = Verified::default();
-    for document in &documents {
-        let has_no_duplicate = matches!(strictly_parsed.next(), Some(Ok(_)));
+    for text in documents {
+        let has_no_duplicate = serde_json::from_str::<Receipt>(text.get()).is_ok();
+        let document: &Value = &serde_json::from_str(text.get())?;
         if let Err(why) = key.verify(document) {
             verified.problems.push(why);
             continue;

@@ -8,7 +8,7 @@ use super::confirm::confirm_purge;
 use super::decision::{Reason, warn_if_not_in_ledger};
 use super::output::{Output, note};
 use super::{Exit, follow};
-use crate::domain::request::{State, Terms};
+use crate::domain::request::{RequestOptions, State};
 use crate::domain::text::duration;
 use crate::operator::known_tenant::KnownTenant;
 use crate::operator::request::{preflight_early, submit};
@@ -45,7 +45,7 @@ pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exi
     if !args.yes {
         confirm_purge(row, &format!("after {}", humantime::format_duration(after)))?;
     }
-    let terms = Terms { after, with_parent: args.with_parent };
+    let terms = RequestOptions { after, with_parent: args.with_parent };
     let request = submit(deployment, row, &decision, terms, &args.waive).await?;
     if known.open_request().is_some() && !after.is_zero() {
         note("A purge of this tenant was requested earlier, and its date is unchanged.");

@@ -20,7 +20,7 @@ pub struct Retain {
     /// `Rule::links`. Such a `where` is ambiguous: it selects the rows to retain, but its author may have meant it to
     /// narrow the link.
     #[serde(skip)]
-    pub beside: Option<usize>,
+    pub ambiguous_link: Option<usize>,
 }
 
 /// Maps each column to the value that replaces it. `None` sets the column to NULL.

@@ -210,8 +210,8 @@ fn take_retention(written: &mut WrittenRule, next_link: usize) -> Result<Option<
     let strip = retain::strip(&written.set, &std::mem::take(&mut written.set_null))?;
     let (filter, condition) = read_where(written.r#where.take())?;
     let has_link = written.column.is_some() || written.via.is_some();
-    let beside = (has_link && !filter.is_empty()).then_some(next_link);
-    Ok(Some(Retain { why, period, strip, condition, filter, beside }))
+    let ambiguous_link = (has_link && !filter.is_empty()).then_some(next_link);
+    Ok(Some(Retain { why, period, strip, condition, filter, ambiguous_link }))
 }
 
 /// Reads a `where`, which is either a table of values or an SQL condition.

@@ -80,7 +80,7 @@ impl Database {
     }
 
     /// Like `new`, but shares this database's connections if the URL is the same.
-    pub fn beside(&self, url: &str, setting: &str) -> Result<Self> {
+    pub fn sharing_pool(&self, url: &str, setting: &str) -> Result<Self> {
         if url == self.url {
             return Ok(Self { pool: self.pool.for_second_user(), ..self.clone() });
         }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use deadpool::managed::{self, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult, WeakPool};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{Connection, PgConnection};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::{SqlState, run};
@@ -22,6 +22,9 @@ use crate::domain::delay;
 const CONNECTIONS_PER_USER: usize = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
+/// How long to wait for a connection that is in use before opening another. A new server process starts with empty caches,
+/// so a few busy connections are faster than many.
+const WAIT_FOR_RELEASE: Duration = Duration::from_millis(5);
 /// A connection that has been idle for longer is pinged before it is used.
 const PING_AFTER: Duration = Duration::from_millis(20);
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
@@ -40,6 +43,7 @@ pub enum StartRole {
 struct Connector {
     options: PgConnectOptions,
     role: StartRole,
+    released: Arc<Notify>,
 }
 
 struct Backend {
@@ -95,7 +99,8 @@ pub struct Pool {
 impl Pool {
     pub fn new(options: PgConnectOptions) -> Self {
         let by_role = [StartRole::Default, StartRole::Replica].map(|role| {
-            let builder = managed::Pool::builder(Connector { options: options.clone(), role });
+            let builder =
+                managed::Pool::builder(Connector { options: options.clone(), role, released: Arc::default() });
             // Reusing the latest connection lets the others become idle, and be closed.
             let builder = builder.max_size(2 * CONNECTIONS_PER_USER).queue_mode(QueueMode::Lifo);
             let pool = builder.build().expect("building fails only for timeouts, and none is set");
@@ -146,12 +151,19 @@ impl Pool {
     async fn get(&self, role: StartRole) -> sqlx::Result<Checkout> {
         let permit = self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
         let pool = &self.by_role[role as usize];
+        let released = &pool.manager().released;
+        let one_is_idle = async {
+            while pool.status().size > 0 && pool.status().available == 0 {
+                released.notified().await;
+            }
+        };
+        timeout(WAIT_FOR_RELEASE, one_is_idle).await.ok();
         let open: usize = self.by_role.iter().map(|pool| pool.status().size).sum();
         if pool.status().available == 0 && open >= self.max_open.load(Ordering::Relaxed) {
             self.close_idle_of_other_role(role).await;
         }
         match pool.get().await {
-            Ok(backend) => Ok(Checkout(Some((backend, permit)))),
+            Ok(backend) => Ok(Checkout(Some(InUse { backend, released: released.clone(), _permit: permit }))),
             Err(PoolError::Backend(error)) => Err(error),
             Err(_) => Err(sqlx::Error::PoolClosed),
         }
@@ -177,8 +189,22 @@ async fn close(backends: Vec<Backend>) {
     }
 }
 
+struct InUse {
+    backend: Object<Connector>,
+    released: Arc<Notify>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl InUse {
+    fn release(mut self) {
+        self.backend.idle_since = Some(Instant::now());
+        drop(self.backend);
+        self.released.notify_one();
+    }
+}
+
 /// A connection in use. Dropping it rolls back whatever transaction it has open.
-pub struct Checkout(Option<(Object<Connector>, OwnedSemaphorePermit)>);
+pub struct Checkout(Option<InUse>);
 
 const HOLDS_CONNECTION: &str = "the connection is taken only by methods that consume the checkout";
 
@@ -193,17 +219,17 @@ impl Checkout {
 
     /// Returns the connection to the pool. It must have no transaction open.
     pub(super) fn release(mut self) {
-        self.0.take().expect(HOLDS_CONNECTION).0.idle_since = Some(Instant::now());
+        self.0.take().expect(HOLDS_CONNECTION).release();
     }
 }
 
 impl Drop for Checkout {
     fn drop(&mut self) {
-        let Some((mut backend, permit)) = self.0.take() else { return };
+        let Some(mut in_use) = self.0.take() else { return };
         tokio::spawn(async move {
-            match run(&mut backend.connection, "ROLLBACK").await {
-                Ok(()) => Self(Some((backend, permit))).release(),
-                Err(_) => drop(Object::take(backend)),
+            match run(&mut in_use.backend.connection, "ROLLBACK").await {
+                Ok(()) => in_use.release(),
+                Err(_) => drop(Object::take(in_use.backend)),
             }
         });
     }
@@ -213,12 +239,12 @@ impl Deref for Checkout {
     type Target = PgConnection;
 
     fn deref(&self) -> &PgConnection {
-        &self.0.as_ref().expect(HOLDS_CONNECTION).0.connection
+        &self.0.as_ref().expect(HOLDS_CONNECTION).backend.connection
     }
 }
 
 impl DerefMut for Checkout {
     fn deref_mut(&mut self) -> &mut PgConnection {
-        &mut self.0.as_mut().expect(HOLDS_CONNECTION).0.connection
+        &mut self.0.as_mut().expect(HOLDS_CONNECTION).backend.connection
     }
 }

@@ -125,7 +125,7 @@ impl History {
 /// or about an earlier one.
 pub struct Deletion {
     /// How the deleted tenant's fingerprint compares with the row that has the tenant key now.
-    pub likeness: FingerprintMatch,
+    pub fingerprint_match: FingerprintMatch,
     /// True if the fingerprint has no columns, and the control database records that this deletion completed and
     /// removed the row. A restore would have lost that record, so a row with the same tenant key is a new tenant's.
     pub is_known: bool,
@@ -136,7 +136,7 @@ pub struct Deletion {
 /// `request` is the state of the latest request, unless that was withdrawn or is about another tenant. The SQL function
 /// `tenant_purge.standing` implements the same rules, and must be kept in step.
 pub fn standing(has_row: bool, request: Option<State>, deletions: &[Deletion]) -> Option<Standing> {
-    let applies = |deletion: &Deletion| match deletion.likeness {
+    let applies = |deletion: &Deletion| match deletion.fingerprint_match {
         FingerprintMatch::NoRow | FingerprintMatch::Same => true,
         FingerprintMatch::Different => false,
         FingerprintMatch::Unclear => !deletion.is_known,

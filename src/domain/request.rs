@@ -73,7 +73,7 @@ impl Decision {
 
 /// The options with which a request is made.
 #[derive(Clone, Copy, Default)]
-pub struct Terms {
+pub struct RequestOptions {
     /// The grace period, after which the request is due.
     pub after: std::time::Duration,
     /// Whether to remove the tenant's parent too, if no other tenant has it.

@@ -111,7 +111,7 @@ pub struct Subject {
     /// Whether to remove the tenant's parent too, if no other tenant has it.
     pub with_parent: bool,
     /// How long the tenant's records have been retained so far.
-    pub served: Duration,
+    pub retained_for: Duration,
     /// True if the purge has already removed many rows or objects. Counts must then skip many dead rows, so they are
     /// run in parallel.
     pub is_large: bool,
@@ -127,7 +127,7 @@ impl Subject {
             key,
             request: None,
             with_parent: false,
-            served: Duration::ZERO,
+            retained_for: Duration::ZERO,
             is_large: false,
             was_purged: false,
             is_recount: false,

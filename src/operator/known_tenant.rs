@@ -96,7 +96,7 @@ impl KnownTenant {
             }
             Some(closed) => Subject {
                 with_parent: with_parent || (self.has_expired_records() && retention::follow_up_takes_parent(closed)),
-                served: closed.served_by(Utc::now()),
+                retained_for: closed.retained_for_at(Utc::now()),
                 was_purged: closed.state == State::Completed,
                 ..Subject::of(key)
             },

@@ -9,7 +9,7 @@ use crate::domain::blocker::Blocker;
 use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::FingerprintMatch;
-use crate::domain::request::{Decision, Standing, State, Terms};
+use crate::domain::request::{Decision, RequestOptions, Standing, State};
 use crate::domain::tenant::{Subject, TenantKey};
 use crate::domain::text::argument;
 use crate::purge::preflight::Preflight;
@@ -25,7 +25,7 @@ pub async fn submit(
     deployment: &Deployment,
     tenant: &Tenant,
     decision: &Decision,
-    terms: Terms,
+    terms: RequestOptions,
     waive: &[String],
 ) -> Result<Request> {
     let key = tenant.key.to_string();
@@ -74,7 +74,7 @@ pub async fn schedule(
     deployment: &Deployment,
     tenant: &Tenant,
     decision: &Decision,
-    terms: Terms,
+    terms: RequestOptions,
     waived: &[String],
 ) -> Result<(Transaction, Request)> {
     let tenants = &deployment.tenants;
@@ -105,7 +105,7 @@ async fn create(
     tx: &mut PgConnection,
     tenant: &Tenant,
     decision: &Decision,
-    terms: Terms,
+    terms: RequestOptions,
 ) -> Result<Request> {
     let tenants = &deployment.tenants;
     let Tenant { key, fingerprint, .. } = tenant;
@@ -125,7 +125,7 @@ async fn reuse(
     key: &TenantKey,
     existing: Request,
     decision: &Decision,
-    terms: Terms,
+    terms: RequestOptions,
 ) -> Result<Request> {
     let tenants = &deployment.tenants;
     tenants.require_same_table(&existing)?;

@@ -38,7 +38,7 @@ pub struct Batch {
     /// progress.
     pub progressed: bool,
     pub next: Next,
-    pub rest: Option<Rest>,
+    pub rest: Option<Delay>,
     /// An estimate of how many rows or objects the participant still has to remove.
     pub left: Option<u64>,
 }
@@ -52,7 +52,7 @@ impl Batch {
 }
 
 /// A wait that the participant asks for before its next batch.
-pub struct Rest {
+pub struct Delay {
     pub wait: Duration,
     /// The reason, which `status` shows.
     pub why: String,
@@ -81,13 +81,13 @@ pub struct Preview {
     pub counts: Counts,
     /// What the tenant's rows refer to or name, but that stays because other tenants use it too.
     pub stays: Counts,
-    pub retained: Vec<Kept>,
+    pub retained: Vec<RetainedRows>,
     pub owners: Vec<Ownership>,
 }
 
 /// The rows of one resource that a rule retains.
 #[derive(Serialize)]
-pub struct Kept {
+pub struct RetainedRows {
     pub resource: String,
     pub rows: u64,
     /// How many object keys these rows name.

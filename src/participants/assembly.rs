@@ -154,7 +154,7 @@ pub struct LocatedDatabase<'a> {
 pub async fn locate<'a>(sections: &'a Sections, control: &Database) -> Result<Vec<LocatedDatabase<'a>>> {
     let mut all: Vec<LocatedDatabase> = Vec::new();
     for (name, config) in sections.of_kind::<config::Postgres>() {
-        let database = control.beside(config.url.expose(), &format!("the url of {name}"))?;
+        let database = control.sharing_pool(config.url.expose(), &format!("the url of {name}"))?;
         let address = &database.address;
         if all.iter().any(|other| other.database.address == *address) {
             return Err(Fault::blocked(format!("two participants name {address}; one covers a whole database")));

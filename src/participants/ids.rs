@@ -41,7 +41,10 @@ impl Ids {
     /// Tests that the query is valid, by running it for a placeholder tenant key.
     pub async fn try_query(&self) -> Result<()> {
         let Some(query) = &self.query else { return Ok(()) };
-        self.tenants.query_ids(&mut *self.control.begin().await?, query, &self.tenants.nobody(), 0).await.map(drop)
+        self.tenants
+            .query_ids(&mut *self.control.begin().await?, query, &self.tenants.placeholder_key(), 0)
+            .await
+            .map(drop)
     }
 
     /// Adds the ids that the tenant's rows have now to the request's saved keys.

@@ -19,7 +19,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use uuid::Uuid;
 
-pub use self::answers::{Batch, Finding, FindingKind, Inventory, Kept, Next, Ownership, Preview, Rest};
+pub use self::answers::{Batch, Delay, Finding, FindingKind, Inventory, Next, Ownership, Preview, RetainedRows};
 pub use self::assembly::{Assembly, Context, LocatedDatabase, Participants, locate};
 use self::cursor::{VersionedCursor, read_cursor, try_read_cursor, write_cursor};
 pub use self::postgres::tenant_database::{Finalized, TenantDatabase};
@@ -131,7 +131,7 @@ pub trait Participant: Any + Send + Sync {
     }
 
     /// Counts the tenant's records that the rules retain, for the receipt. `inventory` must leave them out.
-    async fn retained(&self, _subject: &Subject) -> Result<Vec<Kept>> {
+    async fn retained(&self, _subject: &Subject) -> Result<Vec<RetainedRows>> {
         Ok(Vec::new())
     }
 

@@ -44,7 +44,7 @@ impl<E: Into<Fault>> From<E> for Wait {
 }
 
 /// Starts the requests that are due, limited to those in `only` if it is given. Returns whether any were due.
-pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
+pub async fn start_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result<bool> {
     let due = requests::due(&mut *deployment.control.begin_checked().await?, only).await?;
     if due.is_empty() {
         return Ok(false);
@@ -61,7 +61,7 @@ pub async fn cross_due(deployment: &Deployment, only: Option<&[Uuid]>) -> Result
 }
 
 /// Starts a due request that has just passed its preflight under this `plan`, or records why it waits.
-pub async fn cross_checked(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
+pub async fn start_checked(deployment: &Deployment, request: &Request, plan: &Plan) -> Result<()> {
     let crossing = async {
         import_from_ledger(deployment, request).await?;
         Ok(cross(deployment, request, plan).await?)

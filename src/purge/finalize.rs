@@ -22,7 +22,7 @@ use crate::domain::gate::History;
 use crate::domain::plan::Plan;
 use crate::domain::step::{Ending, Step};
 use crate::metrics::METRICS;
-use crate::participants::{Finalized, Kept};
+use crate::participants::{Finalized, RetainedRows};
 use crate::store::authority::Authority;
 use crate::store::jobs::{self, Job, JobState};
 use crate::store::lanes::{self, Lane};
@@ -95,7 +95,7 @@ struct LastRemoval {
     tally: Counts,
     /// Whether the tenant's own row stays, stripped, because retained records refer to it.
     row_stays: bool,
-    retained: Vec<(String, Kept)>,
+    retained: Vec<(String, RetainedRows)>,
 }
 
 impl Completion<'_> {
@@ -194,7 +194,7 @@ impl Completion<'_> {
         let since = request.retained_since.unwrap_or(now);
         let retention = retention::with_end_dates(removal.retained, since, removal.row_stays);
         requests::complete(tx, request.id, now, retention.as_ref(), &self.verification.spared).await?;
-        let completed = recounts::plan_first(tx, request.id, &self.deployment.limits().recounts).await?;
+        let completed = recounts::schedule_first(tx, request.id, &self.deployment.limits().recounts).await?;
         for record in retention.iter().flat_map(|retention| &retention.records) {
             events::add(tx, request.id, EventKind::Retained, &record.to_string()).await?;
         }

@@ -31,7 +31,7 @@ pub async fn standing(
         let removed_row =
             deletion.request.is_some_and(|request| request.state == State::Completed && !request.keeps_row());
         deletions.push(Deletion {
-            likeness: tenants.compare_fingerprint(tx, key, fingerprint).await?,
+            fingerprint_match: tenants.compare_fingerprint(tx, key, fingerprint).await?,
             is_known: fingerprint.columns.is_empty() && removed_row,
         });
     }

@@ -26,7 +26,7 @@ pub async fn once(deployment: &Deployment) -> Result<bool> {
         deployment.wakeups.message_queued.notify_one();
         return Ok(true);
     }
-    let failed_jobs = jobs::without_consequence(&mut tx, deployment.limits().lost_after).await?;
+    let failed_jobs = jobs::with_lost_dead_letter(&mut tx, deployment.limits().lost_after).await?;
     tx.commit().await?;
     for job in &failed_jobs {
         consequence::fail_request(deployment, job).await?;

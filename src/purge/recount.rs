@@ -21,9 +21,10 @@ const LEASE: Duration = Duration::from_secs(300);
 pub fn subject(key: &TenantKey, completed: Option<&Request>) -> Subject {
     // Retention periods are measured up to the purge's completion, not up to now. Records that have expired since are
     // not late writes, and get a purge of their own.
-    let served = completed.and_then(|request| Some(request.served_by(request.finished_at?))).unwrap_or_default();
+    let retained_for =
+        completed.and_then(|request| Some(request.retained_for_at(request.finished_at?))).unwrap_or_default();
     let request = completed.filter(|request| request.keys_until.is_some()).map(|request| request.id);
-    Subject { request, served, was_purged: true, is_recount: true, ..Subject::of(key.clone()) }
+    Subject { request, retained_for, was_purged: true, is_recount: true, ..Subject::of(key.clone()) }
 }
 
 /// Runs one recount that is due, and returns whether there was one.
@@ -37,7 +38,7 @@ pub async fn once(deployment: &Deployment) -> Result<bool> {
     tx.commit().await?;
     recount(deployment, &request).await?;
     let mut tx = deployment.control.begin_checked().await?;
-    recounts::plan_next(&mut tx, request.id, &deployment.limits().recounts).await?;
+    recounts::schedule_next(&mut tx, request.id, &deployment.limits().recounts).await?;
     tx.commit().await?;
     Ok(true)
 }

@@ -9,16 +9,16 @@ use super::{Deployment, decisions};
 use crate::domain::event::EventKind;
 use crate::domain::fault::{Result, Within};
 use crate::domain::gate::History;
-use crate::domain::request::{Decision, Terms};
+use crate::domain::request::{Decision, RequestOptions};
 use crate::domain::retention::{Retained, Retention};
 use crate::domain::tenant::{Fingerprint, Subject};
-use crate::participants::{Kept, Participants};
+use crate::participants::{Participants, RetainedRows};
 use crate::store::requests::{self, Request};
 use crate::store::tenant_table::TenantTable;
 use crate::store::{entries, events, standings};
 
 /// Counts the tenant's retained records. Each count comes with its participant's name.
-pub async fn count(participants: &Participants, subject: &Subject) -> Result<Vec<(String, Kept)>> {
+pub async fn count(participants: &Participants, subject: &Subject) -> Result<Vec<(String, RetainedRows)>> {
     let mut all = Vec::new();
     for (name, participant) in participants.iter().filter(|(_, participant)| participant.may_retain()) {
         all.extend(participant.retained(subject).await.within(name)?.into_iter().map(|kept| (name.clone(), kept)));
@@ -27,12 +27,12 @@ pub async fn count(participants: &Participants, subject: &Subject) -> Result<Vec
 }
 
 /// Adds to each count the date on which its retention period ends. Returns `None` if no record is retained.
-pub fn with_end_dates(counts: Vec<(String, Kept)>, since: DateTime<Utc>, row_stays: bool) -> Option<Retention> {
+pub fn with_end_dates(counts: Vec<(String, RetainedRows)>, since: DateTime<Utc>, row_stays: bool) -> Option<Retention> {
     if counts.is_empty() {
         return None;
     }
     let mut records = Vec::new();
-    for (participant, Kept { resource, rows, objects, why, period }) in counts {
+    for (participant, RetainedRows { resource, rows, objects, why, period }) in counts {
         records.push(Retained { participant, resource, rows, objects, why, until: since + period });
     }
     Some(Retention { since, row_stays, records })
@@ -82,7 +82,7 @@ pub async fn request_follow_up(
     // If the earlier purge left no row, any row with this tenant key is another tenant's, and must stop this purge.
     let fingerprint =
         if earlier.keeps_row() { earlier.fingerprint.clone() } else { earlier.fingerprint.matching_no_row() };
-    let terms = Terms { with_parent: follow_up_takes_parent(earlier), ..Terms::default() };
+    let terms = RequestOptions { with_parent: follow_up_takes_parent(earlier), ..RequestOptions::default() };
     let request = requests::insert(tx, tenants, &earlier.tenant, &fingerprint, &decision, terms).await?;
     requests::set_follows(tx, request.id, earlier.id).await?;
     if let Some(retention) = &earlier.retention {

@@ -115,7 +115,7 @@ pub async fn save(connection: &mut PgConnection, job: &Job) -> Result<()> {
 
 /// Returns the jobs that failed more than `ago` before now, and whose requests are still marked as executing. A request
 /// is marked as failed when its job's dead letter arrives, so those dead letters have probably been lost.
-pub async fn without_consequence(connection: &mut PgConnection, ago: Duration) -> Result<Vec<Job>> {
+pub async fn with_lost_dead_letter(connection: &mut PgConnection, ago: Duration) -> Result<Vec<Job>> {
     let sql = "SELECT j.* FROM tenant_purge.requests r JOIN tenant_purge.jobs j ON j.id = r.job_id
                WHERE r.state = 'executing' AND j.state IN ('blocked', 'exhausted')
                  AND j.ended_at < now() - make_interval(secs => $1)";

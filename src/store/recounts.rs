@@ -12,7 +12,7 @@ use crate::domain::fault::Result;
 ///
 /// If no recount is left, the saved keys expire now. Otherwise they are kept until a day after the last one is due, so
 /// that they still expire if no watcher runs it.
-pub async fn plan_next(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<()> {
+pub async fn schedule_next(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<()> {
     let sql = "UPDATE tenant_purge.requests r SET (recount_at, keys_until) = (
                    SELECT min(at),
                           CASE WHEN r.keys_until IS NOT NULL THEN coalesce(max(at) + interval '1 day', now()) END
@@ -26,7 +26,7 @@ pub async fn plan_next(connection: &mut PgConnection, id: Uuid, after: &[Duratio
 
 /// Schedules the first recount of a request that completes in this transaction. If `after` is empty, there is no
 /// recount, and the saved keys are not kept.
-pub async fn plan_first(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<Request> {
+pub async fn schedule_first(connection: &mut PgConnection, id: Uuid, after: &[Duration]) -> Result<Request> {
     let sql = "UPDATE tenant_purge.requests SET (recount_at, keys_until) = (
                    SELECT min(at), max(at) + interval '1 day'
                    FROM unnest($2::float8[]) seconds,

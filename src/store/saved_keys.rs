@@ -11,7 +11,7 @@ use uuid::Uuid;
 use crate::domain::fault::Result;
 
 /// The position of a saved key in the table's order: the name of its list, and its value.
-pub type Place = (String, Vec<String>);
+pub type Position = (String, Vec<String>);
 
 /// Saves values in a list, and returns whether the list is new. Each list also gets a row whose key is the empty array,
 /// which records that the list exists even if it has no values.
@@ -53,13 +53,13 @@ pub async fn any(connection: &mut PgConnection, request: Uuid) -> Result<bool> {
 }
 
 /// Removes a batch of the request's saved keys that come after `after`, and returns the position of the last one. With
-/// an `heir`, they are moved to that request. Otherwise they are deleted.
-pub async fn take_some(
+/// an `successor`, they are moved to that request. Otherwise they are deleted.
+pub async fn move_or_delete_batch(
     connection: &mut PgConnection,
     request: Uuid,
-    after: &Place,
-    heir: Option<&Heir>,
-) -> Result<Option<Place>> {
+    after: &Position,
+    successor: Option<&Successor>,
+) -> Result<Option<Position>> {
     let sql = "WITH gone AS (
                    DELETE FROM tenant_purge.saved_keys WHERE ctid = ANY (ARRAY(
                        SELECT ctid FROM tenant_purge.saved_keys WHERE request_id = $1 AND (list, key) > ($2, $3)
@@ -71,12 +71,13 @@ pub async fn take_some(
                    ON CONFLICT DO NOTHING)
                SELECT list, key FROM gone ORDER BY list DESC, key DESC LIMIT 1";
     let query = sqlx::query_as(sql).bind(request).bind(&after.0).bind(&after.1);
-    let query = query.bind(heir.map(|heir| heir.request)).bind(heir.map(|heir| &heir.except));
+    let query =
+        query.bind(successor.map(|successor| successor.request)).bind(successor.map(|successor| &successor.except));
     Ok(query.fetch_optional(connection).await?)
 }
 
 /// A later request that takes over an earlier one's saved keys.
-pub struct Heir {
+pub struct Successor {
     pub request: Uuid,
     /// The lists that the later request does not take over.
     pub except: Vec<String>,

@@ -97,7 +97,7 @@ async fn pass(worker: &Worker, duty: Duty, ledger_watch: &mut restores::Watch) -
     match duty {
         Duty::Relay => relay::once(worker).await,
         Duty::Reconcile => reconcile::once(deployment).await,
-        Duty::StartDueRequests => boundary::cross_due(deployment, only).await,
+        Duty::StartDueRequests => boundary::start_due(deployment, only).await,
         Duty::WatchLedger => ledger_watch.once(deployment).await,
         Duty::Recount => recount::once(deployment).await,
         Duty::ExpireRetention => retention::expire_one(deployment).await,

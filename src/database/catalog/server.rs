@@ -8,7 +8,7 @@ use crate::database;
 
 const SETTINGS: &str = "
     SELECT quote_ident(current_user) AS role,
-           has_parameter_privilege('session_replication_role', 'SET') AS may_skip_triggers,
+           has_parameter_privilege('session_replication_role', 'SET') AS may_use_replica_role,
            current_setting('session_replication_role') = 'replica' AS skips_triggers_by_default,
            has_parameter_privilege('deadlock_timeout', 'SET') AS may_set_deadlock_timeout,
            (extract(epoch FROM current_setting('deadlock_timeout')::interval) * 1000)::int8 AS deadlock_timeout_ms,
@@ -20,7 +20,7 @@ pub struct Server {
     /// Our role's name, quoted.
     pub role: String,
     /// True if our role may set `session_replication_role`, and so may use the replica role.
-    pub may_skip_triggers: bool,
+    pub may_use_replica_role: bool,
     /// True if our sessions start in the replica role.
     pub skips_triggers_by_default: bool,
     pub may_set_deadlock_timeout: bool,
@@ -33,8 +33,8 @@ pub struct Server {
 impl Server {
     pub(super) async fn read(tx: &mut PgConnection) -> sqlx::Result<Self> {
         let mut server: Self = sqlx::query_as(SETTINGS).fetch_one(&mut *tx).await?;
-        if !server.may_skip_triggers {
-            server.may_skip_triggers = server.try_to_set_replication_role(tx).await?;
+        if !server.may_use_replica_role {
+            server.may_use_replica_role = server.try_to_set_replication_role(tx).await?;
         }
         Ok(server)
     }
@@ -59,7 +59,8 @@ impl Server {
 
     /// The statement that would let our role skip triggers, unless it already may.
     pub fn grant_replica_role(&self) -> Option<String> {
-        (!self.may_skip_triggers).then(|| format!("GRANT SET ON PARAMETER session_replication_role TO {};", self.role))
+        (!self.may_use_replica_role)
+            .then(|| format!("GRANT SET ON PARAMETER session_replication_role TO {};", self.role))
     }
 
     pub fn deadlock_timeout(&self) -> Duration {

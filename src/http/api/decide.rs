@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{App, Body, Caller, JsonResult, Operator, Path, Problem, Requester};
 use crate::domain::entry::Entry;
-use crate::domain::request::Terms;
+use crate::domain::request::RequestOptions;
 use crate::domain::text::duration;
 use crate::http::preflight_briefly;
 use crate::operator;
@@ -77,7 +77,7 @@ pub async fn request(
         token.require_scope(Scope::Operate)?;
     }
     let decision = token.decision(&body.reason)?;
-    let terms = Terms { after, with_parent: body.with_parent };
+    let terms = RequestOptions { after, with_parent: body.with_parent };
     let request = match KnownTenant::of(&app, &tenant).await? {
         KnownTenant { row: Some(row), .. } => {
             operator::request::submit(&app, &row, &decision, terms, &body.waive).await?

@@ -12,7 +12,7 @@ use super::layout::tenant_path;
 use super::session::Session;
 use super::{App, ErrorPage, Problem};
 use crate::domain::fault::{self, Fault};
-use crate::domain::request::{Decision, Terms};
+use crate::domain::request::{Decision, RequestOptions};
 use crate::http::preflight_briefly;
 use crate::operator::known_tenant::KnownTenant;
 use crate::operator::reapply::{Outcome, Reapplication, Report};
@@ -105,7 +105,7 @@ async fn act_on_tenant(app: &App, fields: &Fields, decision: &Decision) -> Resul
     match fields.action {
         Action::Request | Action::Waive => {
             let row = known.row.as_ref().ok_or_else(|| app.tenants.unknown_tenant(&known.key))?;
-            let terms = Terms { after: app.limits().grace_period, with_parent: false };
+            let terms = RequestOptions { after: app.limits().grace_period, with_parent: false };
             let waive = if fields.action == Action::Waive { fields.id.as_slice() } else { &[] };
             let request = request::submit(app, row, decision, terms, waive).await?;
             preflight_briefly(app, request).await?;

@@ -107,7 +107,7 @@ pub(super) async fn sign_in(
     }
     let token_hash = digest(fields.token.trim());
     let mut tx = app.control.begin_checked().await.map_err(|_| unavailable())?;
-    let token = tokens::find(&mut tx, &token_hash).await?;
+    let token = tokens::find(&mut tx, &token_hash).await.map_err(|_| unavailable())?;
     if !token.is_some_and(|token| token.scopes.contains(&Scope::Read)) {
         let page = sign_in_page(Some("That token is unknown, is revoked, or lacks the scope read."));
         return Ok((StatusCode::UNAUTHORIZED, page).into_response());

@@ -9,7 +9,7 @@ use crate::domain::entry::{Entry, EntryKind};
 use crate::domain::event::EventKind;
 use crate::domain::fault::{Fault, Result};
 use crate::domain::gate::{FingerprintMatch, History};
-use crate::domain::request::{Decision, State, Terms};
+use crate::domain::request::{Decision, RequestOptions, State};
 use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
 use crate::purge::verification::Verification;
 use crate::purge::{ControlSchema, Deployment, binding, boundary, decisions, recount, retention};
@@ -129,8 +129,8 @@ impl Reapplication<'_> {
         report: &mut Report,
     ) -> Result<bool> {
         let participants = &self.deployment.participants;
-        let served = retention::time_retained(&records.history, &deletion.fingerprint);
-        let subject = Subject { served, ..recount::subject(key, records.latest_if(State::Completed)) };
+        let retained_for = retention::time_retained(&records.history, &deletion.fingerprint);
+        let subject = Subject { retained_for, ..recount::subject(key, records.latest_if(State::Completed)) };
         let is_row_gone = records.row.is_none()
             || (records.was_stripped && participants.tenant_database.has_stripped_row(&subject).await?);
         if !is_row_gone {
@@ -170,7 +170,10 @@ impl Reapplication<'_> {
         if is_revoked || !history.holds().is_empty() {
             return Err(Fault::blocked("the tenant has just been held, or its deletion revoked"));
         }
-        let terms = Terms { with_parent: deletion.with_parent && tenants.config.parent.is_some(), ..Terms::default() };
+        let terms = RequestOptions {
+            with_parent: deletion.with_parent && tenants.config.parent.is_some(),
+            ..RequestOptions::default()
+        };
         let request = match requests::latest(&mut tx, &tenant).await?.filter(|request| request.state.is_open()) {
             Some(open) if open.state == State::Scheduled => open,
             Some(running) => return Ok(running.id),

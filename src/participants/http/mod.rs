@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::ids::Ids;
-use super::{Batch, Inventory, Next, Participant, Rest, VersionedCursor, read_cursor, write_cursor};
+use super::{Batch, Delay, Inventory, Next, Participant, VersionedCursor, read_cursor, write_cursor};
 use crate::domain::blocker::Blocker;
 use crate::domain::counts::{Counts, Removed};
 use crate::domain::fault::{Fault, Result};
@@ -207,7 +207,7 @@ impl Participant for Http {
             removed: Removed::Now(removed),
             progressed,
             next,
-            rest: wait.map(|wait| Rest { wait, why: "the service asked for a pause".to_owned() }),
+            rest: wait.map(|wait| Delay { wait, why: "the service asked for a pause".to_owned() }),
             left: None,
         })
     }

@@ -14,7 +14,7 @@ use crate::domain::plan::Plan;
 use crate::domain::tenant::{KeyType, Subject};
 use crate::participants::{Bookkeeping, Participant};
 use crate::store::requests::Request;
-use crate::store::saved_keys::{self, Heir};
+use crate::store::saved_keys::{self, Successor};
 use crate::store::schema::{self, Part};
 use crate::store::{authority, identity, tallies};
 
@@ -37,7 +37,7 @@ impl Bookkeeping for Postgres {
         let shared = claims.filter(|claim| matches!(claim, Claim::WasReferencedBy(_)));
         let lists = shared.map(|claim| list_for_claim(model, claim));
         let except = lists.chain([LARGE_OBJECTS.to_owned()]).collect();
-        move_or_drop_saved_keys(self, earlier, Some(&Heir { request, except })).await
+        move_or_drop_saved_keys(self, earlier, Some(&Successor { request, except })).await
     }
 
     async fn abandoned_rules(&self, subject: &Subject, old: &Plan, new: &Plan) -> Result<Vec<String>> {
@@ -81,12 +81,12 @@ impl Bookkeeping for Postgres {
     }
 }
 
-/// Moves a request's saved keys to the `heir`, or drops them if there is none, in short transactions.
-async fn move_or_drop_saved_keys(postgres: &Postgres, request: Uuid, heir: Option<&Heir>) -> Result<()> {
-    let mut after = Some(saved_keys::Place::default());
+/// Moves a request's saved keys to the `successor`, or drops them if there is none, in short transactions.
+async fn move_or_drop_saved_keys(postgres: &Postgres, request: Uuid, successor: Option<&Successor>) -> Result<()> {
+    let mut after = Some(saved_keys::Position::default());
     while let Some(place) = after {
         let mut tx = postgres.begin_batch(StartRole::Default).await?;
-        after = saved_keys::take_some(&mut tx, request, &place, heir).await?;
+        after = saved_keys::move_or_delete_batch(&mut tx, request, &place, successor).await?;
         tx.commit().await?;
     }
     Ok(())

@@ -34,7 +34,7 @@ use self::plan::DeletePlan;
 use self::plan_cache::{Age, DeletePlanCache};
 use self::wal::WalWaker;
 use super::{
-    Batch, Bookkeeping, Context, Finding, FindingKind, Inventory, Kept, Participant, Preview, read_cursor,
+    Batch, Bookkeeping, Context, Finding, FindingKind, Inventory, Participant, Preview, RetainedRows, read_cursor,
     try_read_cursor,
 };
 use crate::config::{self, Limits};
@@ -130,7 +130,7 @@ impl Participant for Postgres {
         let reader = Reader {
             postgres: self,
             plan: self.plan(Age::Recent).await?,
-            subject: &Subject::of(self.tenants.nobody()),
+            subject: &Subject::of(self.tenants.placeholder_key()),
         };
         match inspect::check::invalid_sql(&reader).await?.first() {
             Some(finding) => Err(Fault::blocked(finding.to_string())),
@@ -163,7 +163,7 @@ impl Participant for Postgres {
         self.config.tables.values().any(|rule| rule.retain.is_some())
     }
 
-    async fn retained(&self, subject: &Subject) -> Result<Vec<Kept>> {
+    async fn retained(&self, subject: &Subject) -> Result<Vec<RetainedRows>> {
         inspect::retained::list(&Reader::new(self, subject).await?).await
     }
 

@@ -254,7 +254,7 @@ impl Participant for S3 {
         if findings.is_empty() {
             findings = preflight::wrong_rules(self).await?;
         }
-        if let Some(overlap) = possible_overlap(&self.layout, &self.rows.tenants.nobody()) {
+        if let Some(overlap) = possible_overlap(&self.layout, &self.rows.tenants.placeholder_key()) {
             findings.push(Finding::error(FindingKind::Overlap, overlap.summary));
         }
         Ok(findings)

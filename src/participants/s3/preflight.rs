@@ -45,7 +45,7 @@ pub async fn blockers(s3: &S3, subject: &Subject) -> Result<Vec<Blocker>> {
 
 /// Returns the `objects` rules that are wrong for every tenant, for `check`.
 pub async fn wrong_rules(s3: &S3) -> Result<Vec<Finding>> {
-    let subject = &Subject::of(s3.rows.tenants.nobody());
+    let subject = &Subject::of(s3.rows.tenants.placeholder_key());
     let sparing = Sparing { s3, subject, prefixes: &[] };
     let lookup = Lookup::new(&s3.bucket);
     let mut findings = Vec::new();

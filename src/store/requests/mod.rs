@@ -17,7 +17,7 @@ use crate::domain::blocker::{Blocker, Waiver};
 use crate::domain::counts::{Removed, Totals};
 use crate::domain::entry::Entry;
 use crate::domain::fault::{Failure, Result};
-use crate::domain::request::{Decision, Standing, State, Terms};
+use crate::domain::request::{Decision, RequestOptions, Standing, State};
 use crate::domain::retention::Retention;
 use crate::domain::tenant::{Fingerprint, Subject, TenantKey};
 
@@ -83,14 +83,14 @@ impl Request {
             request: self.job_id.map(|_| self.id),
             with_parent: self.with_parent,
             // Retention is measured up to the purge's start, so that no period ends in the middle of a purge.
-            served: self.served_by(self.started_at.unwrap_or_else(Utc::now)),
+            retained_for: self.retained_for_at(self.started_at.unwrap_or_else(Utc::now)),
             was_purged: self.follows.is_some(),
             ..Subject::of(key)
         }
     }
 
     /// Returns how long the tenant's records will have been retained at the time `at`.
-    pub fn served_by(&self, at: DateTime<Utc>) -> Duration {
+    pub fn retained_for_at(&self, at: DateTime<Utc>) -> Duration {
         let since = self.retention.as_ref().map(|retention| retention.since).or(self.retained_since);
         since.and_then(|since| (at - since).to_std().ok()).unwrap_or_default()
     }
@@ -107,7 +107,7 @@ pub async fn insert(
     tenant: &str,
     fingerprint: &Fingerprint,
     decision: &Decision,
-    terms: Terms,
+    terms: RequestOptions,
 ) -> Result<Request> {
     let sql = "INSERT INTO tenant_purge.requests
                    (id, tenant, tenant_column, fingerprint, reason, requested_by, requested_at, due_at, with_parent)

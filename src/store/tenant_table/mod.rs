@@ -150,7 +150,7 @@ impl TenantTable {
     }
 
     /// Returns a placeholder tenant key of the right type, for testing that a query can run.
-    pub fn nobody(&self) -> TenantKey {
+    pub fn placeholder_key(&self) -> TenantKey {
         let key = ["0", "00000000-0000-0000-0000-000000000000"].iter().find_map(|key| self.key_type.parse(key));
         key.expect("every key type can parse one of these")
     }

@@ -10,7 +10,7 @@ use super::snapshot::Scope;
 use crate::database;
 use crate::domain::fault::{FaultKind, Result};
 use crate::domain::message::{Message, Queue};
-use crate::domain::request::{Decision, Standing, State, Terms};
+use crate::domain::request::{Decision, RequestOptions, Standing, State};
 use crate::domain::step::Step;
 use crate::domain::tenant::TenantKey;
 use crate::operator::known_tenant::KnownTenant;
@@ -131,7 +131,7 @@ impl Task {
                 consequence::handle(deployment, message.write().as_bytes()).await?
             }
             Self::Relay => relay(deployment, broker).await?,
-            Self::Watch => boundary::cross_due(deployment, None).await.map(drop)?,
+            Self::Watch => boundary::start_due(deployment, None).await.map(drop)?,
             Self::Reconcile => reconcile::once(deployment).await.map(drop)?,
             Self::DeliverPending => deliveries::deliver_due(deployment, None).await.map(drop)?,
             Self::Recount => recount::once(deployment).await.map(drop)?,
@@ -142,7 +142,8 @@ impl Task {
                 let tenant = KnownTenant::of(deployment, TENANT).await?;
                 let row = tenant.row.ok_or_else(|| deployment.tenants.unknown_tenant(&KEY))?;
                 let after = Duration::from_secs(if *has_grace { 1800 } else { 0 });
-                request::submit(deployment, &row, decision, Terms { after, ..Terms::default() }, &[]).await?;
+                request::submit(deployment, &row, decision, RequestOptions { after, ..RequestOptions::default() }, &[])
+                    .await?;
             }
             Self::Cancel => {
                 let is_cancelled = request::cancel(deployment, &KEY, decision).await?.state == State::Cancelled;

@@ -40,7 +40,7 @@ async fn a_wrong_configuration_is_refused_by_name() {
         ),
     ] {
         world.config.tables = valid_rules.replace(from, to);
-        world.is_blocked_first(words).await;
+        world.assert_preflight_blocks(words).await;
     }
     world.config.tables = valid_rules.replace("visits = { column", "visits = { colum");
     world.refuses("unknown setting `colum`; did you mean `column`?").await;

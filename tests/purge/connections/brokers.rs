@@ -30,7 +30,7 @@ async fn one_address_that_answers_is_enough_and_with_none_all_are_named() {
         let port = Url::parse(&route.url).unwrap().port().unwrap();
         world.refuses(&format!("cannot use RabbitMQ at 127.0.0.1:{port}")).await;
     }
-    second.mend();
+    second.reconnect();
     world.purges_cleanly().await;
 }
 
@@ -40,11 +40,11 @@ async fn a_purge_moves_to_the_next_address_when_its_own_is_lost() {
     let (first, second, list) = two_routes().await;
     world.env = vec![list];
     second.cut();
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let purge = world.start_delete();
     until_at_the_gate(&world).await;
     first.cut();
-    second.mend();
+    second.reconnect();
     gate.commit().await;
     world.assert_purged(&purge.finish().await.succeeded()).await;
 }

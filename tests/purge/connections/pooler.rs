@@ -29,7 +29,7 @@ async fn a_purge_and_the_commands_around_it_work_through_a_pooler() {
 #[tokio::test]
 async fn a_lease_is_renewed_through_a_pooler() {
     let world = through_pooler(crm(Queue::InProcess).await, NO_CACHE);
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let purge = world.start_delete();
     until_at_the_gate(&world).await;
     let later =

@@ -70,7 +70,7 @@ async fn with_files() -> (World, String) {
 async fn a_purge_completes_with_every_server_using_a_private_certificate_authority() {
     let (mut world, bucket) = with_files().await;
     world.env = [postgres(&world, RIGHT), rabbitmq(RIGHT), s3(RIGHT)].concat();
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let purge = world.start_delete();
     until_at_the_gate(&world).await;
     assert_eq!(world.db.texts(&format!("SELECT DISTINCT ssl::text {AT_THE_GATE}")).await, ["true"]);
@@ -102,7 +102,7 @@ async fn a_store_with_another_authority_or_name_is_refused() {
     let (mut world, bucket) = with_files().await;
     for (route, words) in WRONG {
         world.env = s3(route);
-        world.is_blocked_first(words).await;
+        world.assert_preflight_blocks(words).await;
     }
     assert_eq!(keys(&bucket).await, ["w/1/file", "w/2/file"]);
 }

@@ -100,7 +100,7 @@ async fn a_request_in_sql_waits_for_holds_refusals_and_the_rate_limit_and_cannot
     world.decide(&["hold", "1"]).await.succeeded();
     let role = application_role(&world).await;
     let _worker = world.serve_all().await;
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     as_role(&world, &role, REQUEST).await.unwrap();
     let waits = async |why: &str| {
         world.db.run("UPDATE tenant_purge.requests SET recheck_at = NULL").await;

@@ -19,7 +19,7 @@ async fn an_operator_signs_in_watches_a_purge_and_retries_its_dead_letter_by_key
     world.run(&["delete", "7", "--yes", "--reason", "The trial ended"]).await.succeeded();
     world.run(&["request", "2", "--yes", "--reason", "Closed their account"]).await.succeeded();
     let token = world.token("on-call", "read,request,operate").await;
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let mut worker = world.serve_all().await;
     let url = worker.ready().await["api"].as_str().unwrap().to_owned();
     let browser = Browser::start().await;

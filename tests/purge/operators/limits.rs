@@ -63,7 +63,7 @@ async fn a_rule_may_take_64_hops() {
         &format!("t0 = {{ column = 'id' }}\n{}", (1..=65).map(rule).collect::<String>()),
     )
     .await;
-    world.is_blocked_first("64 hops").await;
+    world.assert_preflight_blocks("64 hops").await;
     world.config.tables = world.config.tables.replace(&rule(65), "t65 = { keep = 'too far' }");
     world.run(&["check"]).await.succeeded();
 }

@@ -118,7 +118,7 @@ async fn a_running_watcher_notices_a_restore_by_itself() {
 async fn a_restore_from_before_the_first_migrate_or_from_the_middle_of_a_purge_ends_purged() {
     let world = crm(Queue::InProcess).await;
     let early = world.db.back_up().await;
-    let closed = world.db.close_gate().await;
+    let closed = world.db.block_wait_triggers().await;
     let purge = world.start_delete();
     world.db.until_blocked().await;
     let middle = world.db.back_up().await;

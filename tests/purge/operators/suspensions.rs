@@ -21,7 +21,7 @@ async fn a_hold_and_a_pause_stop_removal_between_batches_and_spend_no_attempt() 
         let mut world = crm(queue).await;
         world.config.limits += "attempts = 1";
         world.request().await;
-        let gate = world.db.close_gate().await;
+        let gate = world.db.block_wait_triggers().await;
         let _worker = world.serve_all().await;
         world.db.until_blocked().await;
         world.decide(stop).await.succeeded();

@@ -129,9 +129,9 @@ async fn a_manifest_that_changes_during_the_purge_fails_it_and_names_the_change(
 #[tokio::test]
 async fn a_service_that_is_down_or_speaks_another_protocol_is_refused_before_anything_goes() {
     let (world, _stub) = service("manifest", |_| Some(StatusCode::SERVICE_UNAVAILABLE.into_response())).await;
-    world.is_blocked_first("answered 503").await;
+    world.assert_preflight_blocks("answered 503").await;
     let (world, _stub) = service("manifest", |_| reply(json!({ "protocol": 2, "resources": ["cards"] }))).await;
-    world.is_blocked_first("speaks protocol 2").await;
+    world.assert_preflight_blocks("speaks protocol 2").await;
 }
 
 #[tokio::test]

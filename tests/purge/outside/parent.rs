@@ -1,7 +1,7 @@
 //! Tests of `--with-parent`, which removes a customer along with its last tenant.
 
 use crate::support::World;
-use crate::workflow::PATIENT;
+use crate::workflow::NO_TIMEOUTS;
 
 /// Tenant 1 has customer 1, with an address, and tenant 2 has customer 2.
 async fn with_customers() -> World {
@@ -44,7 +44,7 @@ async fn a_parent_that_is_written_with_its_schema_goes_and_keeps_that_spelling_i
 #[tokio::test]
 async fn the_parent_goes_when_its_last_two_tenants_finish_at_once() {
     let mut world = with_customers().await;
-    world.config.app = PATIENT.into();
+    world.config.app = NO_TIMEOUTS.into();
     world.db.run("INSERT INTO workspaces (id, customer_id) VALUES (3, 1)").await;
     let customer = world.db.begin("SELECT FROM customers WHERE id = 1 FOR SHARE").await;
     let purge = world.start(&["delete", "1", "3", "--yes", "--with-parent", "--reason", "a test"]);

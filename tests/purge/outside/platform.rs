@@ -74,8 +74,8 @@ async fn a_workspace_goes_from_every_store_and_its_neighbours_stay() {
     crm.run(&gate("contacts")).await;
     let last_row = "WHEN (OLD.id IN (100, 105))";
     world.db.run(&(gate("ai_requests") + &gate("uploads")).replace("EXECUTE", &format!("{last_row} EXECUTE"))).await;
-    let first_gate = crm.close_gate().await;
-    let second_gate = world.db.close_gate().await;
+    let first_gate = crm.block_wait_triggers().await;
+    let second_gate = world.db.block_wait_triggers().await;
     let config = std::fs::read_to_string(format!("{EXAMPLE}/purge.toml")).unwrap();
     std::fs::write(world.path("purge.toml"), config.replace("\"30d\"", "\"0s\"")).unwrap();
     let run = |args: &[&str]| world.start_raw(&[args, &["--json"]].concat());

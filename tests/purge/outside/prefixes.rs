@@ -78,7 +78,7 @@ async fn a_prefix_that_an_object_may_hide_is_never_counted_as_empty() {
     bucket.put("w/1/hidden").await;
     bucket.put("w/1").await;
     let world = with_files(&bucket).await;
-    world.is_blocked_first("cannot be counted").await;
+    world.assert_preflight_blocks("cannot be counted").await;
     world.blocks("cannot be counted").await;
 }
 
@@ -86,7 +86,7 @@ async fn a_prefix_that_an_object_may_hide_is_never_counted_as_empty() {
 async fn a_missing_bucket_blocks_before_anything_is_removed() {
     let mut bucket = Bucket::new().await;
     bucket.name += "-typo";
-    with_files(&bucket).await.is_blocked_first("NoSuchBucket").await;
+    with_files(&bucket).await.assert_preflight_blocks("NoSuchBucket").await;
 }
 
 #[tokio::test]

@@ -98,7 +98,7 @@ async fn two_purges_at_once_do_not_both_spare_an_object_that_only_they_share() {
              ALTER TABLE tenant_purge.tenants ENABLE ALWAYS TRIGGER hold_up",
         )
         .await;
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let first = world.start_delete();
     world.db.until_blocked().await;
     delete(&world, "3").await;

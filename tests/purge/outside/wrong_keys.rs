@@ -27,7 +27,7 @@ async fn with_values(value: &str, bucket: &Bucket) -> World {
 /// Asserts that the preflight blocks the purge with these words and that no object goes. Returns the blocker.
 async fn expect_blocker(world: &World, bucket: &Bucket, words: &str) -> Value {
     let before = bucket.contents().await;
-    let blocker = world.is_blocked_first(words).await;
+    let blocker = world.assert_preflight_blocks(words).await;
     assert_eq!(bucket.contents().await, before);
     blocker
 }

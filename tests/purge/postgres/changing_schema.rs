@@ -3,7 +3,7 @@
 use super::by_column;
 use crate::support::bucket::Bucket;
 use crate::support::{Process, Queue, World};
-use crate::workflow::PATIENT;
+use crate::workflow::NO_TIMEOUTS;
 
 /// Starts a worker for each set of roles, and has them purge a few tenants, which each have these `rows`.
 async fn workers_that_have_purged(world: &World, roles: &[&str], rows: &str) -> Vec<Process> {
@@ -92,8 +92,8 @@ async fn a_large_object_stays_for_a_column_that_changes_during_the_purge() {
         &(by_column("files") + "templates = { keep = 'shared' }"),
     )
     .await;
-    (world.config.app, world.config.limits) = (PATIENT.into(), "batch_rows = 5\nlanes = 1".into());
-    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    (world.config.app, world.config.limits) = (NO_TIMEOUTS.into(), "batch_rows = 5\nlanes = 1".into());
+    let (gate, purge) = (world.db.block_wait_triggers().await, world.start_delete());
     world.db.until_blocked().await;
     world.db.run("ALTER TABLE templates ALTER body TYPE oid").await;
     gate.commit().await;

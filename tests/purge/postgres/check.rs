@@ -52,7 +52,7 @@ async fn sql_in_a_rule_that_the_server_rejects_is_found_before_anything_is_reque
     .await;
     let finding = world.run(&["check"]).await.exited(1);
     assert!(finding["message"].as_str().unwrap().contains("logs: column \"date\" does not exist"), "{finding}");
-    world.is_blocked_first("column \"date\" does not exist").await;
+    world.assert_preflight_blocks("column \"date\" does not exist").await;
 }
 
 #[tokio::test]

@@ -36,7 +36,7 @@ async fn with_history() -> World {
 #[tokio::test]
 async fn protected_history_goes_through_its_guard_and_stays_protected() {
     let world = with_history().await;
-    world.is_blocked_first("the function crm.purge_history is missing").await;
+    world.assert_preflight_blocks("the function crm.purge_history is missing").await;
     apply(&world, "guards").await;
     let hijack =
         "CREATE TEMP TABLE authority (tenant text, open boolean, request_id uuid); SET LOCAL search_path = pg_temp;

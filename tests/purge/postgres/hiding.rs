@@ -23,7 +23,7 @@ async fn row_security_blocks_unless_the_rule_trusts_it() {
     world.config.app = "settings = { 'app.tenant' = '{tenant}' }".into();
     world.refuses("row security may hide rows of workspaces").await;
     world.config.tables += "workspaces = { trust_row_security = true }\n";
-    world.is_blocked_first("row security").await;
+    world.assert_preflight_blocks("row security").await;
     world.config.tables = world.config.tables.replace("'workspace_id'", "'workspace_id', trust_row_security = true");
     world.purges_cleanly().await;
 }
@@ -63,7 +63,7 @@ async fn triggers_that_cannot_be_skipped_as_the_rule_asks_are_named() {
     let schema = format!("{CONTACTS}CREATE TABLE outbox (id int); {publish}");
     let tables = "contacts = { column = 'workspace_id', skip_delete_triggers = true }\noutbox = { keep = 'shared' }";
     let world = World::new(&schema, ROWS, tables).await.acting_as(Role::Plain).await;
-    world.is_blocked_first("GRANT SET ON PARAMETER session_replication_role").await;
+    world.assert_preflight_blocks("GRANT SET ON PARAMETER session_replication_role").await;
     world.db.run(&format!("GRANT SET ON PARAMETER session_replication_role TO {}", world.db.name)).await;
     world.purges_cleanly().await;
 }
@@ -187,7 +187,7 @@ async fn materialized_views_are_refreshed_in_order_and_without_the_tenants_setti
         "REFRESH MATERIALIZED VIEW z_sizes; REFRESH MATERIALIZED VIEW a_copy; REFRESH MATERIALIZED VIEW names";
     let mut world =
         World::new(&format!("{CONTACTS}{views}"), &format!("{ROWS}; {refresh}"), &by_column("contacts")).await;
-    world.is_blocked_first("has no rule").await;
+    world.assert_preflight_blocks("has no rule").await;
     world.config.tables += "z_sizes.refresh = true\na_copy.refresh = true\nnames.refresh = true";
     world.config.app = "settings = { 'app.tenant' = '{tenant}' }".into();
     world.delete().await.succeeded();
@@ -234,5 +234,5 @@ async fn trust_row_security_does_not_allow_a_cascade_into_a_neighbours_hidden_ro
     let tables = by_column("contacts") + "notes = { via = 'contacts', trust_row_security = true }";
     let mut world = World::new(&format!("{CONTACTS}{schema}"), ROWS, &tables).await.acting_as(Role::Plain).await;
     world.db.change_neighbour("INSERT INTO notes VALUES (2, 101)").await;
-    world.is_blocked_first("notes_contact_id_fkey").await;
+    world.assert_preflight_blocks("notes_contact_id_fkey").await;
 }

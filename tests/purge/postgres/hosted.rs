@@ -30,7 +30,7 @@ async fn a_server_that_shows_no_wal_position_is_asked_once_and_without_a_warning
                   $$ BEGIN PERFORM nextval('harness.asked'); RAISE object_not_in_prerequisite_state; END $$";
     world.db.run(refuse).await;
     world.config.limits = "batch_rows = 100".into();
-    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    let (gate, purge) = (world.db.block_wait_triggers().await, world.start_delete());
     world.db.until("SELECT FROM harness.asked WHERE is_called").await;
     gate.commit().await;
     let run = purge.finish().await;

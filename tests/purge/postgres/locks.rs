@@ -32,7 +32,7 @@ async fn the_purge_gives_way_to_a_writer_that_began_to_wait_first() {
     for role in ROLES {
         let world = with_counter(role, "1s").await;
         let mut writer = world.db.begin("UPDATE counter SET n = n").await;
-        let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+        let (gate, purge) = (world.db.block_wait_triggers().await, world.start_delete());
         world.db.until_blocked().await;
         let open_the_gate = async {
             world.db.until(WAITS_FOR_A_ROW).await;
@@ -120,7 +120,7 @@ async fn check_reports_when_deleting_the_tenants_row_would_overflow_the_lock_tab
     findings.exited(1);
     let finding = findings.lines().into_iter().find(|finding| finding["kind"] == "locks").unwrap();
     assert!(finding["message"].to_string().contains("no row of workspaces can be deleted"), "{finding}");
-    world.is_blocked_first("max_locks_per_transaction").await;
+    world.assert_preflight_blocks("max_locks_per_transaction").await;
 
     world.db.run(finding["fix"].as_str().unwrap()).await;
     world.purges_cleanly().await;

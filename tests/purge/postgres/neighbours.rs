@@ -10,7 +10,7 @@ async fn assert_plan_names_blocker(world: &World, words: &str) {
         world.db.count(&format!("({}) found", blocker["query"].as_str().unwrap().trim_end_matches(';'))).await,
         1
     );
-    assert_eq!(world.is_blocked_first(words).await["keys"].as_array().unwrap().len(), 1);
+    assert_eq!(world.assert_preflight_blocks(words).await["keys"].as_array().unwrap().len(), 1);
 }
 
 #[tokio::test]
@@ -145,7 +145,7 @@ async fn a_referrer_that_our_role_cannot_see_is_never_harmed() {
             .await;
         world.db.change_neighbour("INSERT INTO awards VALUES (1)").await;
         match action {
-            "CASCADE" => _ = world.is_blocked_first("awards_contact_id_fkey").await,
+            "CASCADE" => _ = world.assert_preflight_blocks("awards_contact_id_fkey").await,
             _ => _ = world.blocks("awards_contact_id_fkey").await,
         }
     }
@@ -160,7 +160,7 @@ async fn a_rule_blocks_if_it_claims_a_row_whose_foreign_key_names_another_tenant
             &format!("notes = {{ {rule} }}"),
         )
         .await;
-        world.is_blocked_first("notes has 1 row").await;
+        world.assert_preflight_blocks("notes has 1 row").await;
         world.blocks("both to this tenant and to another").await;
     }
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::by_column;
 use crate::support::{Queue, World, eventually};
-use crate::workflow::PATIENT;
+use crate::workflow::NO_TIMEOUTS;
 
 /// Two tables with this many rows for each tenant. A DELETE on either waits for as long as the test's gate is closed.
 pub async fn two_tables(rows: usize) -> World {
@@ -20,7 +20,7 @@ pub async fn two_tables(rows: usize) -> World {
     )
     .await;
     world.db.run("ANALYZE").await;
-    world.config.app = PATIENT.into();
+    world.config.app = NO_TIMEOUTS.into();
     world
 }
 
@@ -33,7 +33,7 @@ async fn slowed_by(world: &World, words: &str) -> Value {
 async fn tables_that_do_not_depend_on_each_other_are_deleted_in_parallel() {
     let mut world = two_tables(150).await.on(Queue::RabbitMq);
     world.config.limits = "batch_rows = 100\nlanes = 2".into();
-    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    let (gate, purge) = (world.db.block_wait_triggers().await, world.start_delete());
     let is_waiting_at_gate = |table| {
         format!(
             "EXISTS (SELECT FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE relation = '{table}'::regclass AND wait_event = 'advisory')"
@@ -129,7 +129,7 @@ async fn it_rests_after_a_batch_that_kept_the_application_waiting() {
     let mut world = two_tables(500).await;
     world.config.limits = "batch_rows = 100\nlanes = 1".into();
     record_rests(&world).await;
-    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    let (gate, purge) = (world.db.block_wait_triggers().await, world.start_delete());
     world.db.until_blocked().await;
     let application =
         world.db.run("SELECT FROM clicks WHERE xmax <> 0 FOR UPDATE; SELECT FROM views WHERE xmax <> 0 FOR UPDATE");

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use super::by_column;
 use crate::support::{ROLES, Role, World};
-use crate::workflow::PATIENT;
+use crate::workflow::NO_TIMEOUTS;
 
 async fn contacts_and_deals(role: Role, key: &str) -> World {
     let world = World::new(
@@ -16,7 +16,7 @@ async fn contacts_and_deals(role: Role, key: &str) -> World {
         &(by_column("contacts deals") + "notes = { via = 'contacts' }"),
     ).await;
     let mut world = world.acting_as(role).await;
-    world.config.app = PATIENT.into();
+    world.config.app = NO_TIMEOUTS.into();
     world
 }
 
@@ -167,7 +167,7 @@ async fn a_user_whom_another_tenant_is_just_adding_stays_whole() {
             &(by_column("memberships") + "users = { referenced_by = 'memberships' }\nprofiles = { via = 'users' }"),
         ).await;
         let mut world = world.acting_as(role).await;
-        world.config.app = PATIENT.into();
+        world.config.app = NO_TIMEOUTS.into();
         race(&world, "INSERT INTO memberships VALUES (2, 1)").await.succeeded();
         for table in ["users", "profiles", "memberships"] {
             assert_eq!(world.db.count(table).await, 2, "{table}");

@@ -217,7 +217,7 @@ async fn check_refuses_retain_rules_that_are_invalid_or_would_lose_track_of_the_
     }
     world.config.tables = TABLES.into();
     world.config.tenants = "set_null = ['created_at']".into();
-    world.is_blocked_first("part of the fingerprint").await;
+    world.assert_preflight_blocks("part of the fingerprint").await;
 }
 
 #[tokio::test]
@@ -281,5 +281,8 @@ async fn one_link_of_a_retained_row_may_be_cleared_if_another_still_ties_it_to_t
     world.delete().await.succeeded();
     world.db.assert_only_neighbour().await;
 
-    fees("", ", set_null = ['subscription_id', 'invoice_id']").await.is_blocked_first("to find the row's tenant").await;
+    fees("", ", set_null = ['subscription_id', 'invoice_id']")
+        .await
+        .assert_preflight_blocks("to find the row's tenant")
+        .await;
 }

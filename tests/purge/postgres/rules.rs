@@ -147,7 +147,7 @@ async fn patterns_cover_many_tables_and_optional_ones_may_be_missing() {
     let mut world =
         World::new(schema, "INSERT INTO log_2025 VALUES (:w); INSERT INTO log_2026 VALUES (:w)", tables).await;
     world.config.tables = format!("{tables}'*_2026' = {{ keep = 'recent' }}");
-    world.is_blocked_first("the patterns *_2026, log_* all match").await;
+    world.assert_preflight_blocks("the patterns *_2026, log_* all match").await;
     world.config.tables = tables.into();
     world.purges_cleanly().await;
 }

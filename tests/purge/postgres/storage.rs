@@ -2,7 +2,7 @@
 
 use super::by_column;
 use crate::support::World;
-use crate::workflow::PATIENT;
+use crate::workflow::NO_TIMEOUTS;
 
 /// `metrics` is a hypertable with one chunk. As in TimescaleDB, the chunk inherits, and has a copy of each key.
 const TIMESCALE: &str = "
@@ -36,7 +36,7 @@ async fn is_refused(world: &World, words: &str) {
     let is_expected =
         |finding: &serde_json::Value| finding["kind"] == "storage" && finding["message"].to_string().contains(words);
     assert!(run.lines().iter().any(is_expected), "{run:?}");
-    world.is_blocked_first(words).await;
+    world.assert_preflight_blocks(words).await;
 }
 
 #[tokio::test]
@@ -75,8 +75,8 @@ async fn a_chunk_that_is_compressed_during_a_purge_stops_it() {
                 CREATE TRIGGER gate AFTER DELETE ON clicks FOR EACH STATEMENT EXECUTE FUNCTION harness.wait()";
     world.db.run(slow).await;
     world.config.tables += &format!("\n{}", by_column("clicks"));
-    (world.config.app, world.config.limits) = (PATIENT.into(), "batch_rows = 10\nlanes = 1".into());
-    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    (world.config.app, world.config.limits) = (NO_TIMEOUTS.into(), "batch_rows = 10\nlanes = 1".into());
+    let (gate, purge) = (world.db.block_wait_triggers().await, world.start_delete());
     world.db.until_blocked().await;
     world.db.run(COMPRESS).await;
     gate.commit().await;

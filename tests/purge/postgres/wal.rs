@@ -7,7 +7,7 @@ use crate::support::{Role, World};
 async fn the_wal_writer_is_woken_while_a_large_batch_runs() {
     let mut world = two_tables(150).await.acting_as(Role::Plain).await;
     world.config.limits = "batch_rows = 100".into();
-    let (gate, purge) = (world.db.close_gate().await, world.start_delete());
+    let (gate, purge) = (world.db.block_wait_triggers().await, world.start_delete());
     world.db.until_blocked().await;
     let woke = "datname = current_database() AND state = 'idle' AND query LIKE '%, pg_current_xact_id()'";
     world.db.until(&format!("SELECT FROM pg_stat_activity WHERE {woke}")).await;

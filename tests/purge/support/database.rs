@@ -30,7 +30,7 @@ const LIST_TABLES: &str = "
       AND nspname !~ '^(pg_|information_schema|tenant_purge|harness)'";
 
 /// Defines the trigger function `harness.wait()`, with which a test can stop a purge at a chosen statement. It blocks
-/// for as long as the transaction from [`Database::close_gate`] is open.
+/// for as long as the transaction from [`Database::block_wait_triggers`] is open.
 const HARNESS: &str = "
     CREATE SCHEMA harness; GRANT USAGE ON SCHEMA harness TO PUBLIC;
     CREATE FUNCTION harness.wait() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS
@@ -184,7 +184,7 @@ impl Database {
     }
 
     /// Makes every trigger that calls `harness.wait()` block until the returned transaction ends.
-    pub async fn close_gate(&self) -> OpenTransaction {
+    pub async fn block_wait_triggers(&self) -> OpenTransaction {
         self.begin("SELECT pg_advisory_xact_lock(1)").await
     }
 

@@ -332,7 +332,7 @@ impl World {
 
     /// Asserts that the preflight stops `delete` with a blocker that contains `words`, and that nothing is requested or
     /// changed. Returns that blocker.
-    pub async fn is_blocked_first(&self, words: &str) -> Value {
+    pub async fn assert_preflight_blocks(&self, words: &str) -> Value {
         let before = self.db.dump().await;
         let blocker = self.delete().await.blocked(words);
         assert_eq!(self.status().await["state"], "none");

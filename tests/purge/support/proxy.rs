@@ -46,7 +46,7 @@ impl Proxy {
     }
 
     /// Accepts connections again.
-    pub fn mend(&self) {
+    pub fn reconnect(&self) {
         *self.open.lock().unwrap() = Some(JoinSet::new());
     }
 }

@@ -70,7 +70,7 @@ async fn an_object_named_by_two_tenant_rows_is_deleted_when_both_tenants_are_pur
     world.run(&["migrate"]).await.succeeded();
     // Neither can complete until both have been verified.
     world.db.run(BLOCK_FINALIZATION).await;
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let purge = world.start(&["delete", "1", "3", "--yes", "--reason", "a test"]);
     let waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
     world.db.until(&format!("{waiting} OFFSET 1")).await;
@@ -84,7 +84,7 @@ async fn an_object_named_by_two_tenant_rows_is_deleted_when_both_tenants_are_pur
     assert!(spared.contains(&json!({ "files": { "objects": 1 } })) && spared.contains(&json!({})), "{spared:?}");
 }
 
-/// Makes the finalization block before its first lock, for as long as `Database::close_gate` is in effect.
+/// Makes the finalization block before its first lock, for as long as `Database::block_wait_triggers` is in effect.
 const BLOCK_FINALIZATION: &str = "
     CREATE FUNCTION harness.stand() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS $$ BEGIN
         PERFORM pg_advisory_xact_lock_shared(1) FROM tenant_purge.lanes JOIN tenant_purge.requests USING (job_id)
@@ -187,7 +187,10 @@ async fn ids_that_find_nothing_block_unless_a_neighbours_ids_find_something_or_t
     world.run(&["plan", "1"]).await.succeeded();
 
     with_a_service(&mut world, &["card-101", "card-201"]).await;
-    assert_eq!(world.is_blocked_first("nothing is found under the values of `ids`").await["waiver"], "billing/ids");
+    assert_eq!(
+        world.assert_preflight_blocks("nothing is found under the values of `ids`").await["waiver"],
+        "billing/ids"
+    );
     let waived = world.decide(&["delete", "1", "--yes", "--waive", "billing/ids", "--waive", "billing/other"]).await;
     world.assert_purged(&waived.succeeded()).await;
     let waived = world.run(&["receipt", "1"]).await.succeeded()["waived"].clone();

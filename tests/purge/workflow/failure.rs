@@ -133,14 +133,14 @@ async fn a_transient_fault_is_retried_until_the_attempts_run_out() {
         world.config.others = bucket.section();
         world.config.limits += "attempts = 3";
         world.env = vec![("AWS_ENDPOINT_URL", proxy.url.clone()), ("AWS_MAX_ATTEMPTS", "1".into())];
-        let gate = world.db.close_gate().await;
+        let gate = world.db.block_wait_triggers().await;
         let purge = world.start_delete();
         world.db.until_blocked().await;
         proxy.cut();
         gate.commit().await;
         assert_eq!(purge.finish().await.failed("gave up after 3 attempts")["failure"]["step"], "remove:files");
 
-        proxy.mend();
+        proxy.reconnect();
         world.assert_purged(&world.retry().await.succeeded()).await;
         assert!(bucket.contents().await.is_empty());
         let kinds = world.event_kinds().await;
@@ -173,7 +173,7 @@ async fn a_summary_holds_no_row_values() {
 #[tokio::test]
 async fn a_completed_purge_keeps_its_ledger_entry_pending_until_that_is_written() {
     let world = crm(Queue::InProcess).await;
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let purge = world.start_delete();
     world.db.until_blocked().await;
     std::fs::rename(world.path("ledger"), world.path("elsewhere")).unwrap();

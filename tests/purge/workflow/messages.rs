@@ -44,7 +44,7 @@ async fn repeated_late_and_forged_messages_change_nothing() {
         let mut world = crm(queue).await;
         world.config.limits += "attempts = 2\nlease = '1m'";
         world.request().await;
-        let gate = world.db.close_gate().await;
+        let gate = world.db.block_wait_triggers().await;
         let mut worker = world.serve_all().await;
         let serving = worker.ready().await;
         world.db.until_blocked().await;
@@ -118,7 +118,7 @@ async fn a_message_from_a_replaced_job_fails_nothing() {
         world.blocks("surprise").await;
         world.db.run("DROP TABLE surprise").await;
 
-        let gate = world.db.close_gate().await;
+        let gate = world.db.block_wait_triggers().await;
         let mut worker = world.serve_all().await;
         let retry = world.start(&["retry", "1", "--reason", "a test"]);
         world.db.until_blocked().await;

@@ -17,7 +17,7 @@ use serde_json::Value;
 pub use self::failure::with_a_blocker;
 use crate::support::{Queue, World};
 
-/// A small application in which each tenant has 10 contacts, 30 notes and a visit. While `Database::close_gate` is in
+/// A small application in which each tenant has 10 contacts, 30 notes and a visit. While `Database::block_wait_triggers` is in
 /// effect, a batch that deletes a contact blocks.
 pub async fn crm(queue: Queue) -> World {
     let mut world = World::new(
@@ -32,12 +32,12 @@ pub async fn crm(queue: Queue) -> World {
     )
     .await;
     world.config.limits = "batch_rows = 6\n".into();
-    world.config.app = PATIENT.into();
+    world.config.app = NO_TIMEOUTS.into();
     world.on(queue)
 }
 
 /// Turns off a participant's timeouts, so that a batch can stay blocked for as long as a test needs.
-pub const PATIENT: &str = "settings = { statement_timeout = '0', lock_timeout = '0' }\n";
+pub const NO_TIMEOUTS: &str = "settings = { statement_timeout = '0', lock_timeout = '0' }\n";
 
 /// Returns SQL for a trigger that runs `action`, if `condition` holds, in the transaction that records an event of this
 /// kind. A test uses it to write at an exact point of a purge.

@@ -3,7 +3,7 @@
 use serde_json::json;
 use sqlx::postgres::PgListener;
 
-use super::{PATIENT, crm, purge_with_a_last_write, until_listening};
+use super::{NO_TIMEOUTS, crm, purge_with_a_last_write, until_listening};
 use crate::support::bucket::Bucket;
 use crate::support::{Database, QUEUES, Queue, World};
 
@@ -22,9 +22,9 @@ async fn participants_are_purged_in_reverse_order_after_the_intent_and_the_tenan
         let neighbours_objects = bucket.contents().await;
         bucket.put("w/1/logo").await;
         world.config.others = bucket.section();
-        world.add_database("billing", &billing, &format!("{PATIENT}tables.invoices.column = 'tenant'"));
+        world.add_database("billing", &billing, &format!("{NO_TIMEOUTS}tables.invoices.column = 'tenant'"));
         world.config.limits = "batch_rows = 1000".into();
-        let (first_gate, second_gate) = (world.db.close_gate().await, billing.close_gate().await);
+        let (first_gate, second_gate) = (world.db.block_wait_triggers().await, billing.block_wait_triggers().await);
         let purge = world.start_delete();
 
         world.db.until_blocked().await;

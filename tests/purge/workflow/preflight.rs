@@ -16,7 +16,7 @@ const WAITING_REQUEST: &str = "SELECT FROM tenant_purge.requests WHERE tenant = 
 #[tokio::test]
 async fn delete_makes_no_request_for_any_of_its_tenants_if_one_has_a_blocker() {
     let world = with_a_blocker(Queue::InProcess).await;
-    let blocker = world.is_blocked_first("awards_contact_id_fkey").await;
+    let blocker = world.assert_preflight_blocks("awards_contact_id_fkey").await;
     assert_eq!(blocker["participant"], "app");
     assert_eq!(
         world.db.count(&format!("({}) found", blocker["query"].as_str().unwrap().trim_end_matches(';'))).await,
@@ -66,7 +66,7 @@ async fn a_table_with_no_rule_keeps_a_request_from_sql_or_the_api_cancellable() 
     let world = crm(Queue::InProcess).await;
     world.run(&["migrate"]).await.succeeded();
     world.db.run("CREATE TABLE invoices (workspace_id bigint)").await;
-    world.is_blocked_first("invoices has no rule").await;
+    world.assert_preflight_blocks("invoices has no rule").await;
     let token = world.token("staff", "request,operate").await;
     let mut worker = world.serve_all().await;
     let api = Api::new(&worker.ready().await, &token);
@@ -92,8 +92,8 @@ async fn a_store_that_does_not_answer_is_listed_beside_the_other_blockers() {
     let service = Stub::new(|_, _| Some(StatusCode::SERVICE_UNAVAILABLE.into_response())).await;
     world.config.others =
         format!("[[participants]]\nname = 'billing'\nkind = 'http'\nurl = '{}'\nsecret = 'a test'", service.url);
-    assert_eq!(world.is_blocked_first("503").await["participant"], "billing");
-    world.is_blocked_first("awards_contact_id_fkey").await;
+    assert_eq!(world.assert_preflight_blocks("503").await["participant"], "billing");
+    world.assert_preflight_blocks("awards_contact_id_fkey").await;
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ async fn a_worker_killed_in_mid_batch_is_taken_over_and_the_totals_are_exact() {
         let mut world = crm(queue).await;
         world.config.limits += "lease = '1s'";
         world.request().await;
-        let gate = world.db.close_gate().await;
+        let gate = world.db.block_wait_triggers().await;
         let first = world.serve_all().await;
         world.db.until_blocked().await;
         let _second = world.serve_all().await;
@@ -27,7 +27,7 @@ async fn a_batch_that_committed_just_before_its_worker_died_is_counted_once() {
     for queue in QUEUES {
         let mut world = crm(queue).await;
         world.config.limits += "lease = '1s'";
-        let gate = world.db.close_gate().await;
+        let gate = world.db.block_wait_triggers().await;
         let purge = world.start_delete();
         world.db.until_blocked().await;
         // While the job's row is locked, the batch can commit, but the worker cannot record its result.
@@ -47,7 +47,7 @@ async fn sigterm_lets_the_batch_commit_and_delete_resumes() {
     for queue in QUEUES {
         let world = crm(queue).await;
         world.request().await;
-        let gate = world.db.close_gate().await;
+        let gate = world.db.block_wait_triggers().await;
         let worker = world.serve_all().await;
         world.db.until_blocked().await;
         worker.signal("TERM");
@@ -67,15 +67,15 @@ async fn a_worker_reconnects_to_rabbitmq_and_to_postgresql() {
     world.env = vec![("AMQP_URL", broker.url.clone()), ("DATABASE_URL", database.url.clone())];
     world.config.limits += "lease = '1s'";
     world.request().await;
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let worker = world.serve_all().await;
     world.db.until_blocked().await;
     broker.cut();
     database.cut();
     gate.commit().await;
     worker.logs("cannot use RabbitMQ").await;
-    broker.mend();
-    database.mend();
+    broker.reconnect();
+    database.reconnect();
     world.assert_purged(&world.reaches("completed").await).await;
     worker.stop().await.succeeded();
 }
@@ -97,7 +97,7 @@ async fn a_lost_message_is_revived_under_a_new_number() {
 async fn a_step_that_kills_every_worker_runs_out_of_attempts() {
     let mut world = crm(Queue::InProcess).await;
     world.config.limits += "lease = '1s'\nattempts = 1";
-    let gate = world.db.close_gate().await;
+    let gate = world.db.block_wait_triggers().await;
     let purge = world.start_delete();
     world.db.until_blocked().await;
     purge.signal("KILL");

@@ -109,7 +109,9 @@ async fn late_row_without_foreign_key(session: &mut Session<'_>) -> BatchResult<
 /// Strips the tenant's row and returns true, if retained rows refer to it. The pinned rows then stay too.
 async fn retain_tenant_row(tx: &mut BatchTransaction<'_>, row: &RowSet) -> BatchResult<bool> {
     let scope = tx.scope;
-    let Some(reference) = retention::keeping_tenant_row(scope.model, scope.served()).next() else { return Ok(false) };
+    let Some(reference) = retention::keeping_tenant_row(scope.model, scope.retained_for()).next() else {
+        return Ok(false);
+    };
     let [retained, stripped] = sql::retention::count_retained_tenant_row(scope, reference.parent);
     let stays = tx.session.count(scope.query(retained)).await? > 0;
     if stays && !scope.model.tables[reference.parent].strip.is_empty() {

@@ -7,14 +7,14 @@ use sqlx::PgConnection;
 
 use crate::config::Limits;
 use crate::domain::fault::Result;
-use crate::participants::Rest;
+use crate::participants::Delay;
 use crate::participants::postgres::session::{QUERIES_AT_ONCE, Session};
 use crate::participants::postgres::sql::RowFilter;
 use crate::participants::postgres::sql::find::{self, Target};
 use crate::store::pace;
 
-const LONGEST_REST: Duration = Duration::from_secs(5);
-const REST_FOR_LOCKS: Duration = Duration::from_millis(500);
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
+const DELAY_FOR_LOCKS: Duration = Duration::from_millis(500);
 
 /// Returns the replicas' lag, and whether another application waits for our locks.
 ///
@@ -29,21 +29,21 @@ const LOAD: &str = "
                      AND CASE WHEN NOT granted THEN pg_backend_pid() = ANY (pg_blocking_pids(pid)) END)";
 
 /// How long to rest for a lagging replica or a blocked application. Call it before the commit releases the locks.
-pub(super) async fn rest_for_load(connection: &mut PgConnection, limits: &Limits) -> sqlx::Result<Option<Rest>> {
+pub(super) async fn rest_for_load(connection: &mut PgConnection, limits: &Limits) -> sqlx::Result<Option<Delay>> {
     let (lag, blocks_application): (Option<f64>, bool) = sqlx::query_as(LOAD).fetch_one(connection).await?;
     let lag = Duration::try_from_secs_f64(lag.unwrap_or_default()).unwrap_or_default();
     if lag > limits.replica_lag {
         let why = format!("a replica is {:.1} s behind (`replica_lag`)", lag.as_secs_f64());
-        return Ok(Some(Rest { wait: lag.min(LONGEST_REST), why }));
+        return Ok(Some(Delay { wait: lag.min(LONGEST_DELAY), why }));
     }
     Ok(blocks_application
-        .then(|| Rest { wait: REST_FOR_LOCKS, why: "another session waited for its locks".to_owned() }))
+        .then(|| Delay { wait: DELAY_FOR_LOCKS, why: "another session waited for its locks".to_owned() }))
 }
 
-pub(super) async fn rest_for_rate_limit(connection: &mut PgConnection, limits: &Limits) -> Result<Option<Rest>> {
+pub(super) async fn rest_for_rate_limit(connection: &mut PgConnection, limits: &Limits) -> Result<Option<Delay>> {
     let Some(rate) = limits.rows_per_second else { return Ok(None) };
     let wait = pace::wait(connection).await?;
-    Ok((!wait.is_zero()).then(|| Rest { wait, why: format!("the cap of {rate} rows a second (`rows_per_second`)") }))
+    Ok((!wait.is_zero()).then(|| Delay { wait, why: format!("the cap of {rate} rows a second (`rows_per_second`)") }))
 }
 
 /// Counts deleted rows against `rows_per_second`.

@@ -118,7 +118,7 @@ pub async fn find(reader: &Reader<'_>, leaving: &[TenantKey]) -> Result<Vec<Bloc
         // The rows may all be the `leaving` tenants', or have gone since they were counted.
         let Some(first) = found.first() else { continue };
         blockers.push(Blocker {
-            query: Some(scope.for_people(&rows)),
+            query: Some(scope.runnable_query(&rows)),
             keys: found.iter().map(|row| row.try_get(1)).collect::<Result<_, _>>()?,
             ..Blocker::new(check.summary(scope.model, first.try_get::<i64, _>(0)? as u64))
         });
@@ -230,7 +230,7 @@ pub async fn require_no_lost_keys(reader: &Reader<'_>) -> Result<()> {
                      been removed. Remove them or give them an owner, then retry. This finds them: {}",
                     table.name,
                     messages::rows(count),
-                    scope.for_people(&rows)
+                    scope.runnable_query(&rows)
                 )));
             }
         }

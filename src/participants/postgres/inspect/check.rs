@@ -33,7 +33,7 @@ const WITHOUT_REPLICA_IDENTITY: &str = "
 
 pub async fn findings(postgres: &Postgres) -> Result<Vec<Finding>> {
     let (plan, Problems(mut findings)) = plan_cache::make_plan(postgres).await?;
-    let reader = Reader { postgres, plan: Arc::new(plan), subject: &Subject::of(postgres.tenants.nobody()) };
+    let reader = Reader { postgres, plan: Arc::new(plan), subject: &Subject::of(postgres.tenants.placeholder_key()) };
     let plan = &*reader.plan;
     let rules_can_run = |findings: &[Finding]| {
         use FindingKind::{Rights, RowSecurity, Storage, WrongRule};

@@ -78,7 +78,7 @@ impl Values<'_> {
     /// SQL with which an operator can list the rows.
     pub async fn query(&self) -> Result<Option<String>> {
         let reader = Reader::new(self.database, self.subject).await?;
-        Ok(self.value_and_rows(reader.scope()).map(|(_, rows)| reader.scope().for_people(&rows)))
+        Ok(self.value_and_rows(reader.scope()).map(|(_, rows)| reader.scope().runnable_query(&rows)))
     }
 
     /// The SQL for a value, and the rows to read it from. None if the rule's table has been dropped.

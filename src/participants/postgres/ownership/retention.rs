@@ -9,9 +9,9 @@ use crate::database::tokens::Names;
 use crate::participants::FindingKind;
 use crate::participants::postgres::problems::Problems;
 
-/// The table's `retain` rule, unless its period is over. `served` is how long the tenant has been retained.
-pub fn in_force(model: &Model, table: TableId, served: Duration) -> Option<&Retain> {
-    model.tables[table].rule.retain.as_ref().filter(|retain| retain.period > served)
+/// The table's `retain` rule, unless its period is over. `retained_for` is how long the tenant has been retained.
+pub fn in_force(model: &Model, table: TableId, retained_for: Duration) -> Option<&Retain> {
+    model.tables[table].rule.retain.as_ref().filter(|retain| retain.period > retained_for)
 }
 
 /// Whether the table's rows are retained for at least this long.
@@ -20,10 +20,11 @@ pub fn lasts(model: &Model, table: TableId, period: Duration) -> bool {
 }
 
 /// The references through which retained rows keep the tenant's row from being deleted.
-pub fn keeping_tenant_row(model: &Model, served: Duration) -> impl Iterator<Item = &Reference> {
+pub fn keeping_tenant_row(model: &Model, retained_for: Duration) -> impl Iterator<Item = &Reference> {
     let inbound = model.tenant_table.into_iter().flat_map(|table| model.inbound(table));
-    inbound
-        .filter(move |reference| in_force(model, reference.child, served).is_some() && !is_stripped(model, reference))
+    inbound.filter(move |reference| {
+        in_force(model, reference.child, retained_for).is_some() && !is_stripped(model, reference)
+    })
 }
 
 /// Whether stripping a retained row sets this reference to NULL.
@@ -164,7 +165,7 @@ fn check_where(model: &Model, id: TableId, retain: &Retain) -> Result<(), String
     }
     // Beside a link, `where = { … }` usually says which rows the link applies to. Only a foreign key rules that out.
     let table = &model.tables[id];
-    let Some(link) = retain.beside.and_then(|link| table.rule.links.get(link)) else { return Ok(()) };
+    let Some(link) = retain.ambiguous_link.and_then(|link| table.rule.links.get(link)) else { return Ok(()) };
     let is_enforced = table.claims.iter().any(|claim| match (claim, link) {
         (Claim::Column { column, enforced, .. }, Link::Column { column: name, .. }) => {
             *enforced && column.name == *name

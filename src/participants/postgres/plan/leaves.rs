@@ -50,7 +50,7 @@ impl Leaf {
         let has_hidden_referrers =
             inbound.iter().any(|key| key.foreign_key.is_some() && model.has_hidden_referrers(key));
         let uses_replica_role =
-            model.catalog.server.may_skip_triggers && !triggers.iter().any(must_run) && !has_hidden_referrers;
+            model.catalog.server.may_use_replica_role && !triggers.iter().any(must_run) && !has_hidden_referrers;
         Self {
             oid,
             table: table.id,

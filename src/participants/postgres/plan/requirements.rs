@@ -33,7 +33,7 @@ pub(super) fn check(plan: &DeletePlan, problems: &mut Problems) {
             problems.add_with_fix(FindingKind::RowSecurity, message, Some(server.bypass_row_security()));
         }
     }
-    if server.skips_triggers_by_default && !server.may_skip_triggers {
+    if server.skips_triggers_by_default && !server.may_use_replica_role {
         let message = "this role runs as a replica, with foreign keys unchecked, and may not change that";
         problems.add(FindingKind::Rights, message.into());
     }
@@ -76,7 +76,7 @@ fn require_rights(plan: &DeletePlan, table: &Table, leaf: &Leaf, problems: &mut 
     let skippable = triggers.filter(|trigger| trigger.on_delete && !trigger.for_replicas).map(|trigger| &trigger.name);
     let unskipped: Vec<&String> = skippable.filter(|trigger| leaf.triggers.contains(trigger)).collect();
     if table.rule.skip_delete_triggers && !table.is_guarded() && !unskipped.is_empty() {
-        let obstacle = if server.may_skip_triggers {
+        let obstacle = if server.may_use_replica_role {
             "it also has an ALWAYS or REPLICA trigger, or a referring table is hidden from this role"
         } else {
             "this role may not skip triggers"

@@ -102,7 +102,7 @@ pub(super) fn for_own_pass(model: &Model, table: &Table, all_leaves: &BTreeMap<O
         Strategy::LockThenDelete(LockReason::DeclaredLink)
     } else if saves_keys {
         Strategy::LockThenDelete(LockReason::SavesKeys)
-    } else if model.catalog.server.may_skip_triggers && leaves.iter().all(|leaf| leaf.uses_replica_role) {
+    } else if model.catalog.server.may_use_replica_role && leaves.iter().all(|leaf| leaf.uses_replica_role) {
         // Nothing cascades under the replica role, so cascades do not matter here.
         Strategy::SetChecked
     } else if inbound().any(changes_children) {

@@ -99,7 +99,8 @@ impl<'a> Session<'a> {
 
     /// Under the replica role, PostgreSQL runs no ordinary trigger and checks no foreign key.
     pub fn use_replica_role(&mut self, is_on: bool) {
-        if self.scope.model.catalog.server.may_skip_triggers && self.in_force.replica_role.replace(is_on) != Some(is_on)
+        if self.scope.model.catalog.server.may_use_replica_role
+            && self.in_force.replica_role.replace(is_on) != Some(is_on)
         {
             let role = if is_on { "replica" } else { "origin" };
             self.connection.defer(format!("SET LOCAL session_replication_role = {role}"));

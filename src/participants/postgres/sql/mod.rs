@@ -73,8 +73,8 @@ impl<'a> Scope<'a> {
     }
 
     /// For how long the tenant's records have been retained.
-    pub fn served(self) -> Duration {
-        self.subject.map_or(Duration::ZERO, |subject| subject.served)
+    pub fn retained_for(self) -> Duration {
+        self.subject.map_or(Duration::ZERO, |subject| subject.retained_for)
     }
 
     /// The relations that a statement on this table reads to find the tenant's rows.
@@ -96,7 +96,7 @@ impl<'a> Scope<'a> {
     }
 
     /// A query for these rows that a person can run as it stands.
-    pub fn for_people(self, rows: &Selection) -> String {
+    pub fn runnable_query(self, rows: &Selection) -> String {
         format!("SELECT * {};", self.inline_parameters(&rows.to_string()))
     }
 

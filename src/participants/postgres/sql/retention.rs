@@ -69,9 +69,9 @@ impl Row<'_> {
             _ => self.has_child(reference, is_retained),
         };
         if model.is_tenant_table(self.table) {
-            return any(retention::keeping_tenant_row(model, self.scope.served()).map(has_retained_child));
+            return any(retention::keeping_tenant_row(model, self.scope.retained_for()).map(has_retained_child));
         }
-        let Some(retain) = retention::in_force(model, self.table, self.scope.served()) else {
+        let Some(retain) = retention::in_force(model, self.table, self.scope.retained_for()) else {
             return "false".to_owned();
         };
         let own_where = all(retain.condition.iter().map(configured).chain([self.has_values(&retain.filter)]));

@@ -19,7 +19,7 @@ use crate::participants::postgres::ownership::rules_for;
 pub struct Hints<'a> {
     pub tenants: &'a Tenants,
     /// Whether the tenant table is in this database.
-    pub is_home: bool,
+    pub is_control: bool,
     pub tenant_columns: &'a [String],
     pub keep_unrelated: bool,
     /// The existing rules. Their tables get no proposal.

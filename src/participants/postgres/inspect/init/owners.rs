@@ -33,7 +33,7 @@ pub struct Owners<'a> {
 impl<'a> Owners<'a> {
     pub fn find(schema: &Schema<'a>, hints: &Hints) -> Self {
         let tenant_table =
-            schema.tables.iter().copied().find(|table| hints.is_home && table.name == hints.tenants.table);
+            schema.tables.iter().copied().find(|table| hints.is_control && table.name == hints.tenants.table);
         let mut owners = Self {
             tenant_table: tenant_table.map(|table| table.oid),
             tenant_key: tenant_table.and_then(|table| table.column(&hints.tenants.key)),
