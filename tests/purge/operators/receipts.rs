@@ -67,7 +67,11 @@ async fn a_receipt_verifies_anywhere_until_any_field_is_changed_and_outlives_a_r
         assert_eq!(verify(&changed.to_string(), &keys.public).await.exited(1)["valid"], false, "{field}");
     }
     for added in ["{\"tenant\":\"2\",", "{\"note\":\"all is well\","] {
-        verify(&receipt.to_string().replacen('{', added, 1), &keys.public).await.exited(1);
+        let forged = receipt.to_string().replacen('{', added, 1);
+        verify(&forged, &keys.public).await.exited(1);
+        let verdicts = verify(&format!("{forged}\n{receipt}"), &keys.public).await.lines();
+        let valid = verdicts.iter().filter(|verdict| verdict["valid"] == true).count();
+        assert_eq!([verdicts.len(), valid], [2, 1], "{verdicts:?}");
     }
     verify(&receipt.to_string(), &Keys::new().public).await.exited(1);
     verify(&receipt.to_string(), &keys.private).await.refused("not an Ed25519 public key");
