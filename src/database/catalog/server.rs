@@ -8,6 +8,7 @@ use crate::database;
 
 const SETTINGS: &str = "
     SELECT quote_ident(current_user) AS role,
+           current_setting('server_version_num')::int4 AS version,
            has_parameter_privilege('session_replication_role', 'SET') AS may_use_replica_role,
            current_setting('session_replication_role') = 'replica' AS skips_triggers_by_default,
            has_parameter_privilege('deadlock_timeout', 'SET') AS may_set_deadlock_timeout,
@@ -19,6 +20,8 @@ const SETTINGS: &str = "
 pub struct Server {
     /// Our role's name, quoted.
     pub role: String,
+    /// Such as 180006 for PostgreSQL 18.6.
+    pub version: i32,
     /// True if our role may set `session_replication_role`, and so may use the replica role.
     pub may_use_replica_role: bool,
     /// True if our sessions start in the replica role.

@@ -126,6 +126,37 @@ async fn a_row_that_is_moving_to_another_tenant_stays_with_its_children() {
     }
 }
 
+/// With partition pruning on, this crashes PostgreSQL 18.
+#[tokio::test]
+async fn a_grandparent_that_moves_to_another_tenant_keeps_the_children_of_a_partitioned_table() {
+    for (role, on_delete) in [(Role::Superuser, ""), (Role::Plain, "ON DELETE CASCADE")] {
+        let world = World::new(
+            &format!(
+                "CREATE TABLE posts (id bigint PRIMARY KEY, workspace_id bigint NOT NULL REFERENCES workspaces);
+                 CREATE TABLE comments (id bigint PRIMARY KEY, post_id bigint NOT NULL REFERENCES posts) PARTITION BY HASH (id);
+                 CREATE TABLE comments_0 PARTITION OF comments FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+                 CREATE TABLE comments_1 PARTITION OF comments FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+                 CREATE TABLE votes (id bigint PRIMARY KEY, comment_id bigint NOT NULL REFERENCES comments);
+                 CREATE TABLE flags (vote_id bigint REFERENCES votes {on_delete})"
+            ),
+            "INSERT INTO posts SELECT :w * 10000 + n, :w FROM generate_series(1, 1500) n;
+             INSERT INTO comments SELECT id, id FROM posts WHERE workspace_id = :w;
+             INSERT INTO votes SELECT id, id FROM posts WHERE workspace_id = :w",
+            &(by_column("posts") + "comments = { via = 'posts' }\nvotes = { via = 'comments' }\nflags = { via = 'votes' }"),
+        )
+        .await
+        .acting_as(role)
+        .await;
+        world.db.run("ANALYZE").await;
+        // The purge itself would survive a crash by retrying, but this session would not.
+        let bystander = world.db.begin("SELECT").await;
+        race(&world, "UPDATE posts SET workspace_id = 2 WHERE id = 10010").await.succeeded();
+        bystander.commit().await;
+        assert_eq!([world.db.count("votes").await, world.db.count("votes WHERE id = 10010").await], [1501, 1]);
+        world.db.assert_neighbour_whole().await;
+    }
+}
+
 #[tokio::test]
 async fn referrers_are_found_by_the_keys_own_equality() {
     let cases = [

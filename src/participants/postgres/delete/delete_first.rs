@@ -174,6 +174,7 @@ impl<'a> Deletion<'_, 'a> {
         hops: Option<usize>,
     ) -> Result<usize, Failure> {
         let plan = self.tx.scope.plan;
+        self.tx.session.before_locking_parents_of(leaf.table);
         let answer = self.tx.session.row(planner, query.bind(self.rows_left as i64)).await?;
         let counts: Vec<usize> = answer.try_get::<Vec<i64>, _>(0)?.into_iter().map(|count| count as usize).collect();
         let total: usize = counts.iter().sum();

@@ -103,6 +103,7 @@ pub(super) async fn lock<'a>(
 ) -> BatchResult<(&'a Leaf, BTreeSet<Ctid>)> {
     tx.lock_and_revalidate([leaf]).await?;
     let leaf = &tx.scope.plan.leaves[&leaf];
+    tx.session.before_locking_parents_of(leaf.table);
     let query = tx.scope.query(sql::lock_rows(tx.scope, leaf, filter)).bind(ctid::print(ctids));
     Ok((leaf, tx.session.ctids(Planner::Unrestricted, query).await?))
 }

@@ -86,6 +86,7 @@ async fn set_null(
     rows: &RowSet,
     clearing: Clearing,
 ) -> sqlx::Result<usize> {
+    tx.session.before_locking_parents_of(reference.child);
     let mut cleared = 0;
     for (leaf, ctids) in rows.by_leaf() {
         let update = sql::lock_then_delete::set_null(tx.scope, reference, leaf, clearing);

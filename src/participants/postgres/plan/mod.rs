@@ -14,6 +14,7 @@ mod leaves;
 pub mod locks;
 mod order;
 mod passes;
+pub mod pruning;
 mod requirements;
 mod strategy;
 mod views;
@@ -54,6 +55,8 @@ pub struct TablePlan {
     pub fan_out: f64,
     /// Empty unless the table has too many partitions for one query to lock. It is then read one group at a time.
     pub partition_groups: Vec<Vec<Oid>>,
+    /// True if statements that lock its rows' parents must not prune partitions. See [`pruning`].
+    pub forbids_pruning: bool,
 }
 
 impl DeletePlan {
@@ -64,6 +67,8 @@ impl DeletePlan {
             strategy: strategy::for_own_pass(&model, table, &leaves),
             fan_out: 0.0,
             partition_groups: locks::partition_groups(&model, table),
+            forbids_pruning: model.catalog.server.version >= pruning::FIRST_AFFECTED_VERSION
+                && pruning::is_unsafe_for(&model, table),
         };
         let tables = model.tables.iter().map(table_plan).collect();
         let mut plan =

@@ -10,6 +10,7 @@ use sqlx::{PgConnection, Row};
 
 pub use self::lock_waits::EXCEED_LOCK_BUDGET;
 use self::lock_waits::WaitLimit;
+use super::ownership::TableId;
 use super::sql::ctid::{self, Ctid, RowSet};
 use super::sql::{Scope, fence};
 use crate::database::{self, Deferring, Query, set_local};
@@ -46,6 +47,7 @@ impl Planner {
 struct Settings {
     planner: Option<Planner>,
     replica_role: Option<bool>,
+    forbids_pruning: Option<bool>,
     lock_timeout: Option<Duration>,
 }
 
@@ -93,7 +95,8 @@ impl<'a> Session<'a> {
         if !configured.is_empty() {
             set_local(connection.ready().await?, configured, Some(&scope.subject().key)).await?;
         }
-        let in_force = Settings { planner: Some(Planner::Unrestricted), ..Settings::default() };
+        let in_force =
+            Settings { planner: Some(Planner::Unrestricted), forbids_pruning: Some(false), ..Settings::default() };
         Ok(Self { connection, scope, configured, in_force, wait_limit: None })
     }
 
@@ -104,6 +107,15 @@ impl<'a> Session<'a> {
         {
             let role = if is_on { "replica" } else { "origin" };
             self.connection.defer(format!("SET LOCAL session_replication_role = {role}"));
+        }
+    }
+
+    /// Must precede each statement that locks the `via` parents of this table's rows. See `plan::pruning`.
+    pub fn before_locking_parents_of(&mut self, table: TableId) {
+        let is_forbidden = self.scope.plan.tables[table].forbids_pruning;
+        if self.in_force.forbids_pruning.replace(is_forbidden) != Some(is_forbidden) {
+            let value = if is_forbidden { "off" } else { "DEFAULT" };
+            self.connection.defer(format!("SET LOCAL enable_partition_pruning TO {value}"));
         }
     }
 

@@ -11,7 +11,7 @@ use super::{Scope, all, commas, compare, dollar_quote};
 use crate::database::{literal, quote};
 use crate::domain::tenant::KeyType;
 use crate::participants::postgres::ownership::{Reference, Table};
-use crate::participants::postgres::plan::{DeletePlan, qualified_function};
+use crate::participants::postgres::plan::{DeletePlan, pruning, qualified_function};
 
 /// A guard changes `session_replication_role` in its body, since hosted services allow the statement but refuse a
 /// function's `SET` clause. An error undoes the change by itself.
@@ -88,11 +88,14 @@ END
         literal(&format!("SELECT {is_loading}")),
         refuse("protected history is removed only for a tenant that is being deleted, or is still loading", "42501"),
     );
+    // This does not depend on the server's version, since the function outlives an upgrade.
+    let forbids_pruning = tables.iter().any(|table| pruning::is_unsafe_for(model, table));
+    let no_pruning = if forbids_pruning { " SET enable_partition_pruning = off" } else { "" };
     let signature = format!("{function}(text, integer, oid, tid[])");
     format!(
         "{privilege_check}CREATE OR REPLACE FUNCTION {function}(tenant text, max_rows integer, only_relation oid DEFAULT NULL, only_rows tid[] DEFAULT NULL)
 RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET row_security = off SET extra_float_digits = 3
+SET search_path = pg_catalog, pg_temp SET row_security = off SET extra_float_digits = 3{no_pruning}
 AS {};
 REVOKE ALL ON FUNCTION {signature} FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION {signature} TO {};
