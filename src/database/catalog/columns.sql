@@ -8,6 +8,7 @@ WITH RECURSIVE domains AS (
 )
 SELECT a.attrelid::int8 AS relation, a.attnum AS number, a.attname::text AS name,
        format_type(t.oid, -1) AS base_type,
+       format('%s.%I', t.typnamespace::regnamespace, t.typname) AS internal_type,
        CASE WHEN t.typname = 'bpchar' THEN greatest(a.atttypmod, d.modifier) - 4 END AS padded_length,
        t.typcategory::text AS category,
        CASE WHEN t.typtype = 'b' AND t.typcategory <> 'A' THEN t.typnamespace::regnamespace::text ELSE 'pg_catalog' END AS operators,

@@ -73,6 +73,8 @@ pub struct Column {
     pub name: String,
     /// The type beneath any domain, without its length, so that a cast to it never cuts a value short.
     pub base_type: String,
+    /// The `base_type` by its name in `pg_type`, such as `pg_catalog.int8` for `bigint`.
+    pub internal_type: String,
     /// The length of a `char(n)`.
     pub(super) padded_length: Option<i32>,
     category: String,

@@ -26,6 +26,8 @@ pub struct TenantTable {
     /// The key column's type, with its schema and without its length. A cast to `varchar(8)` would truncate a longer
     /// tenant key, which could then equal a neighbour's.
     key_cast: String,
+    /// The key column's type as the control schema stores it.
+    stored_key_type: String,
     columns: Vec<String>,
     /// Whether row security applies to this role on the table.
     is_filtered: bool,
@@ -50,7 +52,7 @@ impl TenantTable {
         for wanted in config.label.iter().chain(&config.fingerprint) {
             require_column(wanted)?;
         }
-        let key_cast = require_column(&config.key)?.base_type.clone();
+        let key_column = require_column(&config.key)?.clone();
         if !table.is_unique(&[&config.key]) {
             let key = &config.key;
             return Err(Fault::blocked(format!(
@@ -66,8 +68,9 @@ impl TenantTable {
         Ok(Self {
             config: config.clone(),
             sql: table.sql,
-            key_type: KeyType::of(&key_cast),
-            key_cast,
+            key_type: KeyType::of(&key_column.base_type),
+            key_cast: key_column.base_type,
+            stored_key_type: key_column.internal_type,
             columns: table.columns.into_iter().map(|column| column.name).collect(),
             is_filtered: table.has_row_security,
             trusts_row_security: participant.tables.values().any(|rule| rule.trust_row_security),
@@ -138,7 +141,7 @@ impl TenantTable {
             "has_parent": parent.is_some(), "settings": settings, "bound_type": self.key_type.sql(),
             "grace_seconds": grace_period.as_secs_f64(),
         });
-        super::settings::publish(connection, [&self.sql, key, &self.key_cast], application).await
+        super::settings::publish(connection, [&self.sql, key, &self.stored_key_type], application).await
     }
 
     /// Applies the participant's `settings` for this tenant to the transaction. Unless a rule trusts row security, this

@@ -211,9 +211,16 @@ async fn a_worker_that_wakes_after_the_purge_removes_nothing_of_a_successor() {
     world.db.until("SELECT FROM tenant_purge.lanes WHERE step = 'remove:app'").await;
     verifier.stop().await;
     // Freeze the worker while it reads the catalog, which is after it has checked its authority and before its batch.
-    let catalog = world.db.begin("LOCK pg_catalog.pg_depend").await;
+    // It also reads the catalog as it starts, so its lane is kept from it until then.
+    let lane = world.db.begin("SELECT FROM tenant_purge.lanes FOR UPDATE").await;
     let frozen = world.serve("participant").await;
-    world.db.until_blocked().await;
+    let catalog = world.db.begin("LOCK pg_catalog.pg_depend").await;
+    lane.commit().await;
+    let is_here = "database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    world
+        .db
+        .until(&format!("SELECT FROM pg_locks WHERE relation = 'pg_depend'::regclass AND NOT granted AND {is_here}"))
+        .await;
     frozen.signal("STOP");
     catalog.commit().await;
     world.purges_cleanly().await;
