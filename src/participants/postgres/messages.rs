@@ -123,6 +123,15 @@ pub fn not_stripped(model: &Model, leaf: &Leaf) -> Fault {
     ))
 }
 
+pub fn stripping_ends_retention(model: &Model, leaf: &Leaf) -> Fault {
+    Fault::blocked(format!(
+        "rows of {} would no longer be retained for this tenant once `set` and `set_null` have changed them, so they were left \
+         as they are. The rule's link or `where` depends on a stripped column, perhaps through a generated column, a function \
+         or a view",
+        model.name(leaf.table)
+    ))
+}
+
 /// Adds to the server's error which triggers the failed statement ran.
 pub fn refused_with_triggers(mut fault: Fault, triggers: &BTreeSet<String>) -> Fault {
     if !triggers.is_empty() {

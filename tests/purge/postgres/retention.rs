@@ -240,6 +240,31 @@ async fn a_retained_row_blocks_if_it_refers_to_a_deleted_row_or_cannot_be_stripp
     world.blocks("rows of payslips do not have the values").await;
 }
 
+#[tokio::test]
+async fn stripping_that_would_end_a_rows_retention_or_hide_its_tenant_blocks_and_changes_nothing() {
+    for rule in [
+        "column = 'workspace_id', where = 'has_email', set_null = ['email']",
+        "column = 'workspace_id', where = 'was_sent(invoices)', set_null = ['email']",
+        "column = 'workspace_id', where = 'id IN (SELECT id FROM sent)', set_null = ['email']",
+        "column = 'owner', set_null = ['data']",
+    ] {
+        let world = World::new(
+            "CREATE TABLE invoices (
+                 id bigint PRIMARY KEY, workspace_id bigint, email text, data jsonb,
+                 has_email boolean GENERATED ALWAYS AS (email IS NOT NULL) STORED,
+                 owner bigint GENERATED ALWAYS AS ((data ->> 'workspace')::bigint) STORED);
+             CREATE VIEW sent AS SELECT id FROM invoices WHERE email IS NOT NULL;
+             CREATE FUNCTION was_sent(invoices) RETURNS boolean LANGUAGE sql AS 'SELECT $1.email IS NOT NULL'",
+            "INSERT INTO invoices VALUES (:w, :w, 'a@example.com', jsonb_build_object('workspace', :w))",
+            &format!("invoices = {{ retain = 'tax law', for = '10y', {rule} }}"),
+        )
+        .await;
+        world.delete().await.failed("would no longer be retained");
+        assert_eq!(world.db.count("invoices WHERE has_email AND owner = 1").await, 1, "{rule}");
+        world.db.assert_neighbour_whole().await;
+    }
+}
+
 /// Fee 1 is on an issued invoice, 2 on a draft, and 3 on none. All are for a subscription that has ended.
 async fn fees(subscriptions: &str, fees: &str) -> World {
     let tables = format!(

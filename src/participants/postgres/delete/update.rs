@@ -1,5 +1,7 @@
 //! The updates that a purge makes: `set_null` in rows that stay, breaking a cycle, and stripping retained rows.
 
+use sqlx::Row;
+
 use super::lock_then_delete::save_keys;
 use super::locked_rows::{LockedRows, locate_children};
 use super::{BatchError, BatchResult, BatchTransaction, pinned};
@@ -7,6 +9,7 @@ use crate::database::{self, SqlClass};
 use crate::domain::fault::Fault;
 use crate::participants::postgres::messages;
 use crate::participants::postgres::ownership::{Model, Reference, TableId};
+use crate::participants::postgres::session::Planner;
 use crate::participants::postgres::sql::ctid::{self, RowSet};
 use crate::participants::postgres::sql::lock_then_delete::Clearing;
 use crate::participants::postgres::sql::{self, RowFilter};
@@ -111,10 +114,20 @@ pub(super) async fn strip(tx: &mut BatchTransaction<'_>, rows: &RowSet, filter: 
         save_keys(tx, leaf, ctids).await?;
         let skips_triggers = skips_triggers(scope.model, leaf.table);
         tx.session.use_replica_role(skips_triggers);
-        let result = tx.session.count(scope.query(sql::retention::strip(scope, leaf)).bind(ctid::print(ctids))).await;
+        let strip = scope.query(sql::retention::strip(scope, leaf)).bind(ctid::print(ctids));
         let explain = |fault| messages::update_refused(fault, scope.model, leaf.table);
-        if result.map_err(|error| BatchError::explained(error, explain))? != ctids.len() {
+        let answer = tx
+            .session
+            .row(Planner::Unrestricted, strip)
+            .await
+            .map_err(|error| BatchError::explained(error, explain))?;
+        if answer.try_get::<i64, _>(0)? as usize != ctids.len() {
             return Err(messages::not_stripped(scope.model, leaf).into());
+        }
+        // A rule can read a stripped column indirectly, through a generated column, a function or a view.
+        let lost = scope.query(sql::retention::count_not_retained(scope, leaf)).bind(answer.try_get::<String, _>(1)?);
+        if filter == RowFilter::ToStrip && tx.session.count(lost).await? > 0 {
+            return Err(messages::stripping_ends_retention(scope.model, leaf).into());
         }
         tx.rows_changed += ctids.len();
         if !skips_triggers && scope.model.catalog.lineage(oid).any(|relation| !relation.triggers.is_empty()) {

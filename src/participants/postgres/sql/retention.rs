@@ -129,20 +129,30 @@ impl Row<'_> {
     }
 }
 
-/// Strips the locked rows in `$3`. Returns how many then have their new values.
+/// Strips the locked rows in `$3`. Returns how many then have their new values, and their new ctids.
 pub fn strip(scope: Scope, leaf: &Leaf) -> String {
     let row = scope.row(leaf.table);
     let rows = row.select_given(leaf);
     let set =
         |(name, value): (&String, Option<String>)| format!("{} = {}", quote(name), value.as_deref().unwrap_or("NULL"));
     format!(
-        "WITH tenant_purge_stripped AS (UPDATE {} SET {} WHERE {} RETURNING {} AS unstripped)
-         SELECT count(*) FILTER (WHERE NOT unstripped) FROM tenant_purge_stripped",
+        "WITH tenant_purge_stripped AS (UPDATE {} SET {} WHERE {} RETURNING tableoid, ctid, {} AS unstripped)
+         SELECT count(*) FILTER (WHERE NOT unstripped), coalesce(array_agg(ctid) FILTER (WHERE tableoid = {}), '{{}}')::text
+         FROM tenant_purge_stripped",
         rows.relation,
         commas(row.replacements().into_iter().map(set)),
         rows.condition(),
-        row.is_unstripped()
+        row.is_unstripped(),
+        leaf.oid
     )
+}
+
+/// Counts those of the rows in `$3` that are not the tenant's, or are not retained.
+pub fn count_not_retained(scope: Scope, leaf: &Leaf) -> String {
+    let row = scope.row(leaf.table);
+    row.select_given(leaf)
+        .and(format!("({}) IS NOT TRUE", row.is_target(RowFilter::Retained, Parents::Unlocked)))
+        .count()
 }
 
 /// Two queries. The first returns 1 if retained rows keep the tenant's row, and the second if that is stripped too.
