@@ -55,9 +55,11 @@ async fn try_seeds(seeds: &[u64], role: Role) -> Vec<(bool, String)> {
 async fn try_seed(world: &mut World, seed: u64) -> (bool, String) {
     let mut random = fastrand::Rng::with_seed(seed);
     let schema = Schema::random(&mut random, seed % 3 == 2);
+    // Plans are cleared too: `start_unchecked` takes the newest, and a plan that an earlier seed stored is not stored again.
     let reset = "DROP SCHEMA public CASCADE; CREATE SCHEMA public; DO $$ BEGIN IF to_regnamespace('tenant_purge') IS NOT NULL THEN
                  DELETE FROM tenant_purge.tenants; DELETE FROM tenant_purge.dead_letters; DELETE FROM tenant_purge.jobs;
-                 DELETE FROM tenant_purge.requests; DELETE FROM tenant_purge.events; DELETE FROM tenant_purge.entries; END IF; END $$;";
+                 DELETE FROM tenant_purge.requests; DELETE FROM tenant_purge.events; DELETE FROM tenant_purge.entries;
+                 DELETE FROM tenant_purge.plans; END IF; END $$;";
     world.db.run(&format!("{reset}{}", schema.sql())).await;
     std::fs::remove_dir_all(world.path("ledger/tenants")).ok();
     world.db.grant_plain_role().await;
