@@ -31,11 +31,11 @@ pub struct Args {
 
 pub async fn run(args: Args, deployment: &Deployment, out: Output) -> Result<Exit> {
     let known = KnownTenant::of(deployment, &args.tenant).await?;
-    // The plan is not used here. Making it fails early if a participant is unreachable, or its rules do not fit it.
-    deployment.full_plan().await?;
+    // Making the plan fails early if a participant is unreachable, or its rules do not fit it.
+    let preflight = Preflight::with_full_plan(deployment, deployment.full_plan().await?);
     let subject = known.subject(args.with_parent);
     let waived = known.open_request().map(waived_by).unwrap_or_default();
-    let blockers = Preflight::start(deployment).await.blockers(&subject, &[], &waived).await;
+    let blockers = preflight.blockers(&subject, &[], &waived).await;
     let previews = deployment.participants.previews(&subject, &blockers).await?;
     let refusal = deployment.tenants.refusal(&mut *deployment.control.begin_unchecked().await?, &known.key).await?;
     let exit = Exit::success_if(refusal.is_none() && blockers.is_empty());

@@ -69,23 +69,19 @@ pub struct Rule {
     pub delete_with: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retain: Option<Retain>,
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub refresh: bool,
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skip_delete_triggers: bool,
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub trust_row_security: bool,
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub remove_shared: bool,
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
     /// The rule's file and line, for error messages.
     #[serde(skip)]
     pub place: String,
-}
-
-fn is_false(flag: &bool) -> bool {
-    !flag
 }
 
 /// A rule as it is written in the file, or one item of a rule that is written as a list.

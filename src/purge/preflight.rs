@@ -43,6 +43,11 @@ impl<'a> Preflight<'a> {
         Self { deployment, plan, unusable }
     }
 
+    /// For a caller that has the result of `Deployment::full_plan`, which shows that every participant is usable.
+    pub fn with_full_plan(deployment: &'a Deployment, plan: Plan) -> Self {
+        Self { deployment, plan, unusable: Vec::new() }
+    }
+
     /// Also checks that `migrate` has set up each other database, and that none is a copy. `delete` leaves this out,
     /// because it runs `migrate` after its preflight.
     pub async fn with_bookkeeping_ready(mut self) -> Self {

@@ -88,7 +88,7 @@ pub async fn examine(deployment: &Deployment, tenant: &str) -> Result<()> {
     let has_row = tenants.find(&mut tx, &key).await?.is_some();
     let latest = requests::latest(&mut tx, tenant).await?;
     let standing =
-        gate::standing(tenants, &mut tx, &key, &history, ControlSchema::Installed).await?.filter(|_| has_row);
+        if has_row { gate::standing(tenants, &mut tx, &key, &history, ControlSchema::Installed).await? } else { None };
     let is_live = matches!(standing, Some(Standing::Active | Standing::Scheduled));
     let sign_of_restore = match (standing, &latest) {
         (Some(Standing::Deleted), _) if !requests::keeps_row(&mut tx, tenant).await? => {

@@ -125,9 +125,12 @@ pub(super) async fn strip(tx: &mut BatchTransaction<'_>, rows: &RowSet, filter: 
             return Err(messages::not_stripped(scope.model, leaf).into());
         }
         // A rule can read a stripped column indirectly, through a generated column, a function or a view.
-        let lost = scope.query(sql::retention::count_not_retained(scope, leaf)).bind(answer.try_get::<String, _>(1)?);
-        if filter == RowFilter::ToStrip && tx.session.count(lost).await? > 0 {
-            return Err(messages::stripping_ends_retention(scope.model, leaf).into());
+        if filter == RowFilter::ToStrip {
+            let stripped_ctids: String = answer.try_get(1)?;
+            let not_retained = scope.query(sql::retention::count_not_retained(scope, leaf)).bind(stripped_ctids);
+            if tx.session.count(not_retained).await? > 0 {
+                return Err(messages::stripping_ends_retention(scope.model, leaf).into());
+            }
         }
         tx.rows_changed += ctids.len();
         if !skips_triggers && scope.model.catalog.lineage(oid).any(|relation| !relation.triggers.is_empty()) {

@@ -110,10 +110,6 @@ fn rules_for_store<'a>(model: &'a Model, store: &str) -> Vec<(&'a Table, &'a Obj
 }
 
 impl Postgres {
-    pub fn names_objects_in(&self, store: &str) -> bool {
-        self.config.tables.values().flat_map(|rule| &rule.objects).any(|objects| objects.store == store)
-    }
-
     pub async fn object_rules(&self, subject: &Subject, store: &str) -> Result<Vec<ObjectRule>> {
         let describe = |(table, objects): (&Table, &Objects)| ObjectRule {
             table: table.name.clone(),

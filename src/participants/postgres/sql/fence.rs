@@ -60,10 +60,7 @@ fn leads_to_purged_tenant(row: &Row, key: &str) -> String {
             let reference = &row.scope.model.references[*id];
             match leads_to_purged_tenant(&row.nested(reference.parent), key).as_str() {
                 "false" => "false".to_owned(),
-                _ => all([
-                    row.has_values(filter),
-                    row.has_parent(reference, |parent| leads_to_purged_tenant(parent, key)),
-                ]),
+                condition => all([row.has_values(filter), row.has_parent(reference, |_| condition.to_owned())]),
             }
         }
         Claim::Orphan(_) => row.is_orphan(claim, RUNNING_REQUESTS),

@@ -66,7 +66,7 @@ impl Row<'_> {
         let is_retained = |other: &Row| other.is_retained_for(&visited);
         let has_retained_child = |reference: &Reference| match is_retained(&self.nested(reference.child)).as_str() {
             "false" => "false".to_owned(),
-            _ => self.has_child(reference, is_retained),
+            condition => self.has_child(reference, |_| condition.to_owned()),
         };
         if model.is_tenant_table(self.table) {
             return any(retention::keeping_tenant_row(model, self.scope.retained_for()).map(has_retained_child));
